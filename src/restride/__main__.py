@@ -1,0 +1,3 @@
+from restride.cli import app
+
+app(prog_name="restride")

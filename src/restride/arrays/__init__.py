@@ -1,0 +1,21 @@
+"""NumPy, torch or DLPack in; pointer, dtype, layout and device out. One adapter for each kind of array."""
+
+from restride.arrays.dlpack import DLPackAdapter
+from restride.arrays.numpy import NUMPY
+from restride.arrays.operand import Adapter, Operand
+from restride.arrays.torch import TORCH
+
+_adapters: list[Adapter] = [NUMPY, TORCH, DLPackAdapter()]
+
+
+def register(adapter: Adapter) -> None:
+    """Ask `adapter` before all others."""
+    _adapters.insert(0, adapter)
+
+
+def operand(array: object, name: str = "input", write: bool = False) -> Operand:
+    """Describe the argument called `name`, or say why it cannot be read or written."""
+    for adapter in _adapters:
+        if adapter.accepts(array):
+            return adapter.operand(array, name, write)
+    raise TypeError(f"{name} is a {type(array).__name__}: expected a NumPy array, a torch tensor or a DLPack array")

@@ -1,0 +1,71 @@
+"""Every dtype is a NumPy dtype here. ml_dtypes supplies bfloat16 and the float8s."""
+
+import functools
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+# torch's spellings, which NumPy lacks or, for float and int, reads as 64 bits.
+_AMBIGUOUS_NAMES = {"float": "float32 or float64", "int": "int32 or int64"}
+
+
+def to_dtype(given: Any, name: str = "dtype") -> np.dtype:
+    """The dtype for a name, a NumPy dtype or a torch dtype."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(given, torch.dtype):
+        return from_torch(given)
+    spellings = [given]
+    if isinstance(given, str):
+        tidy = given.strip().lower().removeprefix("torch.").removeprefix("numpy.").removeprefix("np.")
+        if tidy in _AMBIGUOUS_NAMES:
+            raise TypeError(f"{name}={given!r} differs between NumPy and torch: write {_AMBIGUOUS_NAMES[tidy]}")
+        spellings = [given.strip(), tidy]
+    for spelling in spellings:
+        try:
+            return np.dtype(spelling)
+        except (TypeError, ValueError, SyntaxError):
+            continue
+    raise TypeError(f"{name}={given!r} is not a dtype: expected a name such as 'float32', or a NumPy or torch dtype")
+
+
+def require_plain_bits(dtype: np.dtype, name: str) -> None:
+    if dtype.hasobject or dtype.kind == "T":
+        raise TypeError(f"{name} has dtype {dtype}, which holds references: expected a dtype of fixed-size plain data")
+
+
+@functools.cache
+def from_torch(dtype: Any) -> np.dtype:
+    name = str(dtype).removeprefix("torch.")
+    if hasattr(ml_dtypes, name) or hasattr(np, name):
+        known = np.dtype(getattr(ml_dtypes, name, name))
+        if known.itemsize == dtype.itemsize:
+            return known
+    return np.dtype([(name, f"V{dtype.itemsize}")])
+
+
+@functools.cache
+def to_torch(dtype: np.dtype) -> Any:
+    torch = sys.modules["torch"]
+    found = getattr(torch, dtype.names[0] if dtype.names else dtype.name, None)
+    if not isinstance(found, torch.dtype) or from_torch(found) != dtype:
+        raise TypeError(f"dtype={dtype} has no torch equivalent, and the result of a torch tensor is a torch tensor")
+    return found
+
+
+def field_ranges(dtype: np.dtype) -> list[range]:
+    """The stretches of an element that belong to it. A view of some of an array's fields has the others in its gaps."""
+    if dtype.subdtype and len(inner := field_ranges(dtype.base)) and inner != [range(dtype.base.itemsize)]:
+        parts = [(start, inner) for start in range(0, dtype.itemsize, dtype.base.itemsize)]
+    elif dtype.fields:
+        parts = [(field[1], field_ranges(field[0])) for field in dtype.fields.values()]
+    else:
+        return [range(dtype.itemsize)]
+    merged: list[range] = []
+    for start, stop in sorted((base + part.start, base + part.stop) for base, ranges in parts for part in ranges):
+        if merged and start <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(stop, merged[-1].stop))
+        else:
+            merged.append(range(start, stop))
+    return merged

@@ -1,0 +1,84 @@
+"""torch tensors. The library is recognised only if the program has already imported it."""
+
+import ctypes
+import mmap
+import sys
+from typing import Any
+
+import numpy as np
+
+from restride.arrays.dtypes import from_torch, to_torch
+from restride.arrays.operand import Adapter, Description, Operand
+
+# NumPy's threshold for the same advice. Without huge pages, faulting a result in takes several times the copy.
+_HUGE_PAGE_BYTES = 4 << 20
+
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(("madvise", ctypes.CDLL(None)))
+
+
+class TorchAdapter(Adapter):
+    def accepts(self, array: object) -> bool:
+        torch = sys.modules.get("torch")
+        return torch is not None and isinstance(array, torch.Tensor)
+
+    def operand(self, array: Any, name: str, write: bool) -> Operand:
+        torch = sys.modules["torch"]
+        if array.layout is not torch.strided or array.is_nested or array.is_quantized:
+            kind = "nested" if array.is_nested else "quantised" if array.is_quantized else str(array.layout)
+            raise TypeError(f"{name} is a {kind} tensor: expected a dense, strided one of plain values")
+        if not array.is_cpu:
+            raise TypeError(f"{name} is on device {array.device}: expected a CPU tensor")
+        if array.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires grad, and this call cannot record one: use torch.no_grad() or .detach(), "
+                "or call an operation without out="
+            )
+        if torch.autograd.forward_ad._current_level >= 0 and torch.autograd.forward_ad.unpack_dual(array)[1] is not None:
+            raise ValueError(f"{name} has a forward-mode tangent, which would be lost: pass its primal")
+        if not write and (array.is_conj() or array.is_neg()):
+            array = array.resolve_conj().resolve_neg()
+        return self._describe(array, _checked_address(array, name))
+
+    def allocate(self, like: Operand, shape: tuple[int, ...], dtype: np.dtype) -> Operand:
+        result = sys.modules["torch"].empty(shape, dtype=to_torch(dtype), device="cpu")
+        address = result.data_ptr()
+        if result.nbytes >= _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+            skipped = -address % mmap.PAGESIZE
+            _madvise(address + skipped, result.nbytes - skipped, mmap.MADV_HUGEPAGE)
+        return self._describe(result, address)
+
+    def written(self, destination: Operand) -> None:
+        torch, tensor = sys.modules["torch"], destination.owner
+        # Under a lazy bit, memory holds the conjugate or the negative of the values.
+        if tensor.is_conj():
+            tensor = tensor.conj().conj_physical_()
+        if tensor.is_neg():
+            torch._neg_view(tensor).neg_()
+        torch.autograd.graph.increment_version(destination.owner)
+
+    def _describe(self, tensor: Any, address: int) -> Operand:
+        dtype = from_torch(tensor.dtype)
+        itemsize = dtype.itemsize
+        strides = tuple([stride * itemsize for stride in tensor.stride()])
+        return Operand(Description(tuple(tensor.shape), strides, dtype), address, tensor, self)
+
+
+def _checked_address(tensor: Any, name: str) -> int:
+    """Wrapper subclasses, and tensors whose storage was freed, still say that they are on the CPU."""
+    torch = sys.modules["torch"]
+    held = 0
+    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and torch._C._has_storage(tensor):
+        if tensor.numel() == 0:
+            return 0
+        storage = tensor.untyped_storage()
+        held = storage.nbytes() if not tensor._is_zerotensor() and storage.data_ptr() else 0
+    last = tensor.storage_offset() + sum([(size - 1) * step for size, step in zip(tensor.shape, tensor.stride())])
+    if held <= 0 or held < (last + 1) * tensor.itemsize:
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__} of shape {tuple(tensor.shape)} without storage of its own for its "
+            "elements: expected a plain tensor"
+        )
+    return int(tensor.data_ptr())
+
+
+TORCH = TorchAdapter()

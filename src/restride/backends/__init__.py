@@ -1,0 +1,1 @@
+"""Each backend turns a `Plan` into running code. None imports another."""

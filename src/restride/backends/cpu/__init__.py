@@ -1,0 +1,1 @@
+"""The CPU backend. Importing the package is cheap; `launch` loads LLVM."""

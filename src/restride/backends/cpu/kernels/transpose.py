@@ -1,0 +1,245 @@
+"""The transpose kernel, for copies whose two sides are contiguous along different dims.
+
+Its columns are a group of dims that is contiguous in the source, and its rows a group that is contiguous in the
+destination. Tables give each row's source offset and each column's destination offset, so a tensor of many short dims
+is the same kernel as a matrix.
+
+A tile is a grid of squares, each 16 bytes a side. One phase transposes within the squares, a whole vector of them at
+once; the other transposes the grid. Elements of odd width are padded to a power of two in registers.
+
+Its weak spot is a group that is shorter than a square, which still pays for a whole one.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from restride.backends.cpu.boxes import Loop, ceil_div, cut, destination_offsets, source_offsets
+from restride.backends.cpu.kernels.fit import Fit, Problem
+from restride.backends.cpu.tuning import LINE
+from restride.backends.cpu.vectors import (
+    LANE,
+    Picker,
+    Tap,
+    byte_range,
+    concatenate,
+    next_power_of_two,
+    previous_power_of_two,
+    store_bytes,
+)
+from restride.jit.code import Code, Value, integers
+from restride.jit.record import Record
+from restride.jit.target import Target
+
+_ARGUMENTS = Record(rows=1, columns=1, outer=2)
+
+# A source that skips more than this many widths per element is mostly gaps, and cheaper to gather.
+_MAX_STEP = 4
+# A tile of more vectors than this goes through the stack in loops, which compile far faster than spills.
+_MAX_UNROLLED = 16
+
+_Index: TypeAlias = Value | int
+_Get = Callable[[_Index, _Index], Value]
+_Put = Callable[[_Index, _Index, Value], None]
+
+
+def interleave(first: Value, second: Value, unit: int, span: int) -> tuple[Value, Value]:
+    """Zip the `unit`-byte elements of two vectors within every `span` bytes: the low halves, and the high halves."""
+    part = min(unit, 8)
+    first, second = first.as_units(part), second.as_units(part)
+    size = first.type.nbytes
+
+    def zipped(half: int) -> Value:
+        positions = (
+            vector + start + half + element + offset
+            for start in range(0, size, span)
+            for element in range(0, span // 2, unit)
+            for vector in (0, size)
+            for offset in range(0, unit, part)
+        )
+        return first.shuffle([position // part for position in positions], second)
+
+    return zipped(0), zipped(span // 2)
+
+
+def transpose_squares(rows: list[Value], unit: int) -> list[Value]:
+    """Transpose each square of n by n elements in n vectors: log2(n) rounds, each interleaving the two halves."""
+    half, span = len(rows) // 2, len(rows) * unit
+    for _ in range(half.bit_length()):
+        rows = [mixed for pair in zip(rows[:half], rows[half:]) for mixed in interleave(*pair, unit, span)]
+    return rows
+
+
+def transpose_lanes(rows: list[Value]) -> list[Value]:
+    size = rows[0].type.nbytes
+    if size == len(rows) * LANE:
+        return transpose_squares(rows, LANE)
+    return [concatenate([byte_range(row, start, LANE) for row in rows]) for start in range(0, size, LANE)]
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """A tile of `rows` by `columns` elements of `width` bytes, which lie `step` bytes apart in the source."""
+
+    width: int
+    step: int
+    rows: int
+    columns: int
+    kind = "transpose"
+
+    @property
+    def padded(self) -> int:
+        return next_power_of_two(self.width)
+
+    @property
+    def side(self) -> int:
+        """Elements along one side of a square."""
+        return LANE // self.padded
+
+    def __str__(self) -> str:
+        return f"{self.rows} x {self.columns} tiles of {self.width}-byte elements"
+
+    def generate(self, source: Value, destination: Value, arguments: Value, ahead: Value, target: Target) -> None:
+        code, fields = source.code, _ARGUMENTS.read(arguments)
+        with (
+            fields["outer"].each() as (source_offset, destination_offset),
+            code.overlapping_loop(fields["rows"].length, self.rows) as first_row,
+            code.overlapping_loop(fields["columns"].length, self.columns) as first_column,
+        ):
+            corner = source + source_offset + first_column * self.step
+            later_corner = corner + ahead
+            written = destination + destination_offset + first_row * self.width
+            rows, columns = fields["rows"].from_row(first_row), fields["columns"].from_row(first_column)
+
+            def load(square: _Index, within: _Index) -> Value:
+                row = square * self.side + within if isinstance(square, Value) else within + square * self.side
+                if isinstance(row, int) and row >= self.rows:
+                    return Value(code, integers(1, max(LANE, self.columns * self.padded)), "poison")
+                (offset,) = rows.row(row)
+                for line in range(0, self.columns * self.step, LINE if self.step > 0 else -LINE):
+                    (later_corner + offset + line).prefetch()
+                return self._load_row(corner + offset, target)
+
+            def store(square: _Index, within: _Index, vector: Value) -> None:
+                column = square * self.side + within if isinstance(square, Value) else within + square * self.side
+                if not isinstance(column, int) or column < self.columns:
+                    store_bytes(written + columns.row(column)[0], self._unpad(vector), self.rows * self.width, target)
+
+            self._tile(code, load, store)
+
+    def _tile(self, code: Code, load: _Get, store: _Put) -> None:
+        down, across = ceil_div(self.rows, self.side), ceil_div(self.columns, self.side)
+        between = integers(1, LANE * max(down, across))
+        halfway = code.buffer(self.side * min(down, across) * between.nbytes)
+
+        def repeat(count: int) -> Iterator[_Index]:
+            if self.side * min(down, across) <= _MAX_UNROLLED:
+                yield from range(count)
+            else:
+                with code.loop(count) as index:
+                    yield index
+
+        def slot(square: _Index, within: _Index) -> Value:
+            return halfway + square * (self.side * between.nbytes) + within * between.nbytes
+
+        def keep(square: _Index, within: _Index, vector: Value) -> None:
+            slot(square, within).store(vector.as_units(1), align=between.nbytes)
+
+        def kept(square: _Index, within: _Index) -> Value:
+            return slot(square, within).load(between, align=between.nbytes)
+
+        def within_squares(get: _Get, put: _Put) -> None:
+            for square in repeat(min(down, across)):
+                vectors = [get(square, within) for within in range(self.side)]
+                for within, vector in enumerate(transpose_squares(vectors, self.padded)):
+                    put(square, within, vector)
+
+        def of_the_grid(get: _Get, put: _Put) -> None:
+            for within in repeat(self.side):
+                for square, vector in enumerate(transpose_lanes([get(square, within) for square in range(down)])):
+                    put(square, within, vector)
+
+        # The squares are the costly phase, so it runs on whichever side has the wider vectors.
+        first, second = (within_squares, of_the_grid) if across >= down else (of_the_grid, within_squares)
+        first(load, keep)
+        second(kept, store)
+
+    def _load_row(self, start: Value, target: Target) -> Value:
+        unit = math.gcd(8, self.width, self.step)
+        taps = [
+            Tap(0, column * self.step + part) if column < self.columns and part < self.width else None
+            for column in range(max(self.columns, self.side))
+            for part in range(0, self.padded, unit)
+        ]
+        last = (self.columns - 1) * self.step
+        return Picker([start], range(min(0, last), max(0, last) + self.width), unit, target).pick(taps).as_units(1)
+
+    def _unpad(self, vector: Value) -> Value:
+        """Close the gaps within each lane, and then between lanes: neither step needs a byte to cross lanes."""
+        if self.width == self.padded:
+            return vector
+        size, used = vector.type.nbytes, self.side * self.width
+        in_lane = [
+            lane + byte // self.width * self.padded + byte % self.width if byte < used else None
+            for lane in range(0, size, LANE)
+            for byte in range(LANE)
+        ]
+        unit = math.gcd(used, 4)
+        between: list[int | None] = [at // unit for at in range(0, size, unit) if at % LANE < used]
+        between += [None] * (size // unit - len(between))
+        return vector.as_units(1).shuffle(in_lane).as_units(unit).shuffle(between)
+
+
+def fit_transpose(problem: Problem) -> Fit | None:
+    loops, width = problem.loops, problem.width
+    moving = [dim for dim, loop in enumerate(loops) if loop.source != 0]
+    if (width > 8 and width != LANE) or not problem.contiguous or not moving:
+        return None
+    nearest = min(moving, key=lambda dim: abs(loops[dim].source))
+    step = loops[nearest].source
+    if nearest == 0 or abs(step) > _MAX_STEP * width:
+        return None
+
+    padded = next_power_of_two(width)
+    side, widest = LANE // padded, problem.target.vector_bytes // padded
+    wanted = {"rows": max(widest, problem.run_bytes // width), "columns": LINE // padded}
+    rows, columns = _grow_groups(problem, nearest, wanted["rows"], wanted["columns"])
+    piece, tile = [1] * len(loops), {}
+    for name, group in (("rows", rows), ("columns", columns)):
+        for dim in group:
+            piece[dim] = loops[dim].extent
+        last = group[-1]
+        inner = math.prod(piece[dim] for dim in group[:-1])
+        length = inner * piece[last]
+        tile[name] = length if length < side else min(widest, previous_power_of_two(length))
+        piece[last] = cut(piece[last], ceil_div(wanted[name], inner), inner, tile[name])
+
+    def pack(piece: Sequence[Loop], width: int) -> list[int]:
+        outer = [loop for dim, loop in enumerate(piece) if dim not in rows and dim not in columns]
+        return _ARGUMENTS.pack(
+            {},
+            rows=[source_offsets(piece[dim] for dim in rows)],
+            columns=[destination_offsets(piece[dim] for dim in columns)],
+            outer=(source_offsets(outer), destination_offsets(outer)),
+        )
+
+    return Fit(Transpose(width, step, tile["rows"], tile["columns"]), piece, pack)
+
+
+def _grow_groups(problem: Problem, nearest: int, wanted_rows: int, wanted_columns: int) -> tuple[list[int], list[int]]:
+    """Extend both groups while they are too short and contiguous. A dim that suits both goes to the shorter."""
+    loops, rows, columns = problem.loops, [0], [nearest]
+    while True:
+        row_count, column_count = (math.prod(loops[dim].extent for dim in group) for group in (rows, columns))
+        free = [dim for dim in range(len(loops)) if dim not in rows and dim not in columns]
+        options = []
+        if row_count < wanted_rows and len(rows) < problem.contiguous and len(rows) in free:
+            options.append((row_count, len(rows), rows))
+        if column_count < wanted_columns:
+            following = loops[nearest].source * column_count
+            options += [(column_count, dim, columns) for dim in free if loops[dim].source == following]
+        if not options:
+            return rows, columns
+        _, dim, group = min(options)
+        group.append(dim)

@@ -1,0 +1,5 @@
+"""The `restride` command."""
+
+from restride.cli.app import app
+
+__all__ = ["app"]

@@ -1,0 +1,12 @@
+"""The list of commands."""
+
+import typer
+
+from restride.cli.bench.command import bench
+from restride.cli.info import info
+
+app = typer.Typer(
+    help="Move tensor data at memory speed.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+app.add_typer(bench, name="bench")
+app.command()(info)

@@ -1,0 +1,1 @@
+"""`restride bench`."""

@@ -1,0 +1,79 @@
+"""The command's options, progress and tables."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Column, Table
+
+import restride
+from restride.cli.bench.cases import WORKLOADS, random_suite
+from restride.cli.bench.copies import Measurement, measure, summarise
+from restride.cli.bench.rivals import installed_rivals
+from restride.cli.errors import one_line_errors
+from restride.cli.info import facts
+
+_QUICK_BYTES = 10_000_000
+
+Quick = Annotated[bool, typer.Option("--quick", help="Fewer and smaller cases, in under a minute.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+
+bench = typer.Typer()
+
+
+@bench.callback(invoke_without_command=True)
+def copies(
+    context: typer.Context,
+    quick: Quick = False,
+    as_json: AsJson = False,
+    seed: Annotated[int, typer.Option(help="Draws the random suite.")] = 0,
+    match: Annotated[str, typer.Option(help="Run only the cases whose name contains this.")] = "",
+) -> None:
+    """Time copies beside memcpy, NumPy and the other installed libraries, checking every result."""
+    if context.invoked_subcommand:
+        return
+    suites = {
+        "workloads": [case for case in WORKLOADS if not quick or case.nbytes <= _QUICK_BYTES],
+        "random": random_suite(seed, 10, _QUICK_BYTES) if quick else random_suite(seed, 40),
+    }
+    chosen = [(suite, case) for suite, cases in suites.items() for case in cases if match.strip().lower() in case.name]
+    groups: dict[tuple[str, str], list[Measurement]] = {}
+    with one_line_errors():
+        if not chosen:
+            raise ValueError(f"--match {match!r} names no case: expected part of a name, such as 'square'")
+        machine, rivals, threads = facts(), installed_rivals(), restride.get_num_threads()
+        for suite, case in track(chosen, "Measuring", console=Console(stderr=True), transient=True, auto_refresh=False):
+            for measurement in measure(suite, case, rivals, threads, budget=0.05 if quick else 0.4):
+                groups.setdefault((suite, measurement.mode), []).append(measurement)
+
+    if as_json:
+        results = [
+            {
+                "suite": suite,
+                "mode": mode,
+                "cases": [{"name": row.case, "bytes": row.nbytes, "seconds": row.seconds} for row in rows],
+                "summary": summarise(rows),
+            }
+            for (suite, mode), rows in groups.items()
+        ]
+        typer.echo(json.dumps({"machine": machine, "results": results}, indent=2))
+        return
+    for (suite, mode), rows in groups.items():
+        Console().print(_table(f"{suite}: {mode}", rows))
+    typer.echo(f"Time over memcpy's, lower is better. {machine['cpu']}, {threads} threads.")
+
+
+def _table(title: str, rows: Sequence[Measurement]) -> Table:
+    summary = summarise(rows)
+    numbers = (Column(header, justify="right", no_wrap=True) for header in ("MB", "memcpy GB/s", *summary))
+    table = Table(Column("case", overflow="fold"), *numbers, title=title, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    for row in rows:
+        ratios = (f"{row.ratio(name):.2f}" if name in row.seconds else "-" for name in summary)
+        table.add_row(row.case, f"{row.nbytes / 1e6:.1f}", f"{row.nbytes / row.seconds['memcpy'] / 1e9:.1f}", *ratios)
+    for figure in summary["restride"]:
+        table.add_row(figure, "", "", *(f"{figures[figure]:.2f}" for figures in summary.values()), style="bold")
+    return table

@@ -1,0 +1,73 @@
+"""Measuring one case, and summing up a suite."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from restride import arrays
+from restride.cli.bench.cases import Case
+from restride.cli.bench.rivals import Rival
+from restride.cli.bench.timing import time_in_turns
+
+INTO_EXISTING, ALLOCATING = "one thread, into an existing array", "all threads, allocating the result"
+
+
+class Measurement(NamedTuple):
+    suite: str
+    mode: str
+    case: str
+    nbytes: int
+    seconds: dict[str, float]
+
+    def ratio(self, rival: str, baseline: str = "memcpy") -> float:
+        return self.seconds[rival] / self.seconds[baseline]
+
+
+def measure(suite: str, case: Case, rivals: Mapping[str, Rival], threads: int, budget: float) -> list[Measurement]:
+    base = make_input(case)
+    view = case.view(base)
+    expected = view.astype(case.result_dtype, order="C")
+    moved = (view.nbytes + expected.nbytes) // 2
+    plain, plain_copy, existing = np.ones(moved, np.uint8), np.ones(moved, np.uint8), np.empty_like(expected)
+
+    measurements = []
+    for mode, out, thread_count in ((INTO_EXISTING, existing, 1), (ALLOCATING, None, threads)):
+        calls: dict[str, Any] = {"memcpy": plain.copy if out is None else lambda: np.copyto(plain_copy, plain)}
+        for name, rival in rivals.items():
+            if call := rival(case, base, out, thread_count):
+                existing.view(np.uint8).fill(0)
+                if not np.array_equal(_bytes_of(call()), _bytes_of(expected)):
+                    raise ValueError(f"{name} gave a wrong result for {case.name}")
+                calls[name] = call
+        measurements.append(Measurement(suite, mode, case.name, moved, time_in_turns(calls, budget)))
+    return measurements
+
+
+def make_input(case: Case) -> np.ndarray:
+    """Random values, repeated with an odd period. They hold no NaN, whose bits some rivals change."""
+    values = np.random.default_rng(0).uniform(0, 250, 100_003).astype(case.dtype)
+    base = np.empty(case.shape, case.dtype)
+    flat = base.reshape(-1)
+    for start in range(0, flat.size, values.size):
+        flat[start : start + values.size] = values[: flat.size - start]
+    return base
+
+
+def summarise(measurements: Sequence[Measurement]) -> dict[str, dict[str, float]]:
+    """For each rival, its time over memcpy's on the cases that it can do, and restride's worst time over its own."""
+    names = dict.fromkeys(name for measurement in measurements for name in measurement.seconds if name != "memcpy")
+    summary = {}
+    for name in names:
+        done = [measurement for measurement in measurements if name in measurement.seconds]
+        summary[name] = {
+            "geometric mean": statistics.geometric_mean(measurement.ratio(name) for measurement in done),
+            "worst": max(measurement.ratio(name) for measurement in done),
+            "restride over it, worst": max(measurement.ratio("restride", name) for measurement in done),
+        }
+    return summary
+
+
+def _bytes_of(result: Any) -> np.ndarray:
+    return arrays.operand(result).to_numpy().reshape(-1).view(np.uint8)

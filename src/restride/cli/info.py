@@ -1,0 +1,30 @@
+"""`restride info`."""
+
+import platform
+from importlib.metadata import version
+
+import llvmlite.binding as llvm
+import typer
+
+import restride
+from restride.cli.errors import one_line_errors
+from restride.jit.cache import cache_folder
+from restride.jit.target import host_target
+from restride.plan.plan import format_decisions
+
+
+def facts() -> dict[str, str]:
+    return {
+        "restride": version("restride"),
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "numpy": version("numpy"),
+        "llvmlite": f"{version('llvmlite')} (LLVM {'.'.join(map(str, llvm.llvm_version_info))})",
+        "cpu": str(host_target()),
+        "threads": str(restride.get_num_threads()),
+    }
+
+
+def info() -> None:
+    """Show the versions, the CPU that kernels are generated for, and the cache folder."""
+    with one_line_errors():
+        typer.echo(format_decisions({**facts(), "cache": str(cache_folder())}))

@@ -1,0 +1,57 @@
+"""Object code on disk. The folder holds code that will run, so it is private, and any doubt costs only a recompile."""
+
+import contextlib
+import hashlib
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+# What identifies each kernel that this process has compiled or loaded.
+loaded_kernels: set[object] = set()
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("RESTRIDE_CACHE_DIR", "").strip()
+    return Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("restride")
+
+
+def read(key: str) -> bytes | None:
+    path = cache_folder() / f"{key}.kernel"
+    try:
+        if not (_is_private(path.parent) and _is_private(path) and path.is_file()):
+            return None
+        content = path.read_bytes()
+    except OSError:
+        return None
+    checksum, object_code = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+    return object_code if checksum == _checksum(key, object_code) else None
+
+
+def write(key: str, object_code: bytes) -> None:
+    folder = cache_folder()
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not _is_private(folder):
+            return
+        descriptor, temporary = tempfile.mkstemp(dir=folder, suffix=".partial")
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_checksum(key, object_code) + object_code)
+            os.replace(temporary, folder / f"{key}.kernel")
+        finally:
+            Path(temporary).unlink(missing_ok=True)
+
+
+def _checksum(key: str, object_code: bytes) -> bytes:
+    # With the key in it, one kernel's file cannot pass for another's.
+    return hashlib.sha256(key.encode() + object_code).digest()
+
+
+def _is_private(path: Path) -> bool:
+    status = path.stat()
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

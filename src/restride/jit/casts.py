@@ -1,0 +1,149 @@
+"""Casts as generated code, for scalars and vectors on any target.
+
+Elements come in and go out as integers of their width. LLVM's own conversions to bfloat16, from double to half, and
+of half without hardware support call helpers that do not link, so those are written with integer operations.
+"""
+
+import numpy as np
+
+from restride.jit.code import Value
+from restride.jit.target import Target
+from restride.plan.conversion import Conversion, native
+
+_SINGLE_INFINITY = 0x7F800000
+_SINGLE_MAGNITUDE = 0x7FFFFFFF
+
+
+def convert(
+    bits: Value, conversion: Conversion, target: Target, coefficients: tuple[Value, Value] | None = None
+) -> Value:
+    """Cast each lane. `coefficients` are the scale and the bias of an affine conversion, in its working type."""
+    source, destination = native(conversion.source), native(conversion.destination)
+    bits = _reorder_bytes(bits, conversion.source)
+    if source != destination or coefficients:
+        number, signed = decode(bits, source, target), source.kind == "i"
+        if coefficients:
+            scale, bias = coefficients
+            number = _to_float(number, signed, scale.type.element) * scale + bias
+        bits = encode(number, destination, target, signed)
+    return _reorder_bytes(bits, conversion.destination)
+
+
+def decode(bits: Value, dtype: np.dtype, target: Target) -> Value:
+    """The exact value of native-order `bits`: an integer, a float or a double."""
+    match dtype.name:
+        case "bool":
+            return bits.differs(0).resize(8)
+        case "float64":
+            return bits.cast("bitcast", "double")
+        case "float32":
+            return bits.cast("bitcast", "float")
+        case "bfloat16":
+            return (bits.resize(32) << 16).cast("bitcast", "float")
+        case "float16":
+            return _half_to_single(bits, target)
+        case "float8_e5m2":
+            return _half_to_single(bits.resize(16) << 8, target)
+        case "float8_e4m3fn":
+            return _e4m3_to_single(bits, target)
+    return bits
+
+
+def encode(number: Value, dtype: np.dtype, target: Target, signed: bool = True) -> Value:
+    """The native-order bits of `number` as `dtype`, rounded once. `signed` says how to read an integer."""
+    width = 8 * dtype.itemsize
+    match dtype.name:
+        case "bool":
+            return number.differs(0).resize(8)
+        case "float64":
+            return _to_float(number, signed, "double").cast("bitcast", "i64")
+        case "float32":
+            return _to_float(number, signed, "float").cast("bitcast", "i32")
+        case "bfloat16":
+            return _single_to_bfloat(_to_odd_single(number, signed))
+        case "float16":
+            # An integer that a float rounds is far past float16's largest value anyway.
+            single = _to_odd_single(number, signed) if number.type.is_float else _to_float(number, signed, "float")
+            return _single_to_half(single, target)
+    return _saturate(number, width, dtype.kind == "i") if number.type.is_float else number.resize(width, signed)
+
+
+def _reorder_bytes(bits: Value, dtype: np.dtype) -> Value:
+    return bits if dtype.isnative or dtype.itemsize == 1 else bits.intrinsic("bswap")
+
+
+def _to_float(number: Value, signed: bool, element: str) -> Value:
+    if number.type.is_float:
+        return number.cast("fpext" if element == "double" else "fptrunc", element)
+    if number.type.element_bits < 32:
+        number, signed = number.resize(32, signed), True
+    return number.cast("sitofp" if signed else "uitofp", element)
+
+
+def _to_odd_single(number: Value, signed: bool) -> Value:
+    """Round to a float whose last bit says that something was dropped, so that rounding it again is not felt."""
+    if number.type.element_bits < 32 or number.type.element == "float":
+        return _to_float(number, signed, "float")
+    if number.type.element == "i64":
+        # The same trick, to get past a double's 53 bits.
+        sticky = (number | ((number & 0x7FF) + 0x7FF)) & ~0x7FF
+        fits = ((number + (1 << 53)) >> 54 if signed else number >> 53).equals(0)
+        number = fits.select(number, sticky)
+    exact = _to_float(number, signed, "double")
+    nearest = exact.cast("fptrunc", "float")
+    size, rounded_size = exact.intrinsic("fabs"), nearest.cast("fpext", "double").intrinsic("fabs")
+    toward_zero = nearest.cast("bitcast", "i32") - (rounded_size > size).resize(32)
+    return (toward_zero | rounded_size.compare("", "one", size).resize(32)).cast("bitcast", "float")
+
+
+def _round_off(bits: Value, dropped: int) -> Value:
+    """Shift right, rounding to nearest even."""
+    return (bits + ((bits >> dropped) & 1) + ((1 << dropped - 1) - 1)) >> dropped
+
+
+def _single_to_bfloat(single: Value) -> Value:
+    bits = single.cast("bitcast", "i32")
+    return single.differs(single).select((bits >> 16) | 0x40, _round_off(bits, 16)).resize(16)
+
+
+def _single_to_half(single: Value, target: Target) -> Value:
+    if target.has_half_conversions:
+        return single.cast("fptrunc", "half").cast("bitcast", "i16")
+    bits = single.cast("bitcast", "i32")
+    magnitude = bits & _SINGLE_MAGNITUDE
+    normal = _round_off(magnitude - ((127 - 15) << 23), 13).minimum(0x7C00)
+    # Next to 0.5, a float's last bit is worth half's smallest subnormal, so the addition does the rounding.
+    subnormal = (magnitude.cast("bitcast", "float") + 0.5).cast("bitcast", "i32") & 0x7FF
+    finite = (magnitude < (127 - 14) << 23).select(subnormal, normal)
+    half = (magnitude > _SINGLE_INFINITY).select(((magnitude >> 13) & 0x3FF) | 0x7E00, finite)
+    return (half | ((bits >> 16) & 0x8000)).resize(16)
+
+
+def _half_to_single(bits: Value, target: Target) -> Value:
+    if target.has_half_conversions:
+        return bits.cast("bitcast", "half").cast("fpext", "float")
+    wide = bits.resize(32)
+    magnitude = wide & 0x7FFF
+    subnormal = (magnitude.cast("sitofp", "float") * 2.0**-24).cast("bitcast", "i32")
+    finite = (magnitude < 0x400).select(subnormal, (magnitude << 13) + ((127 - 15) << 23))
+    single = (magnitude >= 0x7C00).select((magnitude << 13) | _SINGLE_INFINITY, finite)
+    return (single | ((wide & 0x8000) << 16)).cast("bitcast", "float")
+
+
+def _e4m3_to_single(bits: Value, target: Target) -> Value:
+    # Placed in a half's fields, every value is 2^8 too small, subnormals included. Only all ones is NaN.
+    wide = bits.resize(16)
+    magnitude = wide & 0x7F
+    half = magnitude.differs(0x7F).select(magnitude << 7, 0x7E00) | ((wide & 0x80) << 8)
+    return _half_to_single(half, target) * 256.0
+
+
+def _saturate(number: Value, width: int, signed: bool) -> Value:
+    """Truncate towards zero, clamp, and make NaN zero. LLVM's saturating intrinsics become scalar code on x86."""
+    lowest, limit = (-(1 << width - 1), 1 << width - 1) if signed else (0, 1 << width)
+    clamped = number.equals(number).select(number, 0.0).maximum(float(lowest))
+    if width < 32:
+        return clamped.minimum(float(limit - 1)).cast("fptosi", "i32").resize(width)
+    fits = clamped < float(limit)
+    whole = fits.select(clamped, 0.0).cast("fptosi" if signed else "fptoui", f"i{width}")
+    return fits.select(whole, limit - 1 if signed else -1)

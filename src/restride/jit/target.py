@@ -1,0 +1,66 @@
+"""The machines that code is generated for."""
+
+import functools
+import os
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from restride.jit.lock import compile_lock
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: frozenset[str] = frozenset()
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_aarch64(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @functools.cached_property
+    def has_byte_masks(self) -> bool:
+        """Whether one load or store can touch any subset of a vector's bytes."""
+        return {"+avx512bw", "+avx512vl"} <= self.features
+
+    @functools.cached_property
+    def vector_bytes(self) -> int:
+        return 64 if self.has_byte_masks else 32 if "+avx2" in self.features else 16
+
+    @property
+    def has_half_conversions(self) -> bool:
+        return "+f16c" in self.features or self.is_aarch64 or self.triple.startswith("nvptx")
+
+    def shuffle_reach(self, unit: int) -> int:
+        """The number of bytes within which one instruction rearranges units of `unit` bytes."""
+        return self.vector_bytes if unit >= 4 or "+avx512vbmi" in self.features else 16
+
+    def __str__(self) -> str:
+        x86 = {64: "AVX-512", 32: "AVX2", 16: "SSE"}[self.vector_bytes]
+        return f"{self.cpu} ({x86 if self.is_x86 else 'NEON' if self.is_aarch64 else self.triple})"
+
+
+_X86_LEVELS = {
+    "avx2": ("x86-64-v3", frozenset({"+avx2", "+f16c", "+bmi2"})),
+    "baseline": ("x86-64", frozenset({"+sse2"})),
+}
+
+
+@functools.cache
+def host_target(level: str = "") -> Target:
+    """This CPU, held to an x86 `level` if one is given here or in RESTRIDE_CPU."""
+    level = level or os.environ.get("RESTRIDE_CPU", "").strip().lower() or "host"
+    with compile_lock:
+        features = frozenset(filter(None, llvm.get_host_cpu_features().flatten().split(",")))
+        host = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    if level == "host":
+        return host
+    supported = [name for name, (_, needed) in _X86_LEVELS.items() if needed <= features]
+    if level not in supported:
+        raise ValueError(f"RESTRIDE_CPU={level!r} cannot run here: expected one of {', '.join(['host', *supported])}")
+    return Target(host.triple, *_X86_LEVELS[level])

@@ -1,0 +1,59 @@
+"""What the library would do, and what it has compiled."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from restride import arrays
+from restride.arrays.dtypes import to_dtype
+from restride.jit import cache
+from restride.ops.backend import backend_for
+from restride.ops.dispatch import prepare, unchanged
+from restride.ops.request import Request, check
+from restride.plan.plan import format_decisions
+from restride.plan.storage import NotALayoutError
+
+_TARGETS = ("cpu",)
+
+
+class Explanation:
+    """`str()` gives the plan's decisions."""
+
+    def __init__(self, decisions: dict[str, str], generate: Callable[[], str]) -> None:
+        self._decisions, self._generate = decisions, generate
+
+    @property
+    def source(self) -> str:
+        """The generated code: for the CPU, assembly."""
+        return self._generate()
+
+    def __repr__(self) -> str:
+        return format_decisions(self._decisions)
+
+
+class CacheInfo(NamedTuple):
+    kernels: int
+    plans: int
+
+
+def explain(input: Any, *, out: Any = None, target: str = "cpu", dtype: Any = None) -> Explanation:
+    """Say how `contiguous(input, out=out, dtype=dtype)` would run, without running it."""
+    source = arrays.operand(input).description
+    destination = None if out is None else arrays.operand(out, "out", write=True).description
+    return explain_request(Request(unchanged, (), source, destination, None if dtype is None else to_dtype(dtype)), target)
+
+
+def explain_request(request: Request, target: str = "cpu") -> Explanation:
+    name = target.strip().lower() if isinstance(target, str) else target
+    if name not in _TARGETS:
+        raise ValueError(f"target={target!r} is unknown: expected one of {', '.join(map(repr, _TARGETS))}")
+    try:
+        plan = check(request).plan()
+    except NotALayoutError as reason:
+        return Explanation({"kernel": f"one copy to a C-ordered temporary and one from it: {reason}"}, str)
+    decisions, generate = backend_for(name).describe(plan)
+    return Explanation({**plan.decisions(), **decisions}, generate)
+
+
+def cache_info() -> CacheInfo:
+    """`kernels`: distinct kernels that this process has compiled or loaded. `plans`: prepared copies now in memory."""
+    return CacheInfo(len(cache.loaded_kernels), prepare.cache_info().currsize)

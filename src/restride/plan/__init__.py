@@ -1,0 +1,1 @@
+"""Views and storage in, a `Plan` out. Knows neither LLVM nor arrays."""

@@ -1,0 +1,102 @@
+"""Generated code against NumPy, bit for bit, between guard pages."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+
+import restride
+from restride.backends.cpu import launch, tuning
+from restride.backends.cpu.schedule import make_schedule
+from restride.jit import compiler
+from restride.jit.target import Target
+from restride.ops.dispatch import unchanged
+from restride.ops.request import Request, check
+
+from support.configure import TUNINGS, configured
+from support.guarded import Placement, assert_same_bits, bits
+from support.strategies import ITEMSIZES, generators, random_placement, random_shape
+
+
+def check_copy(source_placement, destination_placement, dtype):
+    """Returns the plan's decisions. The whole of the destination's memory is compared, gaps included."""
+    source, _ = source_placement.build(dtype, seed=1)
+    destination, memory = destination_placement.build(dtype, seed=2)
+    expected, expected_memory = destination_placement.build(dtype, seed=2)
+    np.copyto(bits(expected), bits(source))
+    restride.copyto(destination, source)
+    assert np.array_equal(memory, expected_memory)
+    return str(restride.explain(source, out=destination))
+
+
+@pytest.mark.parametrize("tuned", TUNINGS)
+def test_any_layout_to_any_layout(cpu_level, tuned):
+    @given(generators)
+    def copies(random):
+        shape, itemsize = random_shape(random), random.choice(ITEMSIZES)
+        source = random_placement(random, shape, itemsize)
+        with configured(tuned=tuned, thread_count=random.choice([1, 1, 2, 5])):
+            check_copy(source, random_placement(random, shape, itemsize, writable=True), f"V{itemsize}")
+
+    copies()
+
+
+PATTERNS = {
+    "padded rows": ("rows", (37, 301), "u2", lambda x: x[:, 1:]),
+    "long rows": ("rows", (5, 3001), "u4", lambda x: x[::-1]),
+    "heads": ("rows", (3, 19, 5, 40), "u2", lambda x: x.transpose(0, 2, 1, 3)),
+    "to planar": ("shuffle", (23, 51, 3), "u1", lambda x: x.transpose(2, 0, 1)),
+    "to packed": ("shuffle", (3, 23, 51), "u1", lambda x: x.transpose(1, 2, 0)),
+    "swap channels": ("shuffle", (23, 51, 3), "u1", lambda x: x[..., ::-1]),
+    "drop alpha": ("shuffle", (23, 51, 4), "u1", lambda x: x[..., :3]),
+    "mirror pixels": ("shuffle", (7, 151, 3), "u1", lambda x: x[:, ::-1]),
+    "step 2": ("shuffle", (9, 333), "u8", lambda x: x[:, ::2]),
+    "fill": ("shuffle", (9, 1), "u2", lambda x: np.broadcast_to(x, (9, 333))),
+    **{f"{size}-byte matrix": ("transpose", (301, 139), f"V{size}", np.transpose) for size in (1, 2, 3, 4, 6, 8, 16)},
+    "few columns": ("transpose", (333, 11), "u1", np.transpose),
+    "few rows": ("transpose", (11, 333), "u1", np.transpose),
+    "stepped matrix": ("transpose", (151, 171), "u4", lambda x: x[::2, ::-2].T),
+    "many short dims": ("transpose", (3,) * 9, "u4", np.transpose),
+    "sparse": ("gather", (41, 999), "u4", lambda x: x[:, ::9]),
+    "odd elements": ("gather", (41, 53), "V22", np.transpose),
+}
+
+
+@pytest.mark.parametrize("tuned", ["direct", "staged", "streamed"])
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_each_kernel_kind(cpu_level, tuned, pattern):
+    kind, shape, dtype, change = PATTERNS[pattern]
+    view = change(np.empty(shape, dtype))
+    with configured(tuned=tuned, thread_count=3):
+        for at_end, slack in ((True, 0), (False, 0), (False, 21)):
+            source = Placement(view.shape, view.strides, at_end)
+            destination = Placement(view.shape, np.empty(view.shape, dtype).strides, at_end, slack)
+            decisions = check_copy(source, destination, dtype)
+    assert f"{kind}:" in decisions
+    assert ("streaming" in decisions) == (tuned == "streamed")
+    assert "threads      3" in decisions
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_the_same_generator_serves_neon(pattern):
+    _, shape, dtype, change = PATTERNS[pattern]
+    target = Target("aarch64-unknown-linux-gnu", "generic", frozenset({"+neon"}))
+    plan = check(Request(unchanged, (), restride.arrays.operand(change(np.empty(shape, dtype))).description)).plan()
+    kernel = make_schedule(plan, target, tuning.current).fit.kernel
+    text = compiler.assembly(str(launch.kernel_code(kernel, target)), target)
+    assert kernel.kind == "gather" or "\tq" in text or ".16b" in text
+
+
+def test_offsets_past_32_bits():
+    # Untouched pages of zeros cost nothing, so only the rows that are set take memory.
+    base = np.zeros((70, 1 << 26), np.uint8)
+    base[:, :100] = np.random.default_rng(0).integers(0, 256, (70, 100))
+    assert_same_bits(restride.contiguous(base[:, :100].T), base[:, :100].T)
+    restride.copyto(base[::-1, 200:300], base[:, :100].copy(order="F"))
+    assert_same_bits(base[::-1, 200:300], base[:, :100])
+
+
+def test_more_than_2_to_the_31_elements():
+    row = np.random.default_rng(0).integers(0, 256, 65_537, dtype=np.uint8)
+    result = restride.contiguous(np.broadcast_to(row[::-1], (32_769, row.size)))
+    assert result.size > 1 << 31
+    assert (result[::-61] == row[::-1]).all()
