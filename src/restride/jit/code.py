@@ -157,6 +157,10 @@ class Value:
         """The same bits as a vector of `nbytes`-byte integers."""
         return self.bitcast(integers(nbytes, self.type.nbytes // nbytes))
 
+    def fenced(self) -> Value:
+        """The same vector, hidden from LLVM, which would merge two cheap shuffles around it into a costly one."""
+        return self.bitcast(Type("float", self.type.nbytes // 4)).intrinsic("arithmetic.fence").bitcast(self.type)
+
     def address(self) -> Value:
         return self.cast("ptrtoint", "i64")
 

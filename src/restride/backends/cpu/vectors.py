@@ -116,16 +116,19 @@ class Picker:
 
     def _layer(self, windows: tuple[Tap, ...], reach: int) -> Value:
         if windows not in self._layers:
-            stream, offset = windows[0]
-            if len(windows) > 1 and all(window == (stream, offset + at * reach) for at, window in enumerate(windows)):
-                layer = (self._streams[stream] + offset).load(integers(1, reach * len(windows)))
-            else:
-                count = min(reach, len(self._readable))
-                layer = concatenate(
-                    [load_bytes(self._streams[stream] + at, count, reach, self._target) for stream, at in windows]
-                )
-            self._layers[windows] = layer.as_units(self._unit)
+            self._layers[windows] = self._load(windows, reach).as_units(self._unit)
         return self._layers[windows]
+
+    def _load(self, windows: tuple[Tap, ...], reach: int) -> Value:
+        size, (stream, first), last = reach * len(windows), min(windows), max(windows)
+        span = last.offset + reach - first
+        close = last.stream == stream and reach < span <= size and all((at - first) % 4 == 0 for _, at in windows)
+        if close and (span == size or self._target.has_byte_masks):
+            words = load_bytes(self._streams[stream] + first, span, size, self._target).as_units(4)
+            return words.shuffle([(at - first + byte) // 4 for _, at in windows for byte in range(0, reach, 4)]).fenced()
+        count = min(reach, len(self._readable))
+        loaded = {tap: load_bytes(self._streams[tap.stream] + tap.offset, count, reach, self._target) for tap in windows}
+        return concatenate([loaded[window] for window in windows]).fenced()
 
 
 def choose_windows(taps: Sequence[Tap | None], readable: range, reach: int) -> list[Tap]:

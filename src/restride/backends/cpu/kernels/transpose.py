@@ -73,9 +73,14 @@ def transpose_squares(rows: list[Value], unit: int) -> list[Value]:
 
 def transpose_lanes(rows: list[Value]) -> list[Value]:
     size = rows[0].type.nbytes
-    if size == len(rows) * LANE:
-        return transpose_squares(rows, LANE)
-    return [concatenate([byte_range(row, start, LANE) for row in rows]) for start in range(0, size, LANE)]
+    if size != len(rows) * LANE:
+        return [concatenate([byte_range(row, start, LANE) for row in rows]) for start in range(0, size, LANE)]
+    # Taking even and odd lanes undoes an interleave. It transposes just as well, and needs no index vector.
+    evens, odds = ([word for word in range(size // 4) if word // 2 % 2 == parity] for parity in range(2))
+    rows = [row.as_units(8) for row in rows]
+    for _ in range(len(rows).bit_length() - 1):
+        rows = [low.shuffle(half, high).fenced() for half in (evens, odds) for low, high in zip(rows[::2], rows[1::2])]
+    return rows
 
 
 @dataclass(frozen=True)
@@ -188,7 +193,7 @@ class Transpose:
         unit = math.gcd(used, 4)
         between: list[int | None] = [at // unit for at in range(0, size, unit) if at % LANE < used]
         between += [None] * (size // unit - len(between))
-        return vector.as_units(1).shuffle(in_lane).as_units(unit).shuffle(between)
+        return vector.as_units(1).shuffle(in_lane).fenced().as_units(unit).shuffle(between)
 
 
 def fit_transpose(problem: Problem) -> Fit | None:
