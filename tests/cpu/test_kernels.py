@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 
 import restride
-from restride.backends.cpu import launch, tuning
+from restride.backends.cpu import launch
 from restride.backends.cpu.schedule import make_schedule
 from restride.jit import compiler
 from restride.jit.target import Target
@@ -50,6 +50,7 @@ PATTERNS = {
     "drop alpha": ("shuffle", (23, 51, 4), "u1", lambda x: x[..., :3]),
     "mirror pixels": ("shuffle", (7, 151, 3), "u1", lambda x: x[:, ::-1]),
     "step 2": ("shuffle", (9, 333), "u8", lambda x: x[:, ::2]),
+    "small matrices": ("shuffle", (9, 7, 11, 5), "u1", lambda x: x.transpose(1, 0, 3, 2)),
     "fill": ("shuffle", (9, 1), "u2", lambda x: np.broadcast_to(x, (9, 333))),
     **{f"{size}-byte matrix": ("transpose", (301, 139), f"V{size}", np.transpose) for size in (1, 2, 3, 4, 6, 8, 16)},
     "few columns": ("transpose", (333, 11), "u1", np.transpose),
@@ -81,7 +82,7 @@ def test_the_same_generator_serves_neon(pattern):
     _, shape, dtype, change = PATTERNS[pattern]
     target = Target("aarch64-unknown-linux-gnu", "generic", frozenset({"+neon"}))
     plan = check(Request(unchanged, (), restride.arrays.operand(change(np.empty(shape, dtype))).description)).plan()
-    kernel = make_schedule(plan, target, tuning.current).fit.kernel
+    kernel = make_schedule(plan, target, TUNINGS["default"]).fit.kernel
     text = compiler.assembly(str(launch.kernel_code(kernel, target)), target)
     assert kernel.kind == "gather" or "\tq" in text or ".16b" in text
 

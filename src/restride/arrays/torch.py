@@ -13,7 +13,9 @@ from restride.arrays.operand import Adapter, Description, Operand
 # NumPy's threshold for the same advice. Without huge pages, faulting a result in takes several times the copy.
 _HUGE_PAGE_BYTES = 4 << 20
 
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(("madvise", ctypes.CDLL(None)))
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
 
 
 class TorchAdapter(Adapter):
@@ -33,7 +35,10 @@ class TorchAdapter(Adapter):
                 f"{name} requires grad, and this call cannot record one: use torch.no_grad() or .detach(), "
                 "or call an operation without out="
             )
-        if torch.autograd.forward_ad._current_level >= 0 and torch.autograd.forward_ad.unpack_dual(array)[1] is not None:
+        if (
+            torch.autograd.forward_ad._current_level >= 0
+            and torch.autograd.forward_ad.unpack_dual(array)[1] is not None
+        ):
             raise ValueError(f"{name} has a forward-mode tangent, which would be lost: pass its primal")
         if not write and (array.is_conj() or array.is_neg()):
             array = array.resolve_conj().resolve_neg()

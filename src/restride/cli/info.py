@@ -3,17 +3,20 @@
 import platform
 from importlib.metadata import version
 
-import llvmlite.binding as llvm
 import typer
 
 import restride
 from restride.cli.errors import one_line_errors
 from restride.jit.cache import cache_folder
-from restride.jit.target import host_target
 from restride.plan.plan import format_decisions
 
 
 def facts() -> dict[str, str]:
+    # Imported here, so that the other commands start without LLVM.
+    import llvmlite.binding as llvm
+
+    from restride.jit.target import host_target
+
     return {
         "restride": version("restride"),
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",

@@ -14,6 +14,7 @@ def integer(value: SupportsIndex, name: str) -> int:
 
 def integers(values: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
     try:
-        return tuple(map(index, values))
+        # A sum is an int only if its terms are, and is the quickest way to find that out.
+        return values if type(values) is tuple and type(sum(values)) is int else tuple(map(index, values))
     except TypeError:
         raise TypeError(f"{name}={values!r} is not a sequence of integers") from None

@@ -1,8 +1,8 @@
 """The one copy behind every operation: describe the arrays, find the prepared launch, allocate, run."""
 
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Hashable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy import empty, ndarray
@@ -13,7 +13,8 @@ from restride.arrays.operand import Description, Operand
 from restride.arrays.overlap import may_overlap
 from restride.ops.backend import backend_for
 from restride.ops.coefficients import Coefficients, coefficient_table, read_coefficients
-from restride.ops.request import Change, Request, Transfer, check
+from restride.ops.families import prepare_like_before
+from restride.ops.request import Change, Prepared, Request, Transfer, check
 from restride.plan.conversion import Conversion
 from restride.plan.storage import NotALayoutError
 from restride.plan.view import View
@@ -22,14 +23,6 @@ from restride.plan.view import View
 CACHED_PLANS = 1024
 
 ArrayT = TypeVar("ArrayT")
-
-
-class Prepared(NamedTuple):
-    """`launch` is None if the copy needs a stop in between, because no strides describe it."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    launch: Callable[..., bool] | None
 
 
 def unchanged(view: View) -> View:
@@ -46,7 +39,7 @@ def prepare_transfer(transfer: Transfer, device: str, **options: Any) -> Prepare
 
 @functools.lru_cache(maxsize=CACHED_PLANS)
 def prepare(request: Request) -> Prepared:
-    return prepare_transfer(check(request), request.source.device)
+    return prepare_like_before(request) or prepare_transfer(check(request), request.source.device)
 
 
 @functools.lru_cache(maxsize=CACHED_PLANS)
@@ -76,7 +69,9 @@ def materialize(
             launch(input, result, 0, 0)
             return result  # type: ignore[no-any-return]
         if type(out) is ndarray and out.flags.writeable and kind.names is None:
-            copy = _prepare_numpy(change, arguments, input.shape, input.strides, kind, out.shape, out.strides, out.dtype)
+            copy = _prepare_numpy(
+                change, arguments, input.shape, input.strides, kind, out.shape, out.strides, out.dtype
+            )
             if copy.launch(input, out, 0):
                 return out  # type: ignore[return-value]
 
@@ -113,13 +108,21 @@ def deliver(
 
 
 def run(
-    request: Request, prepared: Prepared, source: Operand, destination: Operand, coefficients: Coefficients | None = None
+    request: Request,
+    prepared: Prepared,
+    source: Operand,
+    destination: Operand,
+    coefficients: Coefficients | None = None,
 ) -> None:
     table: ndarray | int = 0
     if coefficients:
         table = coefficient_table(coefficients, Conversion(request.source.dtype, prepared.dtype).working_dtype)
     launch = prepared.launch
-    if request.destination and prepared.dtype.names and field_ranges(prepared.dtype) != [range(prepared.dtype.itemsize)]:
+    if (
+        request.destination
+        and prepared.dtype.names
+        and field_ranges(prepared.dtype) != [range(prepared.dtype.itemsize)]
+    ):
         _copy_fields(request, source, destination)
     elif launch is None:
         source = snapshot(source)

@@ -39,7 +39,9 @@ def explain(input: Any, *, out: Any = None, target: str = "cpu", dtype: Any = No
     """Say how `contiguous(input, out=out, dtype=dtype)` would run, without running it."""
     source = arrays.operand(input).description
     destination = None if out is None else arrays.operand(out, "out", write=True).description
-    return explain_request(Request(unchanged, (), source, destination, None if dtype is None else to_dtype(dtype)), target)
+    return explain_request(
+        Request(unchanged, (), source, destination, None if dtype is None else to_dtype(dtype)), target
+    )
 
 
 def explain_request(request: Request, target: str = "cpu") -> Explanation:

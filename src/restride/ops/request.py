@@ -9,6 +9,7 @@ import numpy as np
 from restride.arrays.dtypes import require_plain_bits
 from restride.arrays.operand import MAX_RANK, Description
 from restride.arrays.overlap import require_distinct_elements
+from restride.layout.expression import evaluate
 from restride.ops.coefficients import find_affine
 from restride.plan.conversion import find_conversion
 from restride.plan.plan import Affine, Plan, make_plan
@@ -47,6 +48,14 @@ class Transfer(NamedTuple):
         return make_plan(*self)
 
 
+class Prepared(NamedTuple):
+    """`launch` is None if the copy needs a stop in between, because no strides describe it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    launch: Callable[..., bool] | None
+
+
 def storage_of(description: Description) -> Storage:
     return Storage(description.shape, description.layout, description.dtype)
 
@@ -70,7 +79,7 @@ def check(request: Request) -> Transfer:
     find_conversion(source.dtype, dtype, request.coefficient_shapes is not None)
     if destination is None:
         storage = Storage.compact(view.shape, dtype)
-        if math.prod(filter(None, cast(tuple[int, ...], view.shape))) * dtype.itemsize > _MAX_BYTES:
+        if math.prod(filter(None, map(evaluate, view.shape))) * dtype.itemsize > _MAX_BYTES:
             raise ValueError(f"a result of shape {view.shape} is too large: expected under 2^63 bytes")
     else:
         check_destination(destination, destination_name, cast(tuple[int, ...], view.shape), dtype, source.device)
@@ -79,7 +88,9 @@ def check(request: Request) -> Transfer:
     return Transfer(Access(view, storage_of(source)), Access(view.destination(), storage), affine)
 
 
-def check_destination(destination: Description, name: str, shape: tuple[int, ...], dtype: np.dtype, device: str) -> None:
+def check_destination(
+    destination: Description, name: str, shape: tuple[int, ...], dtype: np.dtype, device: str
+) -> None:
     if destination.device != device:
         raise ValueError(f"{name} is on {destination.device}: expected {device}, where the input is")
     if destination.dtype != dtype:

@@ -53,4 +53,4 @@ def find_conversion(source: np.dtype, destination: np.dtype, affine: bool = Fals
 
 
 def _is_number(dtype: np.dtype) -> bool:
-    return issubclass(dtype.type, (np.bool, np.integer)) and dtype.kind != "m" or native(dtype) in FLOATS
+    return (issubclass(dtype.type, (np.bool, np.integer)) and dtype.kind != "m") or native(dtype) in FLOATS

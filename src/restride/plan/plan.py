@@ -5,7 +5,7 @@ adjacent on both sides are merged.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from restride.layout.core import Layout
@@ -52,6 +52,16 @@ class Plan:
     @property
     def destination(self) -> Layout:
         return Layout(tuple(dim.extent for dim in self.dims), tuple(dim.destination for dim in self.dims))
+
+    def example(self) -> "Plan":
+        """The static plan for the example value of each symbol."""
+        return replace(
+            self,
+            dims=tuple(Dim._make(map(evaluate, dim)) for dim in self.dims),
+            source_offset=evaluate(self.source_offset),
+            destination_offset=evaluate(self.destination_offset),
+            coefficient_offset=evaluate(self.coefficient_offset),
+        )
 
     def decisions(self) -> dict[str, str]:
         return {

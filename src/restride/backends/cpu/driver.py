@@ -82,7 +82,9 @@ def _copy_block(schedule: Fields, block: Value, source: Value, destination: Valu
         wraps = later >= pieces.length
         later_read, later_written = (
             wraps.select(next_base, base) + offset
-            for base, next_base, offset in zip(origin[:2], next_origin, pieces.row(wraps.select(later - pieces.length, later)))
+            for base, next_base, offset in zip(
+                origin[:2], next_origin, pieces.row(wraps.select(later - pieces.length, later))
+            )
         )
         if flusher is None:
             code.call(kernel, VOID, source + read, destination + written, arguments, later_read - read)
@@ -94,7 +96,9 @@ def _copy_block(schedule: Fields, block: Value, source: Value, destination: Valu
 
 def _block_origin(schedule: Fields, block: Value) -> list[Value]:
     rest = Variable(block)
-    origin = [Variable(base) for base in (schedule.source_offset, schedule.destination_offset, schedule.coefficient_offset)]
+    origin = [
+        Variable(base) for base in (schedule.source_offset, schedule.destination_offset, schedule.coefficient_offset)
+    ]
     with schedule["blocks"].each() as (count, extent, last_start, *strides):
         start = (rest.get() % count * extent).minimum(last_start)
         rest.set(rest.get() // count)

@@ -59,9 +59,9 @@ class Flusher:
         with self._code.loop(runs.length) as run:
             start, end_of_carry = destination + runs.row(run)[0], self._tag(first_slot + run).load(POINTER)
             with self._code.when(end_of_carry.differs(start)):
-                start.prefetch(write=True, locality=3)
+                start.prefetch(write=True)
                 with self._code.when(end_of_carry.differs(0)):
-                    end_of_carry.prefetch(write=True, locality=3)
+                    end_of_carry.prefetch(write=True)
 
     def write(self, destination: Value, coefficient: Value, first_slot: Value, ahead: Value) -> None:
         runs = self._schedule["runs"]

@@ -1,33 +1,71 @@
 """From a plan to a callable, or to an account of what that callable would do."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from types import MethodType
 
-from restride.backends.cpu import threads, tuning
+import numpy as np
+
+from restride.backends.cpu import threads
 from restride.backends.cpu.driver import generate_driver
 from restride.backends.cpu.entry import load_entry
 from restride.backends.cpu.flush import Flush
 from restride.backends.cpu.kernels.fit import Kernel
-from restride.backends.cpu.schedule import make_schedule
+from restride.backends.cpu.schedule import Schedule, make_schedule
 from restride.backends.cpu.tables import pack_schedule
+from restride.backends.cpu.tuning import Tuning, tuning_for
 from restride.jit import cache, compiler
 from restride.jit.code import I64, POINTER, VOID, Code
 from restride.jit.lock import compile_lock
 from restride.jit.target import Target, host_target
+from restride.layout.expression import evaluate, evaluator
 from restride.plan.plan import Plan
+
+# A dynamic dim needs this many blocks, so that the overlap of its last one wastes little.
+_LEAST_BLOCKS = 3
+# No kernel compiles in, or groups dims by, a source stride of this many bytes.
+_PATTERN_REACH = 1024
 
 
 def prepare(plan: Plan, available: Collection[object] | None = None) -> Callable[..., bool]:
     """`launch(source, destination, coefficients)` for a static plan. See `load_entry` for its arguments."""
     if plan.dims[0].extent == 0:
         return lambda *pointers: True
-    target = host_target()
-    schedule = make_schedule(plan, target, tuning.current, available)
+    return _bind(_record(make_schedule(plan, host_target(), host_tuning(), available), plan))
+
+
+def prepare_family(plan: Plan, names: Sequence[str]) -> Callable[..., Callable[..., bool] | None] | None:
+    """For a dynamic plan: a function from the values of its symbols to a launch, or to None if they do not suit.
+
+    It reuses the example's schedule, and so exists only if that does not depend on the exact sizes.
+    """
+    example = plan.example()
+    if any(dim.extent == 0 for dim in example.dims):
+        return None
+    schedule = make_schedule(example, host_target(), host_tuning())
+    least = [1 if block == 1 else _LEAST_BLOCKS * block for block in schedule.block]
+    margins = [dim.extent - size for dim, size in zip(plan.dims, least) if not isinstance(dim.extent, int)]
+    strides = [dim.source for dim in plan.dims if not isinstance(dim.source, int)]
+    margins += [(stride if evaluate(stride) > 0 else -stride) - _PATTERN_REACH for stride in strides]
+    if any(evaluate(margin) < 0 for margin in margins):
+        return None
+    margins_for, record_for = evaluator(margins, names), evaluator(_record(schedule, plan), names)
+    return lambda *values: _bind(record_for(*values)) if min(margins_for(*values), default=0) >= 0 else None
+
+
+def _record(schedule: Schedule, plan: Plan) -> list[int]:
     if schedule.threads > 1:
-        threads.get_num_threads()
+        threads.get_num_threads()  # follows a change of affinity
     with compile_lock:
-        entry, kernel, driver = _entry(), load_kernel(schedule.fit.kernel, target), load_driver(schedule.flush, target)
-    return functools.partial(entry, pack_schedule(schedule, kernel, driver))
+        target = host_target()
+        _entry()
+        kernel, driver = load_kernel(schedule.fit.kernel, target), load_driver(schedule.flush, target)
+    return pack_schedule(schedule, plan, kernel, driver)
+
+
+def _bind(record: list[int]) -> Callable[..., bool]:
+    # A bound method is the cheapest way to put a first argument in front.
+    return MethodType(_entry(), np.array(record, np.int64))
 
 
 def describe(plan: Plan) -> tuple[dict[str, str], Callable[[], str]]:
@@ -35,7 +73,7 @@ def describe(plan: Plan) -> tuple[dict[str, str], Callable[[], str]]:
     if plan.dims[0].extent == 0:
         return {"kernel": "none: there is nothing to copy"}, str
     target = host_target()
-    schedule = make_schedule(plan, target, tuning.current)
+    schedule = make_schedule(plan, target, host_tuning())
     thread_count = min(schedule.threads, threads.get_num_threads())
 
     def source() -> str:
@@ -67,6 +105,11 @@ def load_driver(flush: Flush | None, target: Target) -> int:
     address = compiler.load(str(code), target, "drive")
     cache.loaded_kernels.add(address)
     return address
+
+
+@functools.cache
+def host_tuning() -> Tuning:
+    return tuning_for(host_target("host").cpu)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from typing import cast
 
 from restride.backends.cpu.boxes import Loop, ceil_div, cover, enlarge
 from restride.backends.cpu.flush import Flush
-from restride.backends.cpu.kernels.fit import Fit, Kernel, Problem
+from restride.backends.cpu.kernels.fit import Fit, Problem
 from restride.backends.cpu.kernels.moves import fit_moves
 from restride.backends.cpu.kernels.shuffle import fit_shuffle
 from restride.backends.cpu.kernels.transpose import fit_transpose
@@ -22,6 +22,7 @@ from restride.plan.plan import Plan
 
 # Bounds the carry, at 72 bytes a slot.
 _MAX_SLOTS = 1 << 13
+_L1_WAYS = 8
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,18 @@ class Schedule:
     flush: Flush | None
     threads: int
     release_gil: bool
+    # How many pieces ahead to prefetch.
     lookahead: int
+
+    @property
+    def run_bytes(self) -> int:
+        return math.prod(self.piece[: self.run_rank]) * self.plan.destination_itemsize
+
+    @property
+    def rows_in_flight(self) -> int:
+        """How many separate runs of the destination a block writes."""
+        boxes = zip(self.block[self.run_rank :], self.piece[self.run_rank :])
+        return math.prod(ceil_div(block, piece) * piece for block, piece in boxes)
 
     def decisions(self) -> dict[str, str]:
         def box(extents: Sequence[int]) -> str:
@@ -53,47 +65,80 @@ class Schedule:
 
 def make_schedule(plan: Plan, target: Target, tuning: Tuning, available: Collection[object] | None = None) -> Schedule:
     """Schedule a static plan that is not empty. If `available` is given, use only the kernels and flushes in it."""
-    loops = cast(list[Loop], [Loop._make(dim) for dim in plan.dims])  # type: ignore[redundant-cast]
-    extents = [loop.extent for loop in loops]
-    elements, itemsize = math.prod(extents), plan.source_itemsize
-    written = elements * plan.destination_itemsize
-    larger_item = max(itemsize, plan.destination_itemsize)
+    return next(filter(None, _candidates(plan, target, tuning, available)))
+
+
+def _candidates(
+    plan: Plan, target: Target, tuning: Tuning, available: Collection[object] | None
+) -> Iterator[Schedule | None]:
+    """The ways to write the destination that suit the plan, best first: streamed, staged, direct."""
+    loops = list(map(Loop._make, plan.dims))
     contiguous = _contiguous_rank(plan, loops)
     scatter = loops[0].destination != plan.destination_itemsize
     varying = any(loop.coefficient for loop in loops[:contiguous])
-    longest_run = 0 if scatter else math.prod(extents[:contiguous]) * plan.destination_itemsize
+    longest_run = 0 if scatter else math.prod(loop.extent for loop in loops[:contiguous]) * plan.destination_itemsize
 
-    def usable(part: Kernel | Flush) -> bool:
-        return available is None or part in available
+    def using(flush: Flush | None) -> Schedule | None:
+        usable = flush is None or available is None or flush in available
+        return _schedule(plan, loops, contiguous, flush, target, tuning, available) if usable else None
 
-    cached, streamed = (Flush(plan.conversion, streaming, scatter, varying) for streaming in (False, True))
-    streaming = written >= tuning.stream_bytes and longest_run >= 4 * LINE and usable(streamed)
-    run_bytes = tuning.streamed_run_bytes if streaming else tuning.run_bytes
-    problem = Problem(loops, itemsize, contiguous, run_bytes * itemsize // plan.destination_itemsize, target)
-    fits = _fits(problem, specialise=elements >= tuning.specialise_elements or available is not None)
-    fit, folded = next((fit, folded) for fit, folded in fits if usable(fit.kernel))
+    if cast(int, plan.elements) * plan.destination_itemsize >= tuning.stream_bytes and longest_run >= 4 * LINE:
+        streamed = using(Flush(plan.conversion, True, scatter, varying))
+        if streamed and tuning.stream_rows <= streamed.rows_in_flight <= _MAX_SLOTS and streamed.run_bytes >= LINE:
+            yield streamed
+    staged = Flush(plan.conversion, False, scatter, varying)
+    direct = None if plan.conversion else using(None)
+    if direct is None or (longest_run >= 2 * LINE and _aliases(direct, tuning)):
+        yield using(staged)
+    yield direct
+
+
+def _aliases(direct: Schedule, tuning: Tuning) -> bool:
+    """Whether the destination rows of a piece would evict each other from L1 before their lines are full."""
+    rows, way = zip(direct.piece[direct.run_rank :], direct.loops[direct.run_rank :]), tuning.cache_way_bytes
+    in_one_set = math.prod(max(1, extent * math.gcd(loop.destination, way) // way) for extent, loop in rows)
+    return direct.fit.kernel.kind == "transpose" and in_one_set > _L1_WAYS
+
+
+def _schedule(
+    plan: Plan,
+    loops: list[Loop],
+    contiguous: int,
+    flush: Flush | None,
+    target: Target,
+    tuning: Tuning,
+    available: Collection[object] | None,
+) -> Schedule | None:
+    extents, itemsize = [loop.extent for loop in loops], plan.source_itemsize
+    elements, larger_item = math.prod(extents), max(itemsize, plan.destination_itemsize)
+    streaming = flush is not None and flush.streaming
+    run_bytes = tuning.streamed_run_bytes if streaming else tuning.staged_run_bytes if flush else tuning.run_bytes
+    run_length = ceil_div(run_bytes, plan.destination_itemsize)
+    problem = Problem(loops, itemsize, contiguous, run_length * itemsize, flush is not None, target)
+    for fit, folded in _fits(problem, specialise=elements >= tuning.specialise_elements or available is not None):
+        if available is None or fit.kernel in available:
+            break
+    else:
+        return None
 
     piece = list(fit.piece)
     if folded:
         # A row may be cut, but the kernel needs a line of it.
-        piece.insert(0, extents[0] if fit.kernel.kind != "rows" else ceil_div(LINE, itemsize))
-    source_order = sorted((dim for dim, loop in enumerate(loops) if loop.source), key=lambda dim: abs(loops[dim].source))
+        piece.insert(0, ceil_div(LINE, itemsize) if fit.kernel.kind == "rows" else extents[0])
+    source_order = sorted(
+        (dim for dim, loop in enumerate(loops) if loop.source), key=lambda dim: abs(loops[dim].source)
+    )
     source_item = max(itemsize, abs(loops[source_order[0]].source)) if source_order else itemsize
-    staged = plan.conversion is not None or streaming
-    if fit.kernel.kind == "transpose" and written >= tuning.stage_bytes and longest_run >= 2 * LINE:
-        staged = staged or usable(cached)
-    cover(piece, extents, range(contiguous or 1), ceil_div(run_bytes, plan.destination_itemsize))
+    cover(piece, extents, range(contiguous or 1), run_length)
     cover(piece, extents, source_order, ceil_div(LINE, source_item))
-    long_rows = fit.kernel.kind == "rows" and not staged and extents[0] * itemsize >= tuning.piece_bytes
-    enlarge(piece, extents, ceil_div(tuning.block_bytes if long_rows else tuning.piece_bytes, larger_item))
+    # Long rows are left to memcpy and the hardware prefetcher.
+    long_rows = fit.kernel.kind == "rows" and not flush and extents[0] * itemsize >= tuning.piece_bytes
+    piece_bytes = tuning.block_bytes if long_rows else tuning.streamed_piece_bytes if streaming else tuning.piece_bytes
+    enlarge(piece, extents, ceil_div(piece_bytes, larger_item))
 
     block = list(piece)
     cover(block, extents, source_order, ceil_div(tuning.sweep_bytes, source_item))
     enlarge(block, extents, ceil_div(tuning.block_bytes, larger_item))
-
-    run_rank = next((dim + 1 for dim in range(contiguous) if piece[dim] < extents[dim]), contiguous)
-    slots = math.prod(ceil_div(whole, part) * part for whole, part in zip(block[run_rank:], piece[run_rank:]))
-    streaming = streaming and slots <= _MAX_SLOTS and math.prod(piece[:run_rank]) * plan.destination_itemsize >= LINE
     return Schedule(
         plan,
         loops,
@@ -101,11 +146,11 @@ def make_schedule(plan: Plan, target: Target, tuning: Tuning, available: Collect
         folded,
         piece,
         block,
-        run_rank,
-        flush=(streamed if streaming else cached) if staged else None,
+        run_rank=next((dim + 1 for dim in range(contiguous) if piece[dim] < extents[dim]), contiguous),
+        flush=flush,
         threads=max(1, elements * larger_item // tuning.thread_bytes),
         release_gil=elements * larger_item >= tuning.release_gil_bytes,
-        lookahead=0 if long_rows else tuning.lookahead,
+        lookahead=0 if long_rows else 2 if streaming else 1,
     )
 
 

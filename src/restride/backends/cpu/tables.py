@@ -4,27 +4,30 @@ import math
 from collections.abc import Sequence
 from typing import cast
 
-import numpy as np
-
 from restride.backends.cpu.boxes import Loop, ceil_div, destination_offsets, offsets, starts
 from restride.backends.cpu.driver import SCHEDULE
 from restride.backends.cpu.flush import PADDING
 from restride.backends.cpu.schedule import Schedule
 from restride.backends.cpu.tuning import LINE
 from restride.jit.record import WORD
+from restride.plan.plan import Plan
 
 
-def pack_schedule(schedule: Schedule, kernel_address: int, driver_address: int) -> np.ndarray:
-    plan, flush, run_rank = schedule.plan, schedule.flush, schedule.run_rank
-    piece = [Loop(extent, *loop[1:]) for extent, loop in zip(schedule.piece, schedule.loops)]
+def pack_schedule(schedule: Schedule, plan: Plan, kernel_address: int, driver_address: int) -> list[int]:
+    """`plan` is the schedule's own, or a dynamic one of which that is an example.
+
+    Only arithmetic is done on its sizes, so a dynamic plan gives a record of expressions.
+    """
+    flush, run_rank, loops = schedule.flush, schedule.run_rank, list(map(Loop._make, plan.dims))
+    piece = [Loop(extent, *loop[1:]) for extent, loop in zip(schedule.piece, loops)]
     run, between_runs = (piece[:run_rank], piece[run_rank:]) if flush else ([], [])
-    run_length, run_count = (math.prod(loop.extent for loop in loops) for loops in (run, between_runs))
+    run_length, run_count = (math.prod(loop.extent for loop in part) for part in (run, between_runs))
     pitch = _pitch(run_length * plan.source_itemsize)
-    pieces, slots = _pieces(schedule, run_count)
+    pieces, slots = _pieces(schedule, loops, run_count)
     blocks = [
         (ceil_div(loop.extent, extent), extent, loop.extent - extent, *loop[1:])
-        for extent, loop in zip(schedule.block, schedule.loops)
-        if extent < loop.extent
+        for extent, loop in zip(schedule.block, loops)
+        if extent != loop.extent
     ]
     pattern = _coefficient_offsets(run) if flush and flush.varying else []
     if not (flush and flush.streaming):
@@ -38,7 +41,7 @@ def pack_schedule(schedule: Schedule, kernel_address: int, driver_address: int) 
         "coefficient_offset": cast(int, plan.coefficient_offset),
         "block_count": math.prod(count for count, *_ in blocks),
         "threads": schedule.threads,
-        "release_gil": schedule.release_gil,
+        "release_gil": int(schedule.release_gil),
         "lookahead": min(schedule.lookahead, len(pieces[0])),
         "run_length": run_length if plan.conversion else run_length * plan.source_itemsize,
         "run_step": piece[0].destination,
@@ -46,9 +49,11 @@ def pack_schedule(schedule: Schedule, kernel_address: int, driver_address: int) 
         "slots": slots,
     }
     for side, itemsize in (("source", plan.source_itemsize), ("destination", plan.destination_itemsize)):
-        reaches = [(loop.extent - 1) * getattr(loop, side) for loop in schedule.loops]
-        words[f"{side}_low"] = words[f"{side}_offset"] + sum(reach for reach in reaches if reach < 0)
-        words[f"{side}_high"] = words[f"{side}_offset"] + sum(reach for reach in reaches if reach > 0) + itemsize
+        words[f"{side}_low"], words[f"{side}_high"] = words[f"{side}_offset"], words[f"{side}_offset"] + itemsize
+        for loop, example in zip(loops, schedule.loops):
+            words[f"{side}_{'low' if getattr(example, side) < 0 else 'high'}"] += (loop.extent - 1) * getattr(
+                loop, side
+            )
     position, expanded = PADDING + run_count * pitch, len(pattern) * WORD
     for part, size in (("carry", slots * LINE), ("tags", slots * WORD), ("scales", expanded), ("biases", expanded)):
         words[part] = ceil_div(position + PADDING, LINE) * LINE
@@ -58,7 +63,7 @@ def pack_schedule(schedule: Schedule, kernel_address: int, driver_address: int) 
     if flush:
         piece = _in_scratch(run, plan.source_itemsize) + _in_scratch(between_runs, pitch)
     width = plan.source_itemsize * (piece[0].extent if schedule.folded else 1)
-    record = SCHEDULE.pack(
+    return SCHEDULE.pack(
         words,
         blocks=list(zip(*blocks)) or [()],
         pieces=pieces,
@@ -66,7 +71,6 @@ def pack_schedule(schedule: Schedule, kernel_address: int, driver_address: int) 
         pattern=[pattern],
         arguments=[schedule.fit.pack(piece[schedule.folded :], width)],
     )
-    return np.array(record, np.int64)
 
 
 def _pitch(run_bytes: int) -> int:
@@ -86,15 +90,15 @@ def _coefficient_offsets(loops: Sequence[Loop]) -> list[int]:
     return offsets([index * loop.coefficient for index in range(loop.extent)] for loop in loops if loop.extent > 1)
 
 
-def _pieces(schedule: Schedule, run_count: int) -> tuple[list[list[int]], int]:
+def _pieces(schedule: Schedule, loops: Sequence[Loop], run_count: int) -> tuple[list[list[int]], int]:
     """The columns of the table of pieces, in source order, and the number of carry slots."""
     columns: list[list[list[int]]] = [[], [], [], []]
     slots = run_count
-    for dim, loop in sorted(enumerate(schedule.loops), key=lambda pair: abs(pair[1].source) or math.inf):
+    for dim in sorted(range(len(loops)), key=lambda dim: abs(schedule.loops[dim].source) or math.inf):
         if schedule.block[dim] == schedule.piece[dim]:
             continue
         positions = starts(schedule.block[dim], schedule.piece[dim])
-        for column, stride in zip(columns, loop[1:]):
+        for column, stride in zip(columns, loops[dim][1:]):
             column.append([position * stride for position in positions])
         # A step along a run continues it, and so must find the same slots.
         continues = dim < schedule.run_rank

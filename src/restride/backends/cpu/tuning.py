@@ -3,31 +3,38 @@
 from dataclasses import dataclass
 
 LINE = 64
+# How far ahead of sequential stores to ask for their lines.
+WRITE_AHEAD = 4 * LINE
 
 
 @dataclass(frozen=True)
 class Tuning:
     # Fewer elements than this take the plain loop: a special kernel would never repay its compile time.
-    specialise_elements: int = 512
+    specialise_elements: int = 256
     # A piece is rearranged within L1. Larger ones spread the driver's overhead, but evict themselves.
     piece_bytes: int = 4096
-    # Contiguous bytes per destination run of a piece. Longer runs suit DRAM, but need more source rows at once.
-    run_bytes: int = 512
-    streamed_run_bytes: int = 256
+    streamed_piece_bytes: int = 1024
+    # Contiguous bytes per destination run of a piece. Longer runs need more source rows at once.
+    run_bytes: int = 1024
+    staged_run_bytes: int = 256
+    # The carry joins streamed runs, so they can be short enough for the hardware to prefetch all their source rows.
+    streamed_run_bytes: int = 128
     # A block follows the source this far, which feeds the hardware prefetcher but takes more lines of carry.
     sweep_bytes: int = 4096
     # Threads claim whole blocks. Smaller ones balance better; each costs a few divisions.
     block_bytes: int = 64 << 10
-    # How many pieces ahead to prefetch. Further hides more latency, until rows evict each other.
-    lookahead: int = 2
-    # From here on a transposition goes through scratch: one more copy, but no store straddles two lines.
-    stage_bytes: int = 48 << 10
+    # Addresses this far apart share a set of L1. A transposition that would thrash one goes through scratch.
+    cache_way_bytes: int = 4096
     # From here on stores bypass the caches, which saves reading the destination but leaves it cold.
-    stream_bytes: int = 12 << 20
+    stream_bytes: int = 8 << 20
+    # A copy that writes fewer rows than this at a time keeps ordinary stores whatever its size.
+    stream_rows: int = 1
     # Each thread needs this much work to repay waking it.
-    thread_bytes: int = 128 << 10
+    thread_bytes: int = 96 << 10
     # From here on the GIL is released. Getting it back can cost far more than a small copy.
     release_gil_bytes: int = 16 << 10
 
 
-current = Tuning()
+def tuning_for(cpu: str) -> Tuning:
+    # One core of these streams no faster than it writes with the hardware prefetcher's help.
+    return Tuning(stream_rows=128) if cpu in ("skylake-avx512", "cascadelake", "cooperlake") else Tuning()

@@ -109,7 +109,9 @@ class Picker:
             if result is None:
                 result = layer.shuffle(indices)
             else:
-                result = layer.shuffle([len(taps) + at if placed[at] else index for at, index in enumerate(indices)], result)
+                result = layer.shuffle(
+                    [len(taps) + at if placed[at] else index for at, index in enumerate(indices)], result
+                )
             placed = [done or index is not None for done, index in zip(placed, indices)]
         assert result is not None
         return result
@@ -125,9 +127,13 @@ class Picker:
         close = last.stream == stream and reach < span <= size and all((at - first) % 4 == 0 for _, at in windows)
         if close and (span == size or self._target.has_byte_masks):
             words = load_bytes(self._streams[stream] + first, span, size, self._target).as_units(4)
-            return words.shuffle([(at - first + byte) // 4 for _, at in windows for byte in range(0, reach, 4)]).fenced()
+            return words.shuffle(
+                [(at - first + byte) // 4 for _, at in windows for byte in range(0, reach, 4)]
+            ).fenced()
         count = min(reach, len(self._readable))
-        loaded = {tap: load_bytes(self._streams[tap.stream] + tap.offset, count, reach, self._target) for tap in windows}
+        loaded = {
+            tap: load_bytes(self._streams[tap.stream] + tap.offset, count, reach, self._target) for tap in windows
+        }
         return concatenate([loaded[window] for window in windows]).fenced()
 
 

@@ -13,6 +13,7 @@ from rich.table import Column, Table
 import restride
 from restride.cli.bench.cases import WORKLOADS, random_suite
 from restride.cli.bench.copies import Measurement, measure, summarise
+from restride.cli.bench.overheads import measure_overheads
 from restride.cli.bench.rivals import installed_rivals
 from restride.cli.errors import one_line_errors
 from restride.cli.info import facts
@@ -65,6 +66,20 @@ def copies(
     for (suite, mode), rows in groups.items():
         Console().print(_table(f"{suite}: {mode}", rows))
     typer.echo(f"Time over memcpy's, lower is better. {machine['cpu']}, {threads} threads.")
+
+
+@bench.command()
+def calls(as_json: AsJson = False) -> None:
+    """Time what is not bulk copying: small calls, new sizes, the first call, and extra memory."""
+    with one_line_errors():
+        figures = measure_overheads()
+    if as_json:
+        typer.echo(json.dumps({"machine": facts(), "results": figures}, indent=2))
+        return
+    table = Table("figure", Column("value", justify="right"), box=box.SIMPLE_HEAD)
+    for name, value in figures.items():
+        table.add_row(name, f"{value:.3g}")
+    Console().print(table)
 
 
 def _table(title: str, rows: Sequence[Measurement]) -> Table:

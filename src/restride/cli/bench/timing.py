@@ -3,8 +3,11 @@
 import time
 from collections.abc import Callable, Mapping
 
-_TURN_SECONDS = 0.002
-_MIN_ROUNDS, _MAX_ROUNDS = 2, 15
+# Calls are timed in batches of about this length, so that the clock's own cost vanishes.
+_BATCH_SECONDS = 0.0005
+# The caches take a few batches to forget the last rival's arrays.
+_BATCHES_PER_TURN = 6
+_MIN_ROUNDS, _MAX_ROUNDS = 2, 12
 
 
 def time_in_turns(calls: Mapping[str, Callable[[], object]], budget: float) -> dict[str, float]:
@@ -15,16 +18,15 @@ def time_in_turns(calls: Mapping[str, Callable[[], object]], budget: float) -> d
         for name, call in calls.items():
             if round >= _MIN_ROUNDS and spent[name] > budget:
                 continue
-            start = time.perf_counter()
-            # The first call of a turn finds the caches as the last rival left them.
-            call()
-            first = time.perf_counter() - start
-            best[name] = min(best[name], first)
-            if first < budget / 4:
-                repeats = max(1, int(_TURN_SECONDS / first))
-                warm = time.perf_counter()
+            turn_start = time.perf_counter()
+            for _ in range(_BATCHES_PER_TURN):
+                repeats = max(1, int(_BATCH_SECONDS / best[name]))
+                start = time.perf_counter()
                 for _ in range(repeats):
                     call()
-                best[name] = min(best[name], (time.perf_counter() - warm) / repeats)
-            spent[name] += time.perf_counter() - start
+                end = time.perf_counter()
+                best[name] = min(best[name], (end - start) / repeats)
+                if end - turn_start > budget / 4:
+                    break
+            spent[name] += end - turn_start
     return best

@@ -11,13 +11,15 @@ from restride.jit.target import Target
 class Problem(NamedTuple):
     """`loops` are in destination order, innermost first, and copy elements of `width` bytes.
 
-    The first `contiguous` loops together walk through the destination without a gap.
+    The first `contiguous` loops together walk through the destination without a gap. If `staged`, the kernel
+    writes to scratch, which is aligned and in L1.
     """
 
     loops: Sequence[Loop]
     width: int
     contiguous: int
     run_bytes: int
+    staged: bool
     target: Target
 
 

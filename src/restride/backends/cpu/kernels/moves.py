@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from restride.backends.cpu.boxes import Loop, destination_offsets, source_offsets
 from restride.backends.cpu.kernels.fit import Fit, Problem
-from restride.backends.cpu.tuning import LINE
+from restride.backends.cpu.tuning import LINE, WRITE_AHEAD
 from restride.backends.cpu.vectors import first_bytes, masked_load, masked_store, previous_power_of_two
 from restride.jit.code import POINTER, Value, Variable, integers
 from restride.jit.record import Record
@@ -30,7 +30,9 @@ class Gather:
     kind = "gather"
 
     def __str__(self) -> str:
-        return f"{self.chunk} bytes at a time" if self.exact else f"{self.chunk + 1}-{2 * self.chunk - 1} bytes at a time"
+        return (
+            f"{self.chunk} bytes at a time" if self.exact else f"{self.chunk + 1}-{2 * self.chunk - 1} bytes at a time"
+        )
 
     def generate(self, source: Value, destination: Value, arguments: Value, ahead: Value, target: Target) -> None:
         width = _ARGUMENTS.read(arguments).width
@@ -41,6 +43,7 @@ class Gather:
         def move(start: Value, end: Value) -> None:
             if self.chunk >= 8:
                 (start + ahead).prefetch()
+                (end + WRITE_AHEAD).prefetch(write=True)
             if mask is not None:
                 masked_store(end, masked_load(start, mask), mask)
                 return
@@ -70,6 +73,7 @@ class Rows:
         def by_lines(start: Value, end: Value) -> None:
             with code.overlapping_loop(width, LINE) as offset:
                 (start + offset + ahead).prefetch()
+                (end + offset + WRITE_AHEAD).prefetch(write=True)
                 (end + offset).store((start + offset).load(integers(1, LINE)))
 
         for long in code.cases((width >= _MEMCPY_BYTES) & ahead.equals(0)):

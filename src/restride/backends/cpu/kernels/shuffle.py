@@ -1,7 +1,7 @@
 """The shuffle kernel: one long dim, and short ones whose pattern is compiled in.
 
 It serves channels, stereo, flips, steps and pixel shuffles. The short dims whose strides are large on one side become
-separate streams there, at run-time offsets. Its cost grows with the number of source windows behind each result
+separate streams there, at run-time offsets. A batch of small permutations needs no long dim at all. The cost grows with the number of source windows behind each result
 vector, so past a few the transpose kernel takes over.
 """
 
@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from restride.backends.cpu.boxes import Loop, destination_offsets, offsets, source_offsets
 from restride.backends.cpu.kernels.fit import Fit, Problem
-from restride.backends.cpu.tuning import LINE
-from restride.backends.cpu.vectors import LANE, Picker, Tap
+from restride.backends.cpu.tuning import LINE, WRITE_AHEAD
+from restride.backends.cpu.vectors import LANE, Picker, Tap, next_power_of_two, store_bytes
 from restride.jit.code import Value
 from restride.jit.record import Record
 from restride.jit.target import Target
@@ -24,19 +24,23 @@ MAX_WIDTH = 8
 _MAX_WINDOWS = 4
 # Result vectors per iteration. Each adds a few milliseconds of compiling.
 _MAX_VECTORS = 16
+# Past this size a small permutation has sides long enough for the transpose kernel.
+_MAX_BATCHED_BYTES = 4 * LINE
 
 
 @dataclass(frozen=True)
 class Shuffle:
     """For each index of the long dim, the source moves `step` bytes and each destination stream gets one period.
 
-    `periods` has, for each destination stream, where each of its elements comes from at index 0.
+    `periods` has, for each destination stream, where each of its elements comes from at index 0. One iteration
+    handles `indices` of them.
     """
 
     width: int
     step: int
     periods: tuple[tuple[Tap, ...], ...]
     vector_bytes: int
+    indices: int
     kind = "shuffle"
 
     @property
@@ -47,12 +51,9 @@ class Shuffle:
     def period_bytes(self) -> int:
         return len(self.periods[0]) * self.width
 
-    @property
-    def indices(self) -> int:
-        """How many indices of the long dim fill whole vectors."""
-        return self.vector_bytes // math.gcd(self.vector_bytes, self.period_bytes)
-
     def __str__(self) -> str:
+        if self.indices == 1 and self.step == 0:
+            return f"the same permutation of {self.period_bytes} bytes, again and again"
         return (
             f"{self.sources} stream(s) stepping {self.step} bytes to {len(self.periods)} stepping {self.period_bytes}, "
             f"in {self.vector_bytes}-byte vectors"
@@ -85,8 +86,10 @@ class Shuffle:
                 written = destination + destination_offset + index * self.period_bytes
                 for stream, taps in zip(destination_streams, results):
                     for offset in range(0, len(taps) * unit, self.vector_bytes):
-                        vector = picker.pick(taps[offset // unit : (offset + self.vector_bytes) // unit])
-                        (written + stream + offset).store(vector)
+                        part = taps[offset // unit : (offset + self.vector_bytes) // unit]
+                        padding = [None] * (max(LANE // unit, next_power_of_two(len(part))) - len(part))
+                        (written + stream + offset + WRITE_AHEAD).prefetch(write=True)
+                        store_bytes(written + stream + offset, picker.pick([*part, *padding]), len(part) * unit, target)
 
 
 def fit_shuffle(problem: Problem) -> Fit | None:
@@ -99,7 +102,28 @@ def fit_shuffle(problem: Problem) -> Fit | None:
         period_bytes *= problem.loops[long].extent
         if period_bytes > 2 * LINE:
             break
-    return None
+    return _fit_batched(problem)
+
+
+def _fit_batched(problem: Problem) -> Fit | None:
+    """Take as the period the most dims that lie close together in the source too."""
+    loops, width = problem.loops, problem.width
+    rank, period_bytes, span = 0, width, width
+    for dim, loop in enumerate(loops[: problem.contiguous]):
+        period_bytes *= loop.extent
+        span += (loop.extent - 1) * abs(loop.source)
+        if period_bytes <= _MAX_BATCHED_BYTES and span <= 2 * period_bytes:
+            rank = dim + 1
+    period = tuple(Tap(0, offset) for offset in source_offsets(loops[:rank]))
+    if len(period) * width < LANE // 2 or rank < 2:
+        return None
+
+    def pack(piece: Sequence[Loop], width: int) -> list[int]:
+        outer = source_offsets(piece[rank:]), destination_offsets(piece[rank:])
+        return _ARGUMENTS.pack({"count": 1}, sources=[[0]], destinations=[[0]], outer=outer)
+
+    piece = [loop.extent if dim < rank else 1 for dim, loop in enumerate(loops)]
+    return Fit(Shuffle(width, 0, (period,), problem.target.vector_bytes, 1), piece, pack)
 
 
 def _fit_along(problem: Problem, long: int, period_bytes: int) -> Fit | None:
@@ -149,4 +173,4 @@ def _fit_along(problem: Problem, long: int, period_bytes: int) -> Fit | None:
 
     piece = [loop.extent if dim < long or dim in shared else 1 for dim, loop in enumerate(loops)]
     piece[long] = indices
-    return Fit(Shuffle(problem.width, step, periods, vector_bytes), piece, pack)
+    return Fit(Shuffle(problem.width, step, periods, vector_bytes, indices), piece, pack)

@@ -38,6 +38,8 @@ _ARGUMENTS = Record(rows=1, columns=1, outer=2)
 _MAX_STEP = 4
 # A tile of more vectors than this goes through the stack in loops, which compile far faster than spills.
 _MAX_UNROLLED = 16
+# Wider stores straight to the destination would nearly all straddle two lines.
+_DIRECT_BYTES = 32
 
 _Index: TypeAlias = Value | int
 _Get = Callable[[_Index, _Index], Value]
@@ -91,6 +93,7 @@ class Transpose:
     step: int
     rows: int
     columns: int
+    staged: bool
     kind = "transpose"
 
     @property
@@ -129,7 +132,11 @@ class Transpose:
             def store(square: _Index, within: _Index, vector: Value) -> None:
                 column = square * self.side + within if isinstance(square, Value) else within + square * self.side
                 if not isinstance(column, int) or column < self.columns:
-                    store_bytes(written + columns.row(column)[0], self._unpad(vector), self.rows * self.width, target)
+                    place = written + columns.row(column)[0]
+                    if not self.staged:
+                        # Stores miss one at a time, and these are too scattered for the hardware to see them coming.
+                        (place + LINE).prefetch(write=True)
+                    store_bytes(place, self._unpad(vector), self.rows * self.width, target)
 
             self._tile(code, load, store)
 
@@ -207,7 +214,8 @@ def fit_transpose(problem: Problem) -> Fit | None:
         return None
 
     padded = next_power_of_two(width)
-    side, widest = LANE // padded, problem.target.vector_bytes // padded
+    vector_bytes = problem.target.vector_bytes if problem.staged else min(problem.target.vector_bytes, _DIRECT_BYTES)
+    side, widest = LANE // padded, vector_bytes // padded
     wanted = {"rows": max(widest, problem.run_bytes // width), "columns": LINE // padded}
     rows, columns = _grow_groups(problem, nearest, wanted["rows"], wanted["columns"])
     piece, tile = [1] * len(loops), {}
@@ -229,7 +237,7 @@ def fit_transpose(problem: Problem) -> Fit | None:
             outer=(source_offsets(outer), destination_offsets(outer)),
         )
 
-    return Fit(Transpose(width, step, tile["rows"], tile["columns"]), piece, pack)
+    return Fit(Transpose(width, step, tile["rows"], tile["columns"], problem.staged), piece, pack)
 
 
 def _grow_groups(problem: Problem, nearest: int, wanted_rows: int, wanted_columns: int) -> tuple[list[int], list[int]]:
