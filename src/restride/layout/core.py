@@ -2,24 +2,97 @@
 
 from __future__ import annotations
 
+import operator
+import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import SupportsIndex, TypeAlias
 
-from restride.layout.expression import Size, product
+from restride.layout.expression import Expression, Size, product
+from restride.layout.notation import MAX_NESTING, format_nested, parse_notation
+from restride.layout.notation import Nested as Nested
 
-Nested: TypeAlias = "Size | tuple[Nested, ...]"
+NestedLike: TypeAlias = "SupportsIndex | Expression | Sequence[NestedLike]"
+Coordinate: TypeAlias = "SupportsIndex | Sequence[Coordinate]"
+
+_ONLY_INT = frozenset({int})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False, repr=False)
 class Layout:
-    """A function from coordinates to offsets, written `shape:stride`. The leftmost mode varies fastest."""
+    """A function from coordinates to offsets, written `shape:stride`. The leftmost mode varies fastest.
+
+    `shape` and `stride` are integers, or tuples that are nested alike. Without a stride the layout is compact.
+
+    >>> layout = restride.Layout((4, 8), (8, 1))
+    >>> print(layout)
+    (4,8):(8,1)
+    >>> layout(2, 3), layout(14)
+    (19, 19)
+    """
 
     shape: Nested
     stride: Nested
 
+    def __init__(self, shape: NestedLike, stride: NestedLike | None = None) -> None:
+        # The planner makes flat layouts of plain integers on every new call, so those skip the recursive checks.
+        if not (
+            type(shape) is tuple
+            and type(stride) is tuple
+            and len(shape) == len(stride)
+            and _ONLY_INT.issuperset(map(type, shape + stride))
+            and (not shape or min(shape) >= 0)
+        ):
+            shape, stride = _checked(shape, stride)
+        fields = self.__dict__
+        fields["shape"], fields["stride"] = shape, stride
+
+    @staticmethod
+    def parse(text: str) -> Layout:
+        """The layout that prints as `text`. Spaces, and the underscore of C++'s static integers, are ignored."""
+        return Layout(*parse_notation(text))
+
+    def __call__(self, *coordinate: Coordinate) -> int:
+        """The offset of an index or a coordinate. An integer in place of a tuple counts through it, leftmost first."""
+        require_static(self, "computing an offset")
+        whole = _nested(coordinate[0] if len(coordinate) == 1 else coordinate, "coordinate")
+
+        def offset(part: Nested, mode: Layout) -> int:
+            if isinstance(part, tuple):
+                if len(part) != len(modes(mode)):
+                    raise ValueError(
+                        f"coordinate {format_nested(whole)} does not fit {self}: {format_nested(part)} has "
+                        f"{len(part)} entries where {mode} takes {len(modes(mode))}, or one index"
+                    )
+                return sum(map(offset, part, modes(mode)))
+            index, total = operator.index(part), 0  # type: ignore[arg-type]
+            for extent, stride in static_leaves(mode):
+                if extent == 0:
+                    raise IndexError(f"{self} is empty, so it has no offset at {format_nested(whole)}")
+                index, digit = divmod(index, extent)
+                total += digit * stride
+            if index:
+                raise IndexError(
+                    f"{format_nested(whole)} is outside {self}: {part} is not in [0, {product(flatten(mode.shape))})"
+                )
+            return total
+
+        return offset(whole, self)
+
     def __str__(self) -> str:
-        return f"{_format(self.shape)}:{_format(self.stride)}"
+        return f"{format_nested(self.shape)}:{format_nested(self.stride)}"
+
+    def __repr__(self) -> str:
+        return f"Layout({self.shape!r}, {self.stride!r})" if is_static(self) else f"<Layout {self}>"
+
+    def _repr_svg_(self) -> str | None:
+        """Jupyter's picture. None makes it show the text instead."""
+        from restride.layout.drawing import svg  # It imports this module.
+
+        try:
+            return svg(self)
+        except ValueError:
+            return None
 
 
 def flatten(nested: Nested) -> Iterator[Size]:
@@ -37,9 +110,30 @@ def modes(layout: Layout) -> list[Layout]:
     return [layout]
 
 
+def from_modes(parts: Sequence[Layout]) -> Layout:
+    """The layout whose top-level modes are `parts`."""
+    return Layout(tuple(part.shape for part in parts), tuple(part.stride for part in parts))
+
+
 def leaves(layout: Layout) -> list[tuple[Size, Size]]:
     """Each extent with its stride, whatever the nesting."""
     return list(zip(flatten(layout.shape), flatten(layout.stride)))
+
+
+def is_static(layout: Layout) -> bool:
+    return _ONLY_INT.issuperset(map(type, flatten((layout.shape, layout.stride))))
+
+
+def require_static(layout: Layout, purpose: str, name: str = "layout") -> None:
+    if not isinstance(layout, Layout):
+        raise TypeError(f"{name}={reprlib.repr(layout)} is not a Layout; use Layout(shape, stride) or Layout.parse")
+    if not is_static(layout):
+        raise ValueError(f"{name}={layout} is dynamic, and {purpose} needs the value of every extent and stride")
+
+
+def static_leaves(layout: Layout) -> list[tuple[int, int]]:
+    """`leaves`, for a layout that has passed `require_static`."""
+    return leaves(layout)  # type: ignore[return-value]
 
 
 def row_major(shape: Sequence[Size], unit: int = 1) -> Layout:
@@ -47,5 +141,47 @@ def row_major(shape: Sequence[Size], unit: int = 1) -> Layout:
     return Layout(tuple(shape), tuple(product(shape[dim + 1 :]) * unit for dim in range(len(shape))))
 
 
-def _format(nested: Nested) -> str:
-    return f"({','.join(map(_format, nested))})" if isinstance(nested, tuple) else str(nested)
+def _checked(shape_like: object, stride_like: object) -> tuple[Nested, Nested]:
+    shape = _nested(shape_like, "shape")
+    if any(isinstance(extent, int) and extent < 0 for extent in flatten(shape)):
+        raise ValueError(f"shape={format_nested(shape)} has a negative extent; extents are 0 or more")
+    stride = _compact_stride(shape, 1) if stride_like is None else _nested(stride_like, "stride")
+    if not _congruent(shape, stride):
+        raise ValueError(
+            f"stride={format_nested(stride)} is not nested like shape={format_nested(shape)}; "
+            "each extent takes one stride"
+        )
+    return shape, stride
+
+
+def _nested(value: object, name: str, depth: int = 0) -> Nested:
+    """`value` in plain tuples and integers, so that equal layouts hash and print alike."""
+    if type(value) is int or isinstance(value, Expression):
+        return value
+    if isinstance(value, tuple | list):
+        if depth == MAX_NESTING:
+            raise ValueError(f"{name} is nested more than {MAX_NESTING} deep, which is the limit")
+        return tuple([_nested(part, name, depth + 1) for part in value])
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)  # type: ignore[arg-type]
+        except TypeError:
+            pass
+    hint = "; Layout.parse reads text" if isinstance(value, str) and name == "shape" else ""
+    raise TypeError(f"{name} holds {reprlib.repr(value)}, which is neither an integer nor a tuple{hint}")
+
+
+def _compact_stride(shape: Nested, step: Size) -> Nested:
+    if not isinstance(shape, tuple):
+        return step
+    strides = []
+    for part in shape:
+        strides.append(_compact_stride(part, step))
+        step = step * product(flatten(part))
+    return tuple(strides)
+
+
+def _congruent(shape: Nested, stride: Nested) -> bool:
+    if isinstance(shape, tuple) and isinstance(stride, tuple):
+        return len(shape) == len(stride) and all(map(_congruent, shape, stride))
+    return not isinstance(shape, tuple) and not isinstance(stride, tuple)
