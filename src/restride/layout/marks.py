@@ -56,15 +56,15 @@ class Marked:
         """Make one extent of a compact array dynamic, and with it the strides of the dims outside it."""
         mode, divisibility = _integer(mode, "mode"), _integer(divisibility, "divisibility")
         self._check_span()
-        if not 0 <= mode < len(self.shape):
-            raise DimError(f"mode={mode} is out of range for {self._own}; it must be in [0, {len(self.shape)})")
-        if divisibility < 1:
-            raise ValueError(f"divisibility={divisibility} must be 1 or more")
         if stride_order is not None:
             order = self._checked_order(stride_order)
         else:
             order = self._deduced_order() if self.stride_order is None else self.stride_order
         compact = self._compact_strides(order)
+        if not 0 <= mode < len(self.shape):
+            raise DimError(f"mode={mode} is out of range for {self._own}; it must be in [0, {len(self.shape)})")
+        if divisibility < 1:
+            raise ValueError(f"divisibility={divisibility} must be 1 or more")
         if self.shape[mode] % divisibility:
             raise ValueError(
                 f"divisibility={divisibility} does not divide {self.shape[mode]}, "

@@ -1,0 +1,145 @@
+"""Exact composition.
+
+The outer layout reads its index as digits, one for each coalesced mode. It is additive, `outer(x + y) == outer(x) +
+outer(y)`, whenever adding x and y carries no digit. So cut each inner mode where its steps first carry, and if even the
+largest multiples of all the pieces sum without a carry, the pieces are the answer, whatever their size.
+
+The weak spot: two carries can cancel by a coincidence of strides. Only enumeration tells, so past
+`MAX_ENUMERATED` indices a composition that carries is refused without that second look.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+from restride.layout.core import Layout, Nested, static_leaves
+
+# An extent and its stride.
+Leaf: TypeAlias = tuple[int, int]
+
+# Trades the time of a refusal, some tens of milliseconds at worst, against finding coincidences in larger layouts.
+MAX_ENUMERATED = 1 << 14
+
+
+def merge(leaves: Iterable[Leaf]) -> list[Leaf]:
+    """The fewest leaves with the same function, and at least one."""
+    merged: list[Leaf] = []
+    for extent, stride in leaves:
+        if extent == 0:
+            return [(0, 0)]
+        if extent == 1:
+            continue
+        if merged and math.prod(merged[-1]) == stride:
+            merged[-1] = (merged[-1][0] * extent, merged[-1][1])
+        else:
+            merged.append((extent, stride))
+    return merged or [(1, 0)]
+
+
+def from_leaves(leaves: list[Leaf]) -> Layout:
+    return Layout(*leaves[0]) if len(leaves) == 1 else Layout(*zip(*leaves))
+
+
+def compose(outer: Layout, inner: Layout, extend: bool) -> Layout:
+    """The layout of `outer(inner(i))` in the shape of `inner`, whose extents it may split."""
+    leaves = static_leaves(inner)
+    count = math.prod(extent for extent, _ in leaves)
+    if count == 0:
+        return _replace_leaves(inner.shape, ([(extent, 0)] for extent, _ in leaves))
+    digits = _Digits(merge(static_leaves(outer)))
+    refusal = f"cannot compose {outer} with {inner}"
+    lowest = sum(min(0, (extent - 1) * stride) for extent, stride in leaves)
+    highest = sum(max(0, (extent - 1) * stride) for extent, stride in leaves)
+    if lowest < 0 or digits.size == 0 or (highest >= digits.size and not extend):
+        extensible = lowest == 0 and digits.size > 0
+        raise ValueError(
+            f"{refusal}: the second reaches index {lowest or highest}, outside the first's [0, {digits.size})"
+            + ("; pass extend=True to let its last mode run on" if extensible else "")
+        )
+
+    pieces = [_cut_at_carries(digits, *leaf) for leaf in leaves]
+    if digits.carries([piece for cut in pieces for piece in cut]):
+        if count > MAX_ENUMERATED:
+            raise ValueError(f"{refusal}: its indices carry between the modes of {from_leaves(digits.leaves)}")
+        pieces = [_cut_at_bends(digits, *leaf) for leaf in leaves]
+        if not digits.is_additive([piece for cut in pieces for piece in cut]):
+            raise ValueError(
+                f"{refusal}: its indices carry between the modes of {from_leaves(digits.leaves)}, "
+                "so no layout of the second's shape has that function"
+            )
+    return _replace_leaves(inner.shape, ([digits.image(*piece) for piece in cut] for cut in pieces))
+
+
+class _Digits:
+    """Coalesced leaves as a function on all indices from 0 up: the last digit has no limit."""
+
+    def __init__(self, leaves: list[Leaf]) -> None:
+        self.leaves = leaves
+        *self.boundaries, self.size = itertools.accumulate((extent for extent, _ in leaves), operator.mul)
+
+    def offset(self, index: int) -> int:
+        total = 0
+        for extent, stride in self.leaves[:-1]:
+            index, digit = divmod(index, extent)
+            total += digit * stride
+        return total + index * self.leaves[-1][1]
+
+    def image(self, extent: int, step: int) -> Leaf:
+        if extent > 1:
+            return extent, self.offset(step)
+        # Any stride would be right here. This one is CuTe's, so that results print alike.
+        last_place = self.boundaries[-1] if self.boundaries else 1
+        return 1, -(-step // last_place) * self.leaves[-1][1]
+
+    def carries(self, pieces: list[Leaf]) -> bool:
+        return any(
+            sum((extent - 1) * (step % boundary) for extent, step in pieces) >= boundary for boundary in self.boundaries
+        )
+
+    def is_additive(self, pieces: list[Leaf]) -> bool:
+        indices, offsets = [0], [0]
+        for extent, step in pieces:
+            if extent > 1:
+                stride = self.offset(step)
+                indices = [index + times * step for times in range(extent) for index in indices]
+                offsets = [offset + times * stride for times in range(extent) for offset in offsets]
+        return all(self.offset(index) == offset for index, offset in zip(indices, offsets))
+
+
+def _cut_at_carries(digits: _Digits, extent: int, step: int) -> list[Leaf]:
+    """Split a leaf into runs without a carry. A run that does not divide it is left in, for `carries` to find."""
+    pieces: list[Leaf] = []
+    while True:
+        runs = (-(-boundary // (step % boundary)) for boundary in digits.boundaries if step % boundary)
+        run = min(runs, default=extent)
+        if run >= extent or extent % run:
+            return [*pieces, (extent, step)]
+        pieces.append((run, step))
+        extent, step = extent // run, step * run
+
+
+def _cut_at_bends(digits: _Digits, extent: int, step: int) -> list[Leaf]:
+    """Split a leaf where its offsets stop being evenly spaced, which is the only split that can be a layout."""
+    pieces: list[Leaf] = []
+    while True:
+        stride = digits.offset(step)
+        run = next((times for times in range(2, extent) if digits.offset(times * step) != times * stride), extent)
+        if run == extent or extent % run:
+            return [*pieces, (extent, step)]
+        pieces.append((run, step))
+        extent, step = extent // run, step * run
+
+
+def _replace_leaves(shape: Nested, replacements: Iterator[list[Leaf]]) -> Layout:
+    def replace(part: Nested) -> tuple[Nested, Nested]:
+        if not isinstance(part, tuple):
+            layout = from_leaves(next(replacements))
+            return layout.shape, layout.stride
+        pairs = [replace(child) for child in part]
+        return tuple(extents for extents, _ in pairs), tuple(strides for _, strides in pairs)
+
+    return Layout(*replace(shape))

@@ -1,0 +1,120 @@
+"""A layout as a grid of offsets: mode 0 runs down, and the other modes across."""
+
+from __future__ import annotations
+
+import colorsys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from restride.layout.algebra import size
+from restride.layout.core import Layout, from_modes, modes, require_static, static_leaves
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+# A 128 x 128 tile. More is unreadable, and makes a notebook slow.
+MAX_CELLS = 16_384
+
+# In pixels. A monospace character is about 0.6 of the font's size wide.
+_FONT_SIZE = 13
+_CHARACTER_WIDTH = 8
+_CELL_HEIGHT = 26
+_MARGIN = 8
+
+
+@dataclass(frozen=True)
+class _Grid:
+    rows: list[list[int]]
+    lowest: int
+    highest: int
+
+    @property
+    def columns(self) -> int:
+        return len(self.rows[0])
+
+    @property
+    def characters(self) -> int:
+        """The length of the longest offset or column number."""
+        return max(len(str(number)) for number in (self.lowest, self.highest, self.columns - 1))
+
+    def colour(self, offset: int) -> str:
+        """From blue at the lowest offset to red at the highest, so that neighbours in memory look alike."""
+        fraction = (offset - self.lowest) / max(1, self.highest - self.lowest)
+        channels = colorsys.hls_to_rgb(0.62 * (1 - fraction), 0.78, 0.75)
+        return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)
+
+
+def _grid(layout: Layout) -> _Grid:
+    require_static(layout, "a drawing")
+    if size(layout) == 0:
+        raise ValueError(f"{layout} is empty, so there is nothing to draw")
+    if size(layout) > MAX_CELLS:
+        raise ValueError(f"{layout} is too large to draw: the limit is {MAX_CELLS:,} cells; draw one tile of it")
+    parts = modes(layout)
+    split = 1 if len(parts) > 1 else 0
+    down, across = _offsets(parts[:split]), _offsets(parts[split:])
+    rows = [[start + step for step in across] for start in down]
+    return _Grid(rows, min(down) + min(across), max(down) + max(across))
+
+
+def _offsets(parts: list[Layout]) -> list[int]:
+    offsets = [0]
+    for extent, stride in static_leaves(from_modes(parts)):
+        if extent > 1:
+            offsets = [offset + times * stride for times in range(extent) for offset in offsets]
+    return offsets
+
+
+def terminal_text(layout: Layout, width: int) -> Text:
+    """The grid for rich to print. Columns that do not fit in `width` characters follow in further blocks."""
+    from rich.text import Text
+
+    grid = _grid(layout)
+    label, cell = len(str(len(grid.rows) - 1)), grid.characters
+    per_block = max(1, (width - label - 1) // (cell + 2))
+    text = Text(str(layout))
+    for start in range(0, grid.columns, per_block):
+        columns = range(start, min(start + per_block, grid.columns))
+        text.append("\n\n" if start else "\n")
+        text.append(" " * (label + 1) + "".join(f" {column:>{cell}} " for column in columns), "dim")
+        for number, row in enumerate(grid.rows):
+            text.append(f"\n{number:>{label}}|", "dim")
+            for column in columns:
+                text.append(f" {row[column]:>{cell}} ", f"#000000 on {grid.colour(row[column])}")
+    return text
+
+
+def svg(layout: Layout) -> str:
+    """The grid as an SVG document. Its only text is numbers and the notation, so none needs escaping."""
+    grid = _grid(layout)
+    title = str(layout)
+    cell_width = max(_CELL_HEIGHT, (grid.characters + 1) * _CHARACTER_WIDTH)
+    label_width = (len(str(len(grid.rows) - 1)) + 1) * _CHARACTER_WIDTH
+    left, top = _MARGIN + label_width, 2 * _CELL_HEIGHT
+    width = max(left + grid.columns * cell_width, _MARGIN + len(title) * _CHARACTER_WIDTH) + _MARGIN
+    height = top + len(grid.rows) * _CELL_HEIGHT + _MARGIN
+
+    def text(content: object, x: int, box_top: int, attributes: str = "") -> str:
+        baseline = box_top + _CELL_HEIGHT // 2 + _FONT_SIZE // 3
+        return f'<text x="{x}" y="{baseline}"{attributes}>{content}</text>'
+
+    grey = ' fill="#666666"'
+    elements = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
+        f'font-family="monospace" font-size="{_FONT_SIZE}" text-anchor="middle">',
+        f"<title>{title}</title>",
+        # An opaque page keeps the labels readable under a dark theme.
+        f'<rect width="{width}" height="{height}" fill="#ffffff"/>',
+        text(title, _MARGIN, _MARGIN // 2, ' text-anchor="start"'),
+    ]
+    for column in range(grid.columns):
+        elements.append(text(column, left + column * cell_width + cell_width // 2, top - _CELL_HEIGHT, grey))
+    for number, row in enumerate(grid.rows):
+        y = top + number * _CELL_HEIGHT
+        elements.append(text(number, left - label_width // 2, y, grey))
+        for column, offset in enumerate(row):
+            x = left + column * cell_width
+            box = f'x="{x}" y="{y}" width="{cell_width}" height="{_CELL_HEIGHT}"'
+            elements.append(f'<rect {box} fill="{grid.colour(offset)}" stroke="#ffffff"/>')
+            elements.append(text(offset, x + cell_width // 2, y))
+    return "\n".join([*elements, "</svg>\n"])

@@ -1,0 +1,85 @@
+import io
+from xml.etree import ElementTree
+
+import pytest
+import typer
+from rich.console import Console
+from typer.testing import CliRunner
+
+from restride.cli.layout import layout as command
+from restride.layout import Layout
+from restride.layout.drawing import MAX_CELLS, terminal_text
+from restride.layout.marks import Marked
+
+
+def run(*arguments, columns=80):
+    app = typer.Typer()
+    app.command()(command)
+    return CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": str(columns)})
+
+
+def printed_rows(output):
+    return [[int(word) for word in line.split("|")[1].split()] for line in output.splitlines() if "|" in line]
+
+
+def svg_cells(document):
+    """The offset and the colour of each cell, in reading order."""
+    elements = list(ElementTree.fromstring(document))
+    boxes = [(box, elements[number + 1]) for number, box in enumerate(elements) if box.get("stroke")]
+    boxes.sort(key=lambda pair: (int(pair[0].get("y")), int(pair[0].get("x"))))
+    return [(int(label.text), box.get("fill")) for box, label in boxes]
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("(2,3):(3,1)", [[0, 1, 2], [3, 4, 5]]),
+        ("3:-2", [[0, -2, -4]]),
+        ("():()", [[0]]),
+        ("((2,2),2):((1,4),2)", [[0, 2], [1, 3], [4, 6], [5, 7]]),
+        ("(2,2,2):(4,2,1)", [[0, 2, 1, 3], [4, 6, 5, 7]]),
+    ],
+)
+def test_the_terminal_and_the_file_show_the_offsets(text, rows, tmp_path):
+    assert printed_rows(run(text).stdout) == rows
+    path = tmp_path / "layout.svg"
+    assert run(text, "--svg", path).exit_code == 0
+    assert [offset for offset, _ in svg_cells(path.read_text())] == [offset for row in rows for offset in row]
+    assert path.read_text() == Layout.parse(text)._repr_svg_()
+
+
+def test_a_narrow_terminal_loses_no_column():
+    output = run("(2,40):(40,1)", columns=30).stdout
+    assert max(map(len, output.splitlines())) <= 30
+    assert sorted(offset for row in printed_rows(output) for offset in row) == list(range(80))
+
+
+def test_colour_follows_the_offset():
+    layout = Layout((2, 4), (0, 1))
+    cells = svg_cells(layout._repr_svg_())
+    assert cells[:4] == cells[4:] and len({colour for _, colour in cells}) == 4
+    console = Console(file=io.StringIO(), force_terminal=True, color_system="truecolor", no_color=False)
+    console.print(terminal_text(layout, 80))
+    assert console.file.getvalue().count("48;2;") == 8
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("(4,8):(8;1)", "position 8"), (f"{MAX_CELLS + 1}:1", "limit"), (f"{10**30}:1", "limit"), ("0:1", "empty")],
+)
+def test_a_refusal_is_one_line_and_keeps_the_file(text, message, tmp_path):
+    path = tmp_path / "layout.svg"
+    path.write_text("earlier")
+    for result in run(text), run(text, "--svg", path):
+        assert result.exit_code == 1 and message in result.output and result.output.count("\n") == 1
+    assert path.read_text() == "earlier"
+
+
+def test_a_missing_folder(tmp_path):
+    result = run("4:1", "--svg", tmp_path / "missing" / "layout.svg")
+    assert result.exit_code == 1 and "missing" in result.output
+
+
+def test_jupyter_falls_back_to_text():
+    assert Layout((10**6, 10**6))._repr_svg_() is None
+    assert Marked.static((4,), (1,)).mark_layout_dynamic().layout._repr_svg_() is None
