@@ -1,0 +1,118 @@
+"""The flag barrier, as generated code.
+
+A rank writes the barrier's number into its own slot with release, and reads the others' with acquire. One flag serves
+all listeners, so once any rank has passed a barrier, every rank can: a rank may leave straight after its last call.
+
+After a short spin a rank sleeps on a futex. Whenever it wakes in vain it calls into Python, which decides whether to
+go on waiting. So dead ranks, the timeout and Ctrl-C cost nothing until a wait is already long.
+"""
+
+from restride.collectives import tuning
+from restride.collectives.tables import BELLS, HEADER, HEADER_WORDS, STATE
+from restride.jit.code import BIT, I32, I64, POINTER, VOID, Code, Value, Variable
+from restride.jit.record import WORD
+from restride.jit.target import Target
+
+PASSED, RAISED, POSTPONED = range(3)
+
+# The number of the futex system call, by the first part of a target's triple.
+FUTEX_CALLS = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "loongarch64": 98}
+_FUTEX_WAIT, _FUTEX_WAKE = 0, 1
+_EVERYONE = (1 << 31) - 1
+
+
+def slot(state: Value, emitter: Value, step: Value) -> Value:
+    fields = STATE.read(state)
+    start = STATE.field(state, "slots").load(POINTER)
+    return start + (emitter * fields.emitter_stride + (step & 1) * fields.parity_stride)
+
+
+def generate_barrier(code: Code, target: Target) -> None:
+    """`barrier(state, call, dtype, count, may_postpone)`, called without the GIL, gives one of the three outcomes.
+
+    If it may postpone, it does so rather than sleep. The flag stays up, and the same call must be made again.
+    """
+    with code.function("barrier", I64, POINTER, I64, I64, I64, BIT, prefix="internal") as parameters:
+        state, *call, may_postpone = parameters
+        fields = STATE.read(state)
+        step = fields.step + 1
+        own = slot(state, fields.rank, step)
+        for name, word in zip(HEADER_WORDS[1:], call):
+            HEADER.field(own, name).store(word)
+        HEADER.field(own, "step").atomic_store(step)
+        STATE.field(state, "step").store(step)
+
+        bell = STATE.field(state, "segment").load(POINTER) + BELLS.offset(parity=step & 1)
+        polls = Variable(code.word(0))
+        with code.forever() as passed:
+            passed.when(_all_arrived(state, step))
+            polls.set(polls.get() + 1)
+            for spinning in code.cases(polls.get() < fields.spins):
+                if spinning:
+                    _pause(code, target)
+                    continue
+                with code.when(may_postpone):
+                    # Ranks that sleep must not depend on the thread that will take the call up again.
+                    _wake_sleepers(bell, target)
+                    STATE.field(state, "step").store(step - 1)
+                    code.finish(code.word(POSTPONED))
+                bell.atomic_store(1)
+                code.statement("fence seq_cst")
+                passed.when(_all_arrived(state, step))
+                _sleep(bell, target)
+                passed.when(_all_arrived(state, step))
+                _inspect(state)
+        _wake_sleepers(bell, target)
+
+        with code.loop(fields.world_size) as emitter:
+            theirs = HEADER.read(slot(state, emitter, step))
+            with code.when(
+                theirs.call.differs(call[0]) | theirs.dtype.differs(call[1]) | theirs.count.differs(call[2])
+            ):
+                _inspect(state)
+        code.finish(code.word(PASSED))
+
+
+def _all_arrived(state: Value, step: Value) -> Value:
+    code, arrived = state.code, Variable(state.code.constant(BIT, 1))
+    with code.loop(STATE.field(state, "world_size").load()) as emitter:
+        arrived.set(arrived.get() & HEADER.field(slot(state, emitter, step), "step").atomic_load().equals(step))
+    return arrived.get()
+
+
+def _inspect(state: Value) -> None:
+    """Let Python look at the group, and leave the barrier if it raises."""
+    code, thread = state.code, STATE.field(state, "thread")
+    code.call("PyEval_RestoreThread", VOID, thread.load(POINTER))
+    result = code.call("PyObject_CallNoArgs", POINTER, STATE.field(state, "inspect").load(POINTER))
+    code.call("Py_DecRef", VOID, result)
+    thread.store(code.call("PyEval_SaveThread", POINTER))
+    with code.when(result.equals(0)):
+        code.finish(code.word(RAISED))
+
+
+def _pause(code: Code, target: Target) -> None:
+    if target.is_x86:
+        code.call("llvm.x86.sse2.pause", VOID)
+    elif target.is_aarch64:
+        code.call("llvm.aarch64.isb", VOID, code.constant(I32, 15))
+
+
+def _sleep(bell: Value, target: Target) -> None:
+    timespec = bell.code.buffer(2 * WORD)
+    for position, part in enumerate(divmod(round(tuning.SLEEP_SECONDS * 1e9), 10**9)):
+        (timespec + position * WORD).store(bell.code.word(part))
+    _futex(bell, _FUTEX_WAIT, 1, timespec, target)
+
+
+def _wake_sleepers(bell: Value, target: Target) -> None:
+    # With the sleeper's fence: either it sees this rank's flag, or this rank sees its bell.
+    code = bell.code
+    code.statement("fence seq_cst")
+    with code.when(bell.atomic_load().differs(0)), code.when(bell.atomic_update("xchg", 0).differs(0)):
+        _futex(bell, _FUTEX_WAKE, _EVERYONE, code.constant(POINTER, 0), target)
+
+
+def _futex(bell: Value, operation: int, value: int, timespec: Value, target: Target) -> None:
+    code, number = bell.code, FUTEX_CALLS[target.triple.partition("-")[0]]
+    code.call("syscall", I64, code.word(number), bell, code.word(operation), code.word(value), timespec)

@@ -1,0 +1,202 @@
+"""A group's shared memory: how ranks find it, and how they learn that one of them has gone.
+
+The first rank to arrive makes the file and the last one unlinks it. Each rank holds a lock on one byte of it, which the
+kernel drops however the process ends. So a file without locks is a crash's leftover, and is replaced.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import mmap
+import os
+import stat
+import struct
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from restride.collectives import tables, tuning
+from restride.collectives.errors import CollectiveError, name_ranks
+from restride.collectives.tables import ABSENT, FAILED, JOINED, LEFT, MAX_RANKS, NOTE_BYTES, NOTES, STATES, TERMS
+from restride.jit.record import WORD
+
+FOLDER = Path("/dev/shm")
+
+# The byte whose lock a rank holds while it changes who is in the group. Bytes before it belong to the ranks.
+_DOOR = MAX_RANKS
+# struct flock: type, whence, start, length, pid.
+_FLOCK = struct.Struct("@hhqqi4x")
+_POLL_SECONDS = 0.002
+
+
+def path_for(name: str) -> Path:
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]
+    return FOLDER / f"restride-{os.geteuid()}-{digest}"
+
+
+class Segment:
+    """One rank's hold on the segment. `labels` are the numbers by which messages name the ranks."""
+
+    def __init__(self, name: str, rank: int, labels: Sequence[int]) -> None:
+        self._path, self._rank, self._labels = path_for(name), rank, labels
+        self._descriptor = -1
+        self._is_member = False
+        self.chunk_bytes = tuning.CHUNK_BYTES
+        self.slots = tables.slots(len(labels), self.chunk_bytes)
+        self.memory: np.ndarray = np.empty(0, np.uint8)
+
+    def join(self, timeout: float) -> None:
+        """Return once every rank has joined. The caller must `leave` if this raises."""
+        deadline = time.monotonic() + timeout
+        try:
+            while not self._try_to_enter():
+                if time.monotonic() > deadline:
+                    raise CollectiveError(f"another process kept {self._path} locked for the timeout of {timeout:g} s")
+                time.sleep(_POLL_SECONDS)
+        except OSError as error:
+            raise CollectiveError(
+                f"cannot set up {self.slots.stop} bytes of shared memory in {self._path}: {error.strerror}"
+            ) from error
+        while True:
+            # In this order, because a rank may leave as soon as all have joined.
+            gone, absent = self.gone_ranks(), self._ranks_in(ABSENT)
+            if not absent:
+                return
+            if gone:
+                raise CollectiveError(self.explain(gone))
+            if time.monotonic() > deadline:
+                raise CollectiveError(f"{self.name_ranks(absent)} did not join within the timeout of {timeout:g} s")
+            time.sleep(_POLL_SECONDS)
+
+    def leave(self, failure: str | None) -> None:
+        """Tell the others why, and let go of the file. The memory stays mapped."""
+        if self._is_member:
+            self._is_member = False
+            if failure is not None:
+                note = failure.encode(errors="replace")[: NOTE_BYTES - 1]
+                self.memory[NOTES.offset(rank=self._rank) :][: len(note)] = np.frombuffer(note, np.uint8)
+            self._states()[self._rank] = LEFT if failure is None else FAILED
+            # Whoever else holds the door will see this rank's state, and remove the file.
+            if self._lock(_DOOR):
+                self._unlink()
+        self.disown()
+
+    def disown(self) -> None:
+        """Let go without a word, as a forked child must: its copy of the lock would hide its parent's death."""
+        descriptor, self._descriptor, self._is_member = self._descriptor, -1, False
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    def gone_ranks(self) -> list[int]:
+        """The other ranks that joined, and have since left, failed or died."""
+        return [
+            rank
+            for rank, state in enumerate(self._states().tolist())
+            if rank != self._rank and state != ABSENT and (state != JOINED or not self._is_locked(rank))
+        ]
+
+    def explain(self, gone: Sequence[int]) -> str:
+        """A rank that failed is not itself to blame, so its reason stands in for it."""
+        reasons = []
+        for rank in gone:
+            note = self.memory[NOTES.offset(rank=rank) :][:NOTE_BYTES].tobytes().partition(b"\0")[0]
+            own = {JOINED: "died", LEFT: "left the group"}.get(self._states()[rank])
+            reasons += [f"{self.name_ranks([rank])} {own}"] if own else note.decode(errors="replace").split("; ")
+        return "; ".join(dict.fromkeys(reasons))
+
+    def name_ranks(self, ranks: Sequence[int]) -> str:
+        return name_ranks([self._labels[rank] for rank in ranks])
+
+    def words(self, offset: int, count: int) -> np.ndarray:
+        return self.memory[offset : offset + count * WORD].view(np.int64)
+
+    def _try_to_enter(self) -> bool:
+        self.disown()
+        self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        status = os.fstat(self._descriptor)
+        if status.st_uid != os.geteuid() or status.st_mode & 0o077 or not stat.S_ISREG(status.st_mode):
+            raise CollectiveError(f"{self._path} is not private to this user: remove it, or choose another name")
+        if not self._lock(_DOOR) or os.fstat(self._descriptor).st_nlink == 0:
+            return False
+
+        terms = [tables.FORMAT, len(self._labels), self.chunk_bytes]
+        if os.fstat(self._descriptor).st_size == 0:
+            self._create(terms)
+        elif not self._is_locked(0, MAX_RANKS):
+            self._unlink()
+            return False
+        else:
+            self._map()
+            if any(state != ABSENT and (state != JOINED or not self._is_locked(rank)) for rank, state in self._all()):
+                # The ranks that are still in it are about to fail.
+                self._unlink()
+                return False
+        self._check_terms(terms)
+        if not self._lock(self._rank):
+            raise CollectiveError(f"{self.name_ranks([self._rank])} has already joined: expected one process for each")
+        self._is_member = True
+        if self._ranks_in(ABSENT) == [self._rank]:
+            self._unlink()
+        self._states()[self._rank] = JOINED
+        self._lock(_DOOR, fcntl.F_UNLCK)
+        return True
+
+    def _create(self, terms: list[int]) -> None:
+        try:
+            # Pages that were only promised would raise SIGBUS when touched.
+            os.posix_fallocate(self._descriptor, 0, self.slots.stop)
+            self._map()
+        except BaseException:
+            self._unlink()
+            raise
+        self.words(0, len(terms))[:] = terms
+
+    def _map(self) -> None:
+        # Through a second opening of the file: a mapping keeps its opening alive, locks included, even in a child.
+        descriptor = os.open(self._path, os.O_RDWR | os.O_NOFOLLOW)
+        try:
+            self.memory = np.frombuffer(mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE), np.uint8)
+        finally:
+            os.close(descriptor)
+
+    def _check_terms(self, terms: list[int]) -> None:
+        format, world_size, chunk_bytes = self.words(0, TERMS.nbytes // WORD).tolist()
+        if [format, world_size, chunk_bytes] == terms:
+            return
+        own = self.name_ranks([self._rank])
+        if world_size == len(self._labels) or format != tables.FORMAT:
+            raise CollectiveError(f"{own} runs another version of restride than the ranks before it")
+        failure = f"the ranks disagree: {own} has world_size={len(self._labels)}, those before it {world_size}"
+        # Fail in the place of a rank that the others are waiting for, so that they hear of it.
+        self._rank = next(rank for rank, state in self._all() if state == ABSENT)
+        self._labels, self._is_member = range(world_size), True
+        raise CollectiveError(failure)
+
+    def _unlink(self) -> None:
+        """Needs the door. Once this file has lost its name, the name may be another group's."""
+        if os.fstat(self._descriptor).st_nlink:
+            with contextlib.suppress(FileNotFoundError):
+                self._path.unlink()
+
+    def _states(self) -> np.ndarray:
+        return self.words(STATES.start, len(self._labels))
+
+    def _all(self) -> list[tuple[int, int]]:
+        """Every rank with its state, whatever the size of the group."""
+        return list(enumerate(self.words(STATES.start, MAX_RANKS).tolist()))
+
+    def _ranks_in(self, state: int) -> list[int]:
+        return [rank for rank, found in enumerate(self._states().tolist()) if found == state]
+
+    def _lock(self, byte: int, kind: int = fcntl.F_WRLCK) -> bool:
+        try:
+            fcntl.fcntl(self._descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def _is_locked(self, byte: int, count: int = 1) -> bool:
+        question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, count, 0)
+        return bool(_FLOCK.unpack(fcntl.fcntl(self._descriptor, fcntl.F_OFD_GETLK, question))[0] != fcntl.F_UNLCK)
