@@ -9,8 +9,8 @@ from restride.backends.cpu import launch
 from restride.backends.cpu.schedule import make_schedule
 from restride.jit import compiler
 from restride.jit.target import Target
-from restride.ops.dispatch import unchanged
 from restride.ops.request import Request, check
+from restride.plan.changes import unchanged
 
 from support.configure import TUNINGS, configured
 from support.guarded import Placement, assert_same_bits, bits

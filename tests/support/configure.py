@@ -23,7 +23,7 @@ TUNINGS = {
 def forget_plans():
     families.family_of.cache_clear()
     dispatch.prepare.cache_clear()
-    dispatch._prepare_numpy.cache_clear()
+    dispatch.prepare_numpy.cache_clear()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from abc import ABC, abstractmethod
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ import numpy as np
 from restride.layout.core import Layout, flatten, leaves
 
 MAX_RANK = 64
+# Candidate solutions that NumPy's solver may try: a few milliseconds' worth.
+_MAX_OVERLAP_WORK = 100_000
 
 
 class Description(NamedTuple):
@@ -24,6 +27,18 @@ class Description(NamedTuple):
     @property
     def layout(self) -> Layout:
         return self.strides if isinstance(self.strides, Layout) else Layout(self.shape, self.strides)
+
+    @property
+    def is_compact(self) -> bool:
+        """Whether the array is C-ordered without gaps."""
+        if not isinstance(self.strides, tuple):
+            return False
+        following = self.dtype.itemsize
+        for extent, stride in zip(reversed(self.shape), reversed(self.strides)):
+            if stride != following and extent != 1:
+                return False
+            following *= extent
+        return True
 
     def __str__(self) -> str:
         layout, itemsize = self.layout, self.dtype.itemsize
@@ -42,11 +57,21 @@ class Operand(NamedTuple):
 
     @property
     def address(self) -> int:
-        return self.handle if isinstance(self.handle, int) else int(self.handle.__array_interface__["data"][0])
+        return numpy_address(self.handle) if type(self.handle) is np.ndarray else int(self.handle)
 
     def to_numpy(self) -> np.ndarray:
         """A read-only view of a CPU operand's memory, with one dim for each leaf of its layout."""
         return view_memory(self.address, self.description, self.owner)
+
+
+def numpy_address(array: np.ndarray) -> int:
+    # NumPy's ABI puts the data pointer straight after the object's header. `array.ctypes.data` takes ten times as long.
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
+def may_share_memory(first: np.ndarray, second: np.ndarray) -> bool:
+    """Exact, unless that would take long: the question is NP-hard."""
+    return bool(np.may_share_memory(first, second, max_work=_MAX_OVERLAP_WORK))  # type: ignore[arg-type]
 
 
 def view_memory(address: int, description: Description, owner: object = None) -> np.ndarray:
@@ -76,6 +101,13 @@ class Adapter(ABC):
     def publish(self, result: Operand, like: Operand) -> Any:
         """A filled result of `allocate`, as an array of the library of `like`."""
         return result.owner
+
+    def may_overlap(self, first: Operand, second: Operand) -> bool:
+        return may_share_memory(first.to_numpy(), second.to_numpy())
+
+    def shifted(self, operand: Operand, nbytes: int) -> Any:
+        """A handle on the memory `nbytes` further on, or None on a device whose handles cannot say that."""
+        return operand.address + nbytes
 
     def written(self, destination: Operand) -> None:  # noqa: B027
         """Called after a copy into an array of the user's."""

@@ -1,17 +1,8 @@
-"""Whether elements share memory. Both questions are NP-hard in general, so the work spent on them is bounded."""
+"""Refusing a destination whose own elements share memory."""
 
-import numpy as np
-
-from restride.arrays.operand import Description, Operand, view_memory
+from restride.arrays.operand import Description, may_share_memory, view_memory
 from restride.layout.core import leaves
 from restride.layout.expression import evaluate
-
-# Candidate solutions that NumPy's solver may try: a few milliseconds' worth.
-_MAX_WORK = 100_000
-
-
-def may_overlap(first: Operand, second: Operand) -> bool:
-    return _may_share(first.to_numpy(), second.to_numpy())
 
 
 def require_distinct_elements(description: Description, name: str) -> None:
@@ -25,12 +16,8 @@ def require_distinct_elements(description: Description, name: str) -> None:
             # Strides that interleave. Only addresses are compared, so the view needs no memory behind it.
             strides, shape = zip(*reversed(dims[:count]))
             part = view_memory(1, Description(shape, strides, description.dtype))
-            if stride == 0 or _may_share(part[:1], part[1:]):
+            if stride == 0 or may_share_memory(part[:1], part[1:]):
                 raise ValueError(
                     f"{name} ({description}) has elements that share memory: expected a separate place for each"
                 )
         span += (extent - 1) * stride
-
-
-def _may_share(first: np.ndarray, second: np.ndarray) -> bool:
-    return bool(np.may_share_memory(first, second, max_work=_MAX_WORK))  # type: ignore[arg-type]

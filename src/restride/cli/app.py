@@ -3,10 +3,12 @@
 import typer
 
 from restride.cli.bench.command import bench
+from restride.cli.explain import explain
 from restride.cli.info import info
 
 app = typer.Typer(
     help="Move tensor data at memory speed.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
 app.add_typer(bench, name="bench")
+app.command()(explain)
 app.command()(info)

@@ -5,8 +5,10 @@ from typing import Any
 
 from restride import arrays
 from restride.ops.arguments import integer, integers
-from restride.ops.dispatch import ArrayT, deliver, materialize, prepare, unchanged
+from restride.ops.dispatch import ArrayT, deliver, materialize, prepare
 from restride.ops.request import Request
+from restride.plan import changes
+from restride.plan import pattern as patterns
 from restride.plan.view import View
 
 
@@ -36,18 +38,109 @@ def contiguous(
     input: ArrayT, *, out: ArrayT | None = None, dtype: Any = None, scale: Any = None, bias: Any = None
 ) -> ArrayT:
     """Copy any strided view to a new C-ordered array, even if it is C-ordered already."""
-    return materialize(input, unchanged, (), out, dtype, scale, bias)
+    return materialize(input, changes.unchanged, (), out, dtype, scale, bias)
+
+
+def slice_copy(
+    input: ArrayT,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+    *,
+    out: ArrayT | None = None,
+    dtype: Any = None,
+) -> ArrayT:
+    """Copy `start:end:step` along `dim`. The bounds are clamped, as in Python; `step` must be positive."""
+    first = None if start is None else integer(start, "start")
+    last = None if end is None else integer(end, "end")
+    return materialize(input, View.slice, (integer(dim, "dim"), first, last, integer(step, "step")), out, dtype)
+
+
+def transpose_copy(input: ArrayT, dim0: int, dim1: int, *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:
+    """Copy `input` with `dim0` and `dim1` swapped."""
+    return materialize(input, changes.transpose, (integer(dim0, "dim0"), integer(dim1, "dim1")), out, dtype)
+
+
+def narrow_copy(
+    input: ArrayT, dim: int, start: int, length: int, *, out: ArrayT | None = None, dtype: Any = None
+) -> ArrayT:
+    """Copy `length` indices of `dim` from `start` on, all of which must exist."""
+    arguments = integer(dim, "dim"), integer(start, "start"), integer(length, "length")
+    return materialize(input, changes.narrow, arguments, out, dtype)
+
+
+def expand_copy(
+    input: ArrayT, size: Sequence[int], *, implicit: bool = False, out: ArrayT | None = None, dtype: Any = None
+) -> ArrayT:
+    """Copy `input` broadcast to `size`, in which -1 keeps an extent. As in torch, `implicit` changes nothing."""
+    return materialize(input, changes.expand, (integers(size, "size"),), out, dtype)
+
+
+def unfold_copy(
+    input: ArrayT, dimension: int, size: int, step: int, *, out: ArrayT | None = None, dtype: Any = None
+) -> ArrayT:
+    """Copy the windows of `size` that begin every `step` along `dimension`. A new last dimension runs along each."""
+    arguments = integer(dimension, "dimension"), integer(size, "size"), integer(step, "step")
+    return materialize(input, changes.unfold, arguments, out, dtype)
+
+
+def diagonal_copy(
+    input: ArrayT, offset: int = 0, dim1: int = 0, dim2: int = 1, *, out: ArrayT | None = None, dtype: Any = None
+) -> ArrayT:
+    """Copy the diagonal of `dim1` and `dim2`, `offset` above the main one, as the last dimension."""
+    arguments = integer(offset, "offset"), integer(dim1, "dim1"), integer(dim2, "dim2")
+    return materialize(input, changes.diagonal, arguments, out, dtype)
+
+
+def flip(input: ArrayT, dims: Sequence[int], *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:
+    """Copy `input` reversed along each of `dims`."""
+    return materialize(input, changes.flip, (integers(dims, "dims"),), out, dtype)
+
+
+def pixel_shuffle(input: ArrayT, upscale_factor: int, *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:
+    """Copy `(..., C * r * r, H, W)` to `(..., C, H * r, W * r)`."""
+    return materialize(input, changes.pixel_shuffle, (integer(upscale_factor, "upscale_factor"),), out, dtype)
+
+
+def pixel_unshuffle(input: ArrayT, downscale_factor: int, *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:
+    """Copy `(..., C, H * r, W * r)` to `(..., C * r * r, H, W)`."""
+    return materialize(input, changes.pixel_unshuffle, (integer(downscale_factor, "downscale_factor"),), out, dtype)
+
+
+def rearrange(
+    input: ArrayT,
+    pattern: str,
+    /,
+    *,
+    out: ArrayT | None = None,
+    dtype: Any = None,
+    scale: Any = None,
+    bias: Any = None,
+    **axis_lengths: int,
+) -> ArrayT:
+    """Copy `input` as an einops `pattern` says, in one pass.
+
+    >>> restride.rearrange(np.arange(6), "(h p) -> p h", p=2).tolist()
+    [[0, 2, 4], [1, 3, 5]]
+    """
+    if not isinstance(pattern, str):
+        raise TypeError(f"pattern={pattern!r} is not a string: expected one such as 'h w c -> c h w'")
+    for keyword, given in (("out", out), ("dtype", dtype), ("scale", scale), ("bias", bias)):
+        if given is not None and keyword in pattern and keyword in patterns.parse_pattern(pattern).names:
+            raise ValueError(
+                f"pattern {pattern!r} has an axis named {keyword!r}, and {keyword}= is also a keyword of rearrange, "
+                "so its meaning is ambiguous: rename the axis"
+            )
+    lengths = tuple([(name, integer(length, name)) for name, length in axis_lengths.items()])
+    return materialize(input, patterns.rearrange, (pattern, lengths), out, dtype, scale, bias)
 
 
 def copyto(dst: Any, src: Any) -> None:
     """Copy `src` into `dst`, broadcasting it by NumPy's rules and casting it to the dtype of `dst`."""
     source, destination = arrays.operand(src, "src"), arrays.operand(dst, "dst", write=True)
     target = destination.description
-    request = Request(broadcast_to, (target.shape,), source.description, target, target.dtype, names=("src", "dst"))
+    request = Request(
+        changes.broadcast_to, (target.shape,), source.description, target, target.dtype, names=("src", "dst")
+    )
     deliver(request, prepare(request), source, destination, None, dst)
-
-
-def broadcast_to(view: View, shape: tuple[int, ...]) -> View:
-    while view.rank > len(shape) and view.extents[0] == 1:
-        view = view.select(0, 0)
-    return view.broadcast(shape, lambda: f"src does not broadcast to dst's shape {shape}: expected equal extents, or 1")

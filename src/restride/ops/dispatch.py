@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy import empty, ndarray
@@ -10,14 +10,13 @@ from numpy import empty, ndarray
 from restride import arrays
 from restride.arrays.dtypes import field_ranges, to_dtype
 from restride.arrays.operand import Description, Operand
-from restride.arrays.overlap import may_overlap
 from restride.ops.backend import backend_for
 from restride.ops.coefficients import Coefficients, coefficient_table, read_coefficients
 from restride.ops.families import prepare_like_before
-from restride.ops.request import Change, Prepared, Request, Transfer, check
+from restride.ops.request import Change, Prepared, Request, check
+from restride.plan.changes import unchanged
 from restride.plan.conversion import Conversion
 from restride.plan.storage import NotALayoutError
-from restride.plan.view import View
 
 # Prepared copies kept in memory, a few kilobytes each. Preparing one again takes a fraction of a millisecond.
 CACHED_PLANS = 1024
@@ -25,25 +24,33 @@ CACHED_PLANS = 1024
 ArrayT = TypeVar("ArrayT")
 
 
-def unchanged(view: View) -> View:
-    return view
+class Probe:
+    """Given one of these as its input, an operation returns its `Call` and copies nothing."""
 
 
-def prepare_transfer(transfer: Transfer, device: str, **options: Any) -> Prepared:
+class Call(NamedTuple):
+    change: Change
+    arguments: tuple[Hashable, ...]
+    out: Any
+    dtype: Any
+    scale: Any
+    bias: Any
+
+
+@functools.lru_cache(maxsize=CACHED_PLANS)
+def prepare(request: Request) -> Prepared:
+    if prepared := prepare_like_before(request):
+        return prepared
+    transfer, device = check(request), request.source.device
     try:
-        launch = backend_for(device).prepare(transfer.plan(), **options)
+        launch = backend_for(device).prepare(transfer, device, request.available)
     except NotALayoutError:
         launch = None
     return Prepared(transfer.shape, transfer.destination.storage.dtype, launch)
 
 
 @functools.lru_cache(maxsize=CACHED_PLANS)
-def prepare(request: Request) -> Prepared:
-    return prepare_like_before(request) or prepare_transfer(check(request), request.source.device)
-
-
-@functools.lru_cache(maxsize=CACHED_PLANS)
-def _prepare_numpy(change: Change, arguments: tuple[Hashable, ...], *arrays: Any) -> Any:
+def prepare_numpy(change: Change, arguments: tuple[Hashable, ...], *arrays: Any) -> Any:
     """`prepare`, for the flat key of one or two NumPy arrays' shapes, strides and dtypes."""
     destination = Description(*arrays[3:]) if arrays[3:] else None
     return prepare(Request(change, arguments, Description(*arrays[:3]), destination))
@@ -64,17 +71,17 @@ def materialize(
     if type(input) is ndarray and dtype is None and scale is None and bias is None:
         kind = input.dtype
         if out is None:
-            shape, _, launch = _prepare_numpy(change, arguments, input.shape, input.strides, kind)
+            shape, _, launch = prepare_numpy(change, arguments, input.shape, input.strides, kind)
             result = empty(shape, kind)
             launch(input, result, 0, 0)
             return result  # type: ignore[no-any-return]
         if type(out) is ndarray and out.flags.writeable and kind.names is None:
-            copy = _prepare_numpy(
-                change, arguments, input.shape, input.strides, kind, out.shape, out.strides, out.dtype
-            )
+            copy = prepare_numpy(change, arguments, input.shape, input.strides, kind, out.shape, out.strides, out.dtype)
             if copy.launch(input, out, 0):
                 return out  # type: ignore[return-value]
 
+    if type(input) is Probe:
+        return cast(ArrayT, Call(change, arguments, out, dtype, scale, bias))
     source = arrays.operand(input)
     destination = None if out is None else arrays.operand(out, "out", write=True)
     coefficients = read_coefficients(scale, bias)
@@ -126,10 +133,12 @@ def run(
         _copy_fields(request, source, destination)
     elif launch is None:
         source = snapshot(source)
-        _through_temporary(request._replace(source=source.description), source, destination, coefficients)
+        _through_temporary(
+            request._replace(source=source.description, available=None), source, destination, coefficients
+        )
     elif launch(source.handle, destination.handle, table):
         return
-    elif may_overlap(source, destination):
+    elif source.adapter.may_overlap(source, destination):
         _through_temporary(request, source, destination, coefficients)
     else:
         launch(source.handle, destination.handle, table, 0)
@@ -160,15 +169,15 @@ def _through_temporary(
 
 def _copy_fields(request: Request, source: Operand, destination: Operand) -> None:
     """Leave the gaps of a structured dtype alone: they may be another view's fields."""
-    if may_overlap(source, destination):
+    if source.adapter.may_overlap(source, destination):
         source = snapshot(source)
     for stretch in field_ranges(destination.description.dtype):
         read, written = (
             whole._replace(
                 description=whole.description._replace(dtype=np.dtype(f"V{len(stretch)}")),
-                handle=whole.address + stretch.start,
+                handle=whole.adapter.shifted(whole, stretch.start),
             )
             for whole in (source, destination)
         )
-        part = request._replace(source=read.description, destination=written.description, dtype=None)
+        part = request._replace(source=read.description, destination=written.description, dtype=None, available=None)
         run(part, prepare(part), read, written)

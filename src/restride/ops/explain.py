@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 from restride import arrays
 from restride.arrays.dtypes import to_dtype
 from restride.jit import cache
-from restride.ops.backend import backend_for
-from restride.ops.dispatch import prepare, unchanged
+from restride.ops.backend import backend_for, backend_kinds
+from restride.ops.dispatch import prepare
 from restride.ops.request import Request, check
+from restride.plan.changes import unchanged
 from restride.plan.plan import format_decisions
 from restride.plan.storage import NotALayoutError
-
-_TARGETS = ("cpu",)
 
 
 class Explanation:
@@ -45,15 +44,15 @@ def explain(input: Any, *, out: Any = None, target: str = "cpu", dtype: Any = No
 
 
 def explain_request(request: Request, target: str = "cpu") -> Explanation:
-    name = target.strip().lower() if isinstance(target, str) else target
-    if name not in _TARGETS:
-        raise ValueError(f"target={target!r} is unknown: expected one of {', '.join(map(repr, _TARGETS))}")
+    device = str(target).strip().lower()
+    if device.partition(":")[0] not in backend_kinds():
+        raise ValueError(f"target={target!r} is unknown: expected one of {', '.join(backend_kinds())}")
+    if request.source.device != "cpu" and device in ("cpu", request.source.device.partition(":")[0]):
+        device = request.source.device
     try:
-        plan = check(request).plan()
+        return Explanation(*backend_for(device).describe(check(request), device))
     except NotALayoutError as reason:
         return Explanation({"kernel": f"one copy to a C-ordered temporary and one from it: {reason}"}, str)
-    decisions, generate = backend_for(name).describe(plan)
-    return Explanation({**plan.decisions(), **decisions}, generate)
 
 
 def cache_info() -> CacheInfo:

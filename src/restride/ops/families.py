@@ -35,30 +35,23 @@ def family_of(*key: Hashable) -> Family:
 
 def prepare_like_before(request: Request) -> Prepared | None:
     """A shortcut to what planning `request` would give. It refuses nothing: it gives None, and planning says why."""
-    change, arguments, source, destination, dtype, coefficient_shapes, _ = request
+    change, arguments, source, destination, dtype, coefficient_shapes, _, available, part = request
     long = [extent for extent in source.shape if extent >= _LONG]
-    if not long or not _is_compact(source) or (destination and not _is_compact(destination)):
+    if (
+        not long
+        or part
+        or not all(side.device == "cpu" and side.is_compact for side in (source, destination or source))
+    ):
         return None
     short = tuple([extent if extent < _LONG else None for extent in source.shape])
     magnitude = math.prod(long).bit_length()
-    family = family_of(change, arguments, source.dtype, dtype, coefficient_shapes, short, magnitude)
+    family = family_of(change, arguments, source.dtype, dtype, coefficient_shapes, available, short, magnitude)
     family.members += 1
     if family.members == 2:
         family.prepare = _plan_family(request)
     prepared = family.prepare(*long) if family.prepare else None
     fits = destination is None or (prepared and (destination.shape, destination.dtype) == prepared[:2])
     return prepared if fits else None
-
-
-def _is_compact(description: Description) -> bool:
-    if description.device != "cpu" or not isinstance(description.strides, tuple):
-        return False
-    following = description.dtype.itemsize
-    for extent, stride in zip(reversed(description.shape), reversed(description.strides)):
-        if stride != following and extent != 1:
-            return False
-        following *= extent
-    return True
 
 
 def _plan_family(request: Request) -> Callable[..., Prepared | None] | None:
@@ -72,7 +65,7 @@ def _plan_family(request: Request) -> Callable[..., Prepared | None] | None:
         )
     except (ValueError, IndexError, TypeError):
         return None
-    launch_for = backend_for(source.device).prepare_family(transfer.plan(), names)
+    launch_for = cast(Any, backend_for("cpu")).prepare_family(transfer.plan(), names, request.available)
     if launch_for is None:
         return None
     dtype = transfer.destination.storage.dtype

@@ -12,8 +12,8 @@ from restride.arrays.overlap import require_distinct_elements
 from restride.layout.expression import evaluate
 from restride.ops.coefficients import find_affine
 from restride.plan.conversion import find_conversion
-from restride.plan.plan import Affine, Plan, make_plan
 from restride.plan.storage import Access, Storage
+from restride.plan.transfer import Transfer
 from restride.plan.view import View
 
 Change = Callable[..., View]
@@ -31,21 +31,10 @@ class Request(NamedTuple):
     dtype: np.dtype | None = None
     coefficient_shapes: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     names: tuple[str, str] = ("input", "out")
-
-
-class Transfer(NamedTuple):
-    """A checked request."""
-
-    source: Access
-    destination: Access
-    affine: Affine | None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return cast(tuple[int, ...], self.destination.storage.shape)
-
-    def plan(self) -> Plan:
-        return make_plan(*self)
+    # What the backend's `preload` returned, if nothing more may be compiled.
+    available: Hashable = None
+    # A change of view and its arguments that pick the part of the destination to write, if not all of it.
+    part: tuple[Change, tuple[Hashable, ...]] | None = None
 
 
 class Prepared(NamedTuple):
@@ -77,6 +66,10 @@ def check(request: Request) -> Transfer:
     view = changed_view(request.change, request.arguments, source, source_name)
     dtype = source.dtype if request.dtype is None else request.dtype
     find_conversion(source.dtype, dtype, request.coefficient_shapes is not None)
+    if request.part and destination:
+        change, arguments = request.part
+        written = change(View.whole(destination.shape), *arguments)
+        return Transfer(Access(view, storage_of(source)), Access(written, storage_of(destination)), None)
     if destination is None:
         storage = Storage.compact(view.shape, dtype)
         if math.prod(filter(None, map(evaluate, view.shape))) * dtype.itemsize > _MAX_BYTES:
@@ -91,10 +84,14 @@ def check(request: Request) -> Transfer:
 def check_destination(
     destination: Description, name: str, shape: tuple[int, ...], dtype: np.dtype, device: str
 ) -> None:
-    if destination.device != device:
-        raise ValueError(f"{name} is on {destination.device}: expected {device}, where the input is")
+    check_device(destination, name, device)
     if destination.dtype != dtype:
         raise TypeError(f"{name} has dtype {destination.dtype}: expected the result's, {dtype} (pass dtype= to cast)")
     if destination.shape != shape:
         raise ValueError(f"{name} has shape {destination.shape} and is never resized: expected the result's, {shape}")
     require_distinct_elements(destination, name)
+
+
+def check_device(description: Description, name: str, device: str) -> None:
+    if description.device != device:
+        raise ValueError(f"{name} is on {description.device}: expected {device}, like the input")

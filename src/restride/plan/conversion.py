@@ -54,3 +54,20 @@ def find_conversion(source: np.dtype, destination: np.dtype, affine: bool = Fals
 
 def _is_number(dtype: np.dtype) -> bool:
     return (issubclass(dtype.type, (np.bool, np.integer)) and dtype.kind != "m") or native(dtype) in FLOATS
+
+
+def promote(first: np.dtype, second: np.dtype) -> np.dtype:
+    """The dtype that holds both, by torch's rule: any float outranks any integer."""
+    if first == second:
+        return first
+    first, second = native(first), native(second)
+    if first == second:
+        return first
+    floats = [dtype for dtype in (first, second) if dtype in FLOATS]
+    if len(floats) == 2:
+        return np.dtype(np.float64 if np.float64 in floats else np.float32)
+    if _is_number(first) and _is_number(second):
+        promoted = floats[0] if floats else np.promote_types(first, second)
+        if floats or promoted.kind != "f":
+            return promoted
+    raise TypeError(f"no dtype holds both {first} and {second}: pass dtype=, or arrays of one dtype")

@@ -107,8 +107,8 @@ def make_plan(source: Access, destination: Access, affine: Affine | None = None)
             dim = Dim(dim.extent, -dim.source, -dim.destination, -dim.coefficient)
         if dim.extent != 1:
             forward.append(dim)
-    # Reversed first, so that the dims of a C-ordered result stay in order where dynamic strides tie.
-    merged = merge_adjacent(sorted(reversed(forward), key=lambda dim: evaluate(dim.destination)))
+    forward.reverse()  # so that the dims of a C-ordered result stay in order where dynamic strides tie
+    merged = merge_adjacent(sorted(forward, key=lambda dim: evaluate(dim.destination)))
     return Plan(
         merged or (Dim(1, *itemsizes),), source_offset, destination_offset, coefficient_offset, *itemsizes, conversion
     )

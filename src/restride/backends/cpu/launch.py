@@ -1,4 +1,4 @@
-"""From a plan to a callable, or to an account of what that callable would do."""
+"""The CPU's side of the interface that `restride.ops.backend` describes."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -11,7 +11,7 @@ from restride.backends.cpu.driver import generate_driver
 from restride.backends.cpu.entry import load_entry
 from restride.backends.cpu.flush import Flush
 from restride.backends.cpu.kernels.fit import Kernel
-from restride.backends.cpu.schedule import Schedule, make_schedule
+from restride.backends.cpu.schedule import Schedule, last_resorts, make_schedule
 from restride.backends.cpu.tables import pack_schedule
 from restride.backends.cpu.tuning import Tuning, tuning_for
 from restride.jit import cache, compiler
@@ -20,6 +20,7 @@ from restride.jit.lock import compile_lock
 from restride.jit.target import Target, host_target
 from restride.layout.expression import evaluate, evaluator
 from restride.plan.plan import Plan
+from restride.plan.transfer import Transfer
 
 # A dynamic dim needs this many blocks, so that the overlap of its last one wastes little.
 _LEAST_BLOCKS = 3
@@ -27,14 +28,30 @@ _LEAST_BLOCKS = 3
 _PATTERN_REACH = 1024
 
 
-def prepare(plan: Plan, available: Collection[object] | None = None) -> Callable[..., bool]:
-    """`launch(source, destination, coefficients)` for a static plan. See `load_entry` for its arguments."""
+def prepare(transfer: Transfer, device: str, available: Collection[object] | None) -> Callable[..., bool]:
+    plan = transfer.plan()
     if plan.dims[0].extent == 0:
         return lambda *pointers: True
     return _bind(_record(make_schedule(plan, host_target(), host_tuning(), available), plan))
 
 
-def prepare_family(plan: Plan, names: Sequence[str]) -> Callable[..., Callable[..., bool] | None] | None:
+def preload(transfers: Sequence[Transfer], device: str) -> frozenset[object]:
+    target, plans = host_target(), [transfer.plan() for transfer in transfers]
+    parts: set[Kernel | Flush | None] = {None, *last_resorts(plans[0], target)}
+    for plan in plans:
+        if plan.elements != 0:
+            schedule = make_schedule(plan, target, host_tuning())
+            parts |= {schedule.fit.kernel, schedule.flush}
+    with compile_lock:
+        _entry()
+        for part in parts:
+            load_driver(part, target) if part is None or isinstance(part, Flush) else load_kernel(part, target)
+    return frozenset(parts)
+
+
+def prepare_family(
+    plan: Plan, names: Sequence[str], available: Collection[object] | None
+) -> Callable[..., Callable[..., bool] | None] | None:
     """For a dynamic plan: a function from the values of its symbols to a launch, or to None if they do not suit.
 
     It reuses the example's schedule, and so exists only if that does not depend on the exact sizes.
@@ -42,7 +59,7 @@ def prepare_family(plan: Plan, names: Sequence[str]) -> Callable[..., Callable[.
     example = plan.example()
     if any(dim.extent == 0 for dim in example.dims):
         return None
-    schedule = make_schedule(example, host_target(), host_tuning())
+    schedule = make_schedule(example, host_target(), host_tuning(), available)
     least = [1 if block == 1 else _LEAST_BLOCKS * block for block in schedule.block]
     margins = [dim.extent - size for dim, size in zip(plan.dims, least) if not isinstance(dim.extent, int)]
     strides = [dim.source for dim in plan.dims if not isinstance(dim.source, int)]
@@ -68,10 +85,12 @@ def _bind(record: list[int]) -> Callable[..., bool]:
     return MethodType(_entry(), np.array(record, np.int64))
 
 
-def describe(plan: Plan) -> tuple[dict[str, str], Callable[[], str]]:
-    """The decisions taken for `plan`, and a function that gives the assembly."""
+def describe(transfer: Transfer, device: str) -> tuple[dict[str, str], Callable[[], str]]:
+    if device != "cpu":
+        raise ValueError(f"target={device!r} is unknown: expected 'cpu'")
+    plan = transfer.plan()
     if plan.dims[0].extent == 0:
-        return {"kernel": "none: there is nothing to copy"}, str
+        return {**plan.decisions(), "kernel": "none: there is nothing to copy"}, str
     target = host_target()
     schedule = make_schedule(plan, target, host_tuning())
     thread_count = min(schedule.threads, threads.get_num_threads())
@@ -81,7 +100,7 @@ def describe(plan: Plan) -> tuple[dict[str, str], Callable[[], str]]:
         generate_driver(code, schedule.flush, target)
         return compiler.assembly(str(code), target)
 
-    return {**schedule.decisions(), "threads": str(thread_count), "target": str(target)}, source
+    return {**plan.decisions(), **schedule.decisions(), "threads": str(thread_count), "target": str(target)}, source
 
 
 def kernel_code(kernel: Kernel, target: Target) -> Code:

@@ -12,7 +12,7 @@ from typing import cast
 
 from restride.backends.cpu.boxes import Loop, ceil_div, cover, enlarge
 from restride.backends.cpu.flush import Flush
-from restride.backends.cpu.kernels.fit import Fit, Problem
+from restride.backends.cpu.kernels.fit import Fit, Kernel, Problem
 from restride.backends.cpu.kernels.moves import fit_moves
 from restride.backends.cpu.kernels.shuffle import fit_shuffle
 from restride.backends.cpu.kernels.transpose import fit_transpose
@@ -93,6 +93,18 @@ def _candidates(
     yield direct
 
 
+def last_resorts(plan: Plan, target: Target) -> set[Kernel | Flush]:
+    """What `available` must hold to serve any strides with the dtypes of `plan`."""
+    parts: set[Kernel | Flush] = {fit_moves(Problem([], plan.source_itemsize, 0, 0, False, target, None)).kernel}
+    if conversion := plan.conversion:
+        parts |= {
+            Flush(conversion, False, scatter, varying)
+            for scatter in (False, True)
+            for varying in {False, conversion.affine}
+        }
+    return parts
+
+
 def _aliases(direct: Schedule, tuning: Tuning) -> bool:
     """Whether the destination rows of a piece would evict each other from L1 before their lines are full."""
     rows, way = zip(direct.piece[direct.run_rank :], direct.loops[direct.run_rank :]), tuning.cache_way_bytes
@@ -108,18 +120,15 @@ def _schedule(
     target: Target,
     tuning: Tuning,
     available: Collection[object] | None,
-) -> Schedule | None:
+) -> Schedule:
     extents, itemsize = [loop.extent for loop in loops], plan.source_itemsize
     elements, larger_item = math.prod(extents), max(itemsize, plan.destination_itemsize)
     streaming = flush is not None and flush.streaming
     run_bytes = tuning.streamed_run_bytes if streaming else tuning.staged_run_bytes if flush else tuning.run_bytes
     run_length = ceil_div(run_bytes, plan.destination_itemsize)
-    problem = Problem(loops, itemsize, contiguous, run_length * itemsize, flush is not None, target)
-    for fit, folded in _fits(problem, specialise=elements >= tuning.specialise_elements or available is not None):
-        if available is None or fit.kernel in available:
-            break
-    else:
-        return None
+    problem = Problem(loops, itemsize, contiguous, run_length * itemsize, flush is not None, target, available)
+    fits = _fits(problem, specialise=elements >= tuning.specialise_elements)
+    fit, folded = next((fit, folded) for fit, folded in fits if available is None or fit.kernel in available)
 
     piece = list(fit.piece)
     if folded:

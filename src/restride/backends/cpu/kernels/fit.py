@@ -1,6 +1,6 @@
 """What a kernel is asked, and what it answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from restride.backends.cpu.boxes import Loop
@@ -21,6 +21,8 @@ class Problem(NamedTuple):
     run_bytes: int
     staged: bool
     target: Target
+    # The kernels that may be used, if no more may be compiled.
+    available: Collection[object] | None
 
 
 class Kernel(Protocol):

@@ -1,8 +1,8 @@
 """The shuffle kernel: one long dim, and short ones whose pattern is compiled in.
 
 It serves channels, stereo, flips, steps and pixel shuffles. The short dims whose strides are large on one side become
-separate streams there, at run-time offsets. A batch of small permutations needs no long dim at all. The cost grows with the number of source windows behind each result
-vector, so past a few the transpose kernel takes over.
+separate streams there, at run-time offsets. A batch of small permutations needs no long dim at all. The cost grows
+with the number of source windows behind each result vector, so past a few the transpose kernel takes over.
 """
 
 import math
@@ -76,20 +76,22 @@ class Shuffle:
         source_streams = [fields["sources"].row(stream)[0] for stream in range(self.sources)]
         destination_streams = [fields["destinations"].row(stream)[0] for stream in range(len(self.periods))]
 
-        with fields["outer"].each() as (source_offset, destination_offset):
-            with code.overlapping_loop(fields.count, self.indices) as index:
-                streams = [source + source_offset + index * self.step + offset for offset in source_streams]
-                for stream in streams:
-                    for offset in readable[::LINE]:
-                        (stream + ahead + offset).prefetch()
-                picker = Picker(streams, readable, unit, target)
-                written = destination + destination_offset + index * self.period_bytes
-                for stream, taps in zip(destination_streams, results):
-                    for offset in range(0, len(taps) * unit, self.vector_bytes):
-                        part = taps[offset // unit : (offset + self.vector_bytes) // unit]
-                        padding = [None] * (max(LANE // unit, next_power_of_two(len(part))) - len(part))
-                        (written + stream + offset + WRITE_AHEAD).prefetch(write=True)
-                        store_bytes(written + stream + offset, picker.pick([*part, *padding]), len(part) * unit, target)
+        with (
+            fields["outer"].each() as (source_offset, destination_offset),
+            code.overlapping_loop(fields.count, self.indices) as index,
+        ):
+            streams = [source + source_offset + index * self.step + offset for offset in source_streams]
+            for stream in streams:
+                for offset in readable[::LINE]:
+                    (stream + ahead + offset).prefetch()
+            picker = Picker(streams, readable, unit, target)
+            written = destination + destination_offset + index * self.period_bytes
+            for stream, taps in zip(destination_streams, results):
+                for offset in range(0, len(taps) * unit, self.vector_bytes):
+                    part = taps[offset // unit : (offset + self.vector_bytes) // unit]
+                    padding = [None] * (max(LANE // unit, next_power_of_two(len(part))) - len(part))
+                    (written + stream + offset + WRITE_AHEAD).prefetch(write=True)
+                    store_bytes(written + stream + offset, picker.pick([*part, *padding]), len(part) * unit, target)
 
 
 def fit_shuffle(problem: Problem) -> Fit | None:
@@ -146,10 +148,9 @@ def _fit_along(problem: Problem, long: int, period_bytes: int) -> Fit | None:
     # Dims that lie between two steps of the source share its loads.
     shared = []
     for dim in range(long + 1, len(loops)):
-        if near[dim] and loops[dim].source != 0 and loops[dim].extent * abs(loops[dim].source) <= abs(step):
-            if vectors * loops[dim].extent <= _MAX_VECTORS:
-                shared.append(dim)
-                vectors *= loops[dim].extent
+        if 0 < loops[dim].extent * abs(loops[dim].source) <= abs(step) and vectors * loops[dim].extent <= _MAX_VECTORS:
+            shared.append(dim)
+            vectors *= loops[dim].extent
 
     inner = loops[:long]
     stream_strides = {dim: math.prod(loops[other].extent for other in far_inner if other < dim) for dim in far_inner}

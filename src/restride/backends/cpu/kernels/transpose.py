@@ -11,7 +11,7 @@ Its weak spot is a group that is shorter than a square, which still pays for a w
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -216,17 +216,20 @@ def fit_transpose(problem: Problem) -> Fit | None:
     padded = next_power_of_two(width)
     vector_bytes = problem.target.vector_bytes if problem.staged else min(problem.target.vector_bytes, _DIRECT_BYTES)
     side, widest = LANE // padded, vector_bytes // padded
-    wanted = {"rows": max(widest, problem.run_bytes // width), "columns": LINE // padded}
-    rows, columns = _grow_groups(problem, nearest, wanted["rows"], wanted["columns"])
-    piece, tile = [1] * len(loops), {}
-    for name, group in (("rows", rows), ("columns", columns)):
-        for dim in group:
-            piece[dim] = loops[dim].extent
-        last = group[-1]
-        inner = math.prod(piece[dim] for dim in group[:-1])
-        length = inner * piece[last]
-        tile[name] = length if length < side else min(widest, previous_power_of_two(length))
-        piece[last] = cut(piece[last], ceil_div(wanted[name], inner), inner, tile[name])
+    wanted = max(widest, problem.run_bytes // width), LINE // padded
+    rows, columns = groups = _grow_groups(problem, nearest, *wanted)
+    lengths = [math.prod(loops[dim].extent for dim in group) for group in groups]
+    tile_rows, tile_columns = (
+        length if length < side else min(widest, previous_power_of_two(length)) for length in lengths
+    )
+    kernel = Transpose(width, step, tile_rows, tile_columns, problem.staged)
+    if problem.available is not None:
+        kernel = _largest_within(kernel, problem.available)
+
+    piece = [loop.extent if dim in rows or dim in columns else 1 for dim, loop in enumerate(loops)]
+    for (*_, last), length, wanted_length, tile in zip(groups, lengths, wanted, (kernel.rows, kernel.columns)):
+        inner = length // piece[last]
+        piece[last] = cut(piece[last], ceil_div(wanted_length, inner), inner, tile)
 
     def pack(piece: Sequence[Loop], width: int) -> list[int]:
         outer = [loop for dim, loop in enumerate(piece) if dim not in rows and dim not in columns]
@@ -237,7 +240,20 @@ def fit_transpose(problem: Problem) -> Fit | None:
             outer=(source_offsets(outer), destination_offsets(outer)),
         )
 
-    return Fit(Transpose(width, step, tile["rows"], tile["columns"], problem.staged), piece, pack)
+    return Fit(kernel, piece, pack)
+
+
+def _largest_within(best: Transpose, available: Collection[object]) -> Transpose:
+    """A smaller tile does the same job in more steps."""
+    smaller = [
+        kernel
+        for kernel in available
+        if isinstance(kernel, Transpose)
+        and (kernel.width, kernel.step) == (best.width, best.step)
+        and kernel.rows <= best.rows
+        and kernel.columns <= best.columns
+    ]
+    return max(smaller, key=lambda kernel: (kernel.rows * kernel.columns, kernel.staged == best.staged), default=best)
 
 
 def _grow_groups(problem: Problem, nearest: int, wanted_rows: int, wanted_columns: int) -> tuple[list[int], list[int]]:

@@ -1,0 +1,48 @@
+"""`restride explain`."""
+
+import math
+from typing import Annotated, cast
+
+import typer
+
+from restride.arrays.dtypes import to_dtype
+from restride.arrays.operand import MAX_RANK, Description
+from restride.cli.errors import one_line_errors
+from restride.cli.options import parse_integers
+from restride.layout.core import Layout, row_major
+from restride.ops.explain import explain_request
+from restride.ops.request import Request
+from restride.plan.plan import format_decisions
+from restride.plan.view import View
+
+
+def explain(
+    shape: Annotated[str, typer.Option(help="The extents of a C-ordered input, such as 1080,1920,3.")],
+    dtype: Annotated[str, typer.Option(help="The input's type.")] = "float32",
+    permute: Annotated[str | None, typer.Option(help="The new order of the dims, such as 2,0,1.")] = None,
+    cast_to: Annotated[str | None, typer.Option("--cast", help="The result's type.")] = None,
+    target: Annotated[str, typer.Option(help="The backend to plan for.")] = "cpu",
+    source: Annotated[bool, typer.Option("--source", help="Print the generated code too.")] = False,
+) -> None:
+    """Show a layout before and after a permutation, and the plan for copying it."""
+    with one_line_errors():
+        extents, element = parse_integers(shape, "--shape"), to_dtype(dtype, "--dtype")
+        if min(extents, default=0) < 0 or len(extents) > MAX_RANK or math.prod(extents) >= 1 << 56:
+            raise ValueError(f"--shape {shape!r}: expected up to {MAX_RANK} extents of 0 or more, under 2^56 elements")
+        dims = tuple(range(len(extents))) if permute is None else parse_integers(permute, "--permute")
+        strides = cast(tuple[int, ...], row_major(extents).stride)
+        description = Description(extents, tuple(stride * element.itemsize for stride in strides), element)
+        result_dtype = None if cast_to is None else to_dtype(cast_to, "--cast")
+        explanation = explain_request(Request(View.permute, (dims,), description, dtype=result_dtype), target)
+        after = tuple(extents[dim] for dim in dims), tuple(strides[dim] for dim in dims)
+        typer.echo(format_decisions({"before": _show(extents, strides), "after": _show(*after)}))
+        typer.echo(explanation)
+        if source:
+            typer.echo(explanation.source)
+
+
+def _show(shape: tuple[int, ...], strides: tuple[int, ...]) -> str:
+    unit = [str(dim) for dim, stride in enumerate(strides) if stride == 1]
+    return (
+        f"{Layout(shape, strides)}, with stride 1 in {'dims' if len(unit) > 1 else 'dim'} {', '.join(unit) or 'none'}"
+    )

@@ -1,0 +1,105 @@
+"""`restride.compile`: an operation bound to a layout, with all of its code ready."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from numpy import empty, ndarray
+
+from restride import arrays
+from restride.arrays.dtypes import to_dtype
+from restride.arrays.operand import Description
+from restride.layout.core import Layout
+from restride.ops.admission import require_admitted, spread
+from restride.ops.backend import backend_for
+from restride.ops.coefficients import read_coefficients
+from restride.ops.dispatch import CACHED_PLANS, ArrayT, Call, Probe, deliver, prepare
+from restride.ops.request import Prepared, Request, check
+from restride.ops.tensor import Tensor, from_dlpack, require_alignment
+from restride.plan.storage import NotALayoutError
+
+
+class Kernel:
+    """Call it with any array that `layout` admits. It never compiles again."""
+
+    def __init__(self, call: Call, example: Any) -> None:
+        description = arrays.operand(example, "example").description
+        if not isinstance(example, Tensor) and isinstance(description.strides, tuple):
+            example = from_dlpack(example)
+        tensor = example if isinstance(example, Tensor) else None
+        self._layout = tensor.layout if tensor else description.layout
+        self._alignment = tensor and tensor.assumed_align
+        self._use_32bit_stride = bool(tensor and tensor._marked and tensor._marked.use_32bit_stride)
+        given = read_coefficients(call.scale, call.bias)
+        self._coefficients = given and (given[0].copy(), given[1].copy())
+        request = Request(
+            call.change,
+            call.arguments,
+            description,
+            dtype=None if call.dtype is None else to_dtype(call.dtype),
+            coefficient_shapes=given and (given[0].shape, given[1].shape),
+        )
+        transfers = [check(request)]
+        for similar in spread(description, self._layout):
+            with contextlib.suppress(ValueError, IndexError):
+                transfers.append(check(request._replace(source=similar)))
+        with contextlib.suppress(NotALayoutError):
+            request = request._replace(available=backend_for(description.device).preload(transfers, description.device))
+        self._request = request
+        self._plain = given is None and self._alignment is None
+        self._prepare = functools.lru_cache(maxsize=CACHED_PLANS)(self._admit)
+
+    @property
+    def layout(self) -> Layout:
+        """The layout, in elements, of the arrays that the kernel takes."""
+        return self._layout
+
+    def __call__(self, array: ArrayT, out: ArrayT | None = None) -> ArrayT:
+        if type(array) is ndarray and self._plain:
+            if out is None:
+                _, (shape, dtype, launch) = self._prepare(array.shape, array.strides, array.dtype)
+                result = empty(shape, dtype)
+                launch(array, result, 0, 0)  # type: ignore[misc]
+                return result  # type: ignore[return-value]
+            if type(out) is ndarray and out.flags.writeable and out.dtype.names is None:
+                key = array.shape, array.strides, array.dtype, "cpu", out.shape, out.strides, out.dtype
+                if self._prepare(*key)[1].launch(array, out, 0):  # type: ignore[misc]
+                    return out  # type: ignore[return-value]
+        source = arrays.operand(array, "array")
+        destination = None if out is None else arrays.operand(out, "out", write=True)
+        request, prepared = self._prepare(*source.description, *(destination.description if destination else ()))
+        if self._alignment:
+            require_alignment(source, self._alignment)
+        return deliver(request, prepared, source, destination, self._coefficients, out)
+
+    def __repr__(self) -> str:
+        change, arguments, source, *_ = self._request
+        return f"Kernel({change.__name__}{arguments} of {source.dtype} {self._layout})"
+
+    def _admit(self, *fields: Any) -> tuple[Request, Prepared]:
+        """Takes the fields of the array's `Description`, and then those of out's."""
+        source, destination = Description(*fields[:4]), Description(*fields[4:]) if fields[4:] else None
+        require_admitted(source, self._request.source, self._layout, self._use_32bit_stride)
+        request = self._request._replace(source=source, destination=destination)
+        return request, prepare(request)
+
+
+def compile(operation: Callable[..., Any], example: Any, /, *args: Any, **kwargs: Any) -> Kernel:
+    """Compile `operation(array, *args, **kwargs)` for every array that the layout of `example` admits.
+
+    `example` is a tensor from `from_dlpack`, or an array, whose layout is then all static.
+
+    >>> images = restride.from_dlpack(np.empty((4, 6, 3), np.uint8)).mark_compact_shape_dynamic(mode=0)
+    >>> to_planar = restride.compile(restride.permute_copy, images, (2, 0, 1))
+    >>> to_planar(np.zeros((100, 6, 3), np.uint8)).shape
+    (3, 100, 6)
+    """
+    name = getattr(operation, "__name__", repr(operation))
+    single = callable(operation) and name not in ("cat", "stack", "copyto")
+    call = operation(Probe(), *args, **kwargs) if single else None
+    if not isinstance(call, Call):
+        raise TypeError(f"operation={name} cannot be compiled: expected one of restride's single-input operations")
+    if call.out is not None:
+        raise TypeError("out= belongs to each call of the kernel, not to compile")
+    return Kernel(call, example)
