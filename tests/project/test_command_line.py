@@ -1,0 +1,57 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from restride.cli import app
+from restride.cli.bench import command
+from restride.cli.bench.cases import WORKLOADS, random_suite
+
+from support.cases import outside_cases
+from support.configure import configured
+
+
+def run(*arguments):
+    with configured():
+        return CliRunner().invoke(app, arguments)
+
+
+def test_info():
+    result = run("info")
+    assert result.exit_code == 0 and "LLVM" in result.stdout and "threads" in result.stdout
+
+
+@pytest.mark.parametrize("shape", ["1,4,1,32,1", " (1, 4, 1, 32, 1) ", "1x4x1x32x1"])
+def test_explain(shape):
+    lines = run("explain", "--shape", shape, "--dtype", "Float32", "--permute", "3,0,1,2,4").stdout.splitlines()
+    assert lines[0].endswith("(1,4,1,32,1):(128,32,32,1,1), with stride 1 in dims 3, 4")
+    assert lines[1].endswith("(32,1,4,1,1):(1,128,32,32,1), with stride 1 in dims 0, 4")
+    assert any(line.startswith("kernel") for line in lines)
+
+
+@pytest.mark.parametrize("options", [("--shape", "2,a"), ("--shape", "2,-3"), ("--shape", "2,3", "--permute", "0,0")])
+def test_a_refusal_is_one_line(options):
+    result = run("explain", *options)
+    assert result.exit_code == 1 and result.stderr.startswith("error: ") and result.stderr.count("\n") == 1
+
+
+def test_bench_reports_both_modes():
+    report = json.loads(run("bench", "--quick", "--json", "--match", "square_in_cache").stdout)
+    assert len({result["mode"] for result in report["results"]}) == 2
+    for result in report["results"]:
+        assert {"memcpy", "restride", "numpy", "torch", "opencv", "ducc0"} == set(result["cases"][0]["seconds"])
+    assert "geometric mean" in run("bench", "--quick", "--match", "to_tensor").stdout
+
+
+def test_bench_stops_at_a_wrong_result(monkeypatch):
+    monkeypatch.setattr(command, "installed_rivals", lambda: {"restride": lambda case, base, *_: base.copy})
+    result = run("bench", "--quick", "--match", "square_in_cache")
+    assert result.exit_code == 1 and "wrong result" in result.stderr
+
+
+def test_the_suites():
+    cases = random_suite(0, 200)
+    assert cases == random_suite(0, 200) != random_suite(1, 200)
+    assert {len(case.shape) for case in cases} == set(range(2, 9))
+    listed = [(row["name"], tuple(row["shape"]), row["dtype"], row.get("cast")) for row in outside_cases("workloads")]
+    assert listed == [(case.name, case.shape, case.dtype, case.cast) for case in WORKLOADS]
