@@ -2,12 +2,14 @@
 
 import math
 import random
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 
-class Case(NamedTuple):
+@dataclass(frozen=True)
+class Case:
     """Make a C-ordered array, apply `index`, transpose by `permutation`, and copy that to C order as `cast`."""
 
     name: str
@@ -26,7 +28,8 @@ class Case(NamedTuple):
         return np.dtype(self.cast or self.dtype)
 
     def view(self, base: np.ndarray) -> np.ndarray:
-        return base[self.index].transpose(self.permutation) if self.permutation else base[self.index]
+        indexed: np.ndarray = base[self.index]
+        return indexed.transpose(self.permutation) if self.permutation else indexed
 
 
 # Shapes from, or modelled on, public reports of slow copies, and a few classic ones.
@@ -76,7 +79,27 @@ def random_suite(seed: int, count: int, largest: int = 200_000_000) -> list[Case
         weights = [generator.uniform(0.3, 1) for _ in range(rank)]
         shape = tuple(max(3, round(elements ** (weight / sum(weights))) | 1) for weight in weights)
         permutation = tuple(generator.sample(range(rank), rank))
-        case = Case(f"{dtype}_{'x'.join(map(str, shape))}_{''.join(map(str, permutation))}", shape, dtype, permutation)
+        case = _permuted(shape, dtype, permutation)
         if 100_000 <= case.nbytes <= largest and permutation != tuple(range(rank)):
             cases.append(case)
     return cases
+
+
+def large_suite(seed: int, count: int, nbytes: int = 200_000_000) -> list[Case]:
+    """Permutations of float32 tensors of about `nbytes`, of rank 2-6, with extents from 4 to 2500 where that fits."""
+    generator = random.Random(seed)
+    cases: list[Case] = []
+    while len(cases) < count:
+        rank = 2 + len(cases) % 5
+        # Two extents of 2500 make only 25 MB, so a matrix has longer ones.
+        longest = 2500 if rank > 2 else 25_000
+        shape = [round(4 * (longest / 4) ** generator.random()) for _ in range(rank - 1)]
+        shape.append(nbytes // 4 // math.prod(shape))
+        permutation = tuple(generator.sample(range(rank), rank))
+        if 4 <= shape[-1] <= longest and permutation != tuple(range(rank)):
+            cases.append(_permuted(tuple(shape), "float32", permutation))
+    return cases
+
+
+def _permuted(shape: tuple[int, ...], dtype: str, permutation: tuple[int, ...]) -> Case:
+    return Case(f"{dtype}_{'x'.join(map(str, shape))}_{''.join(map(str, permutation))}", shape, dtype, permutation)
