@@ -8,7 +8,7 @@ go on waiting. So dead ranks, the timeout and Ctrl-C cost nothing until a wait i
 """
 
 from restride.collectives import tuning
-from restride.collectives.tables import BELLS, HEADER, HEADER_WORDS, STATE
+from restride.collectives.tables import BELLS, CORES, HEADER, HEADER_WORDS, STATE
 from restride.jit.code import BIT, I32, I64, POINTER, VOID, Code, Value, Variable
 from restride.jit.record import WORD
 from restride.jit.target import Target
@@ -43,11 +43,14 @@ def generate_barrier(code: Code, target: Target) -> None:
         STATE.field(state, "step").store(step)
 
         bell = STATE.field(state, "segment").load(POINTER) + BELLS.offset(parity=step & 1)
-        polls = Variable(code.word(0))
+        core = _publish_core(state)
+        polls, spins = Variable(code.word(0)), Variable(fields.spins)
         with code.forever() as passed:
             passed.when(_all_arrived(state, step))
             polls.set(polls.get() + 1)
-            for spinning in code.cases(polls.get() < fields.spins):
+            with code.when(polls.get().equals(tuning.CROWDED_SPINS)), code.when(_awaits_core(state, step, core)):
+                spins.set(0)
+            for spinning in code.cases(polls.get() < spins.get()):
                 if spinning:
                     _pause(code, target)
                     continue
@@ -60,6 +63,7 @@ def generate_barrier(code: Code, target: Target) -> None:
                 code.statement("fence seq_cst")
                 passed.when(_all_arrived(state, step))
                 _sleep(bell, target)
+                _publish_core(state)
                 passed.when(_all_arrived(state, step))
                 _inspect(state)
         _wake_sleepers(bell, target)
@@ -78,6 +82,28 @@ def _all_arrived(state: Value, step: Value) -> Value:
     with code.loop(STATE.field(state, "world_size").load()) as emitter:
         arrived.set(arrived.get() & HEADER.field(slot(state, emitter, step), "step").atomic_load().equals(step))
     return arrived.get()
+
+
+def _publish_core(state: Value) -> Value:
+    core = state.code.call("sched_getcpu", I32).resize(64)
+    published = _core_of(state, STATE.field(state, "rank").load())
+    with state.code.when(published.atomic_load().differs(core)):
+        published.atomic_store(core)
+    return core
+
+
+def _awaits_core(state: Value, step: Value, core: Value) -> Value:
+    """Whether a rank that is late last ran on this core, and so is probably waiting for it."""
+    code, found = state.code, Variable(state.code.constant(BIT, 0))
+    with code.loop(STATE.field(state, "world_size").load()) as emitter:
+        is_late = HEADER.field(slot(state, emitter, step), "step").atomic_load().differs(step)
+        found.set(found.get() | (is_late & _core_of(state, emitter).atomic_load().equals(core)))
+    return found.get()
+
+
+def _core_of(state: Value, rank: Value) -> Value:
+    address: Value = STATE.field(state, "segment").load(POINTER) + CORES.offset(rank=rank)
+    return address
 
 
 def _inspect(state: Value) -> None:

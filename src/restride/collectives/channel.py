@@ -59,7 +59,7 @@ class Channel:
             self._fill_state()
             cores = self.exchange(" ".join(map(str, os.sched_getaffinity(0))).encode())
         except BaseException as error:
-            self.close(self._reason(error))
+            self.abandon(error)
             raise
         if len(set(b" ".join(cores).split())) >= self.world_size:
             self._state[_SPINS] = tuning.SPINS
@@ -108,7 +108,10 @@ class Channel:
     def after_error(self, error: BaseException) -> None:
         """Close if `error` has left this rank out of step with the others."""
         if self._state[_STATUS] == BROKEN or isinstance(error, CollectiveError):
-            self.close(self._reason(error))
+            self.abandon(error)
+
+    def abandon(self, error: BaseException) -> None:
+        self.close(self._reason(error))
 
     def close(self, failure: str | None = None) -> None:
         if self._closed_because is None:

@@ -8,8 +8,9 @@ import numpy as np
 
 from restride.arrays.numpy import NUMPY
 from restride.arrays.operand import Operand
-from restride.ops.dispatch import prepare, run, unchanged
+from restride.ops.dispatch import prepare, run
 from restride.ops.request import Request
+from restride.plan.changes import unchanged
 
 
 def plain_tensor_address(tensor: Any) -> int:

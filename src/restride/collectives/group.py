@@ -1,7 +1,6 @@
 """The public `Group`: it checks arguments, makes arrays dense, and hands the rest to its channel."""
 
 import importlib
-import numbers
 import sys
 import weakref
 from typing import Any, Self, cast
@@ -40,7 +39,7 @@ class Group:
         if not 1 <= world_size <= MAX_RANKS:
             raise ValueError(f"world_size={world_size} is out of range: expected 1 to {MAX_RANKS}")
         rank = _rank(rank, "rank", world_size)
-        if not isinstance(timeout, numbers.Real):
+        if not isinstance(timeout, int | float | np.integer | np.floating):
             raise TypeError(f"timeout={timeout!r} is not a number: expected seconds")
         if not float(timeout) > 0:
             raise ValueError(f"timeout={timeout!r} is not positive: expected seconds, or math.inf")

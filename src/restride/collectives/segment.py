@@ -61,7 +61,7 @@ class Segment:
             ) from error
         while True:
             # In this order, because a rank may leave as soon as all have joined.
-            gone, absent = self.gone_ranks(), self._ranks_in(ABSENT)
+            gone, absent = self.gone_ranks(), self._absent_ranks()
             if not absent:
                 return
             if gone:
@@ -77,7 +77,7 @@ class Segment:
             if failure is not None:
                 note = failure.encode(errors="replace")[: NOTE_BYTES - 1]
                 self.memory[NOTES.offset(rank=self._rank) :][: len(note)] = np.frombuffer(note, np.uint8)
-            self._states()[self._rank] = LEFT if failure is None else FAILED
+            self._set_state(LEFT if failure is None else FAILED)
             # Whoever else holds the door will see this rank's state, and remove the file.
             if self._lock(_DOOR):
                 self._unlink()
@@ -93,8 +93,10 @@ class Segment:
         """The other ranks that joined, and have since left, failed or died."""
         return [
             rank
-            for rank, state in enumerate(self._states().tolist())
-            if rank != self._rank and state != ABSENT and (state != JOINED or not self._is_locked(rank))
+            for rank, state in enumerate(self._states())
+            if state != ABSENT
+            and not (self._is_member and rank == self._rank)
+            and (state != JOINED or not self._is_locked(rank))
         ]
 
     def explain(self, gone: Sequence[int]) -> str:
@@ -129,7 +131,7 @@ class Segment:
             return False
         else:
             self._map()
-            if any(state != ABSENT and (state != JOINED or not self._is_locked(rank)) for rank, state in self._all()):
+            if self.gone_ranks():
                 # The ranks that are still in it are about to fail.
                 self._unlink()
                 return False
@@ -137,9 +139,9 @@ class Segment:
         if not self._lock(self._rank):
             raise CollectiveError(f"{self.name_ranks([self._rank])} has already joined: expected one process for each")
         self._is_member = True
-        if self._ranks_in(ABSENT) == [self._rank]:
+        if self._absent_ranks() == [self._rank]:
             self._unlink()
-        self._states()[self._rank] = JOINED
+        self._set_state(JOINED)
         self._lock(_DOOR, fcntl.F_UNLCK)
         return True
 
@@ -170,8 +172,8 @@ class Segment:
             raise CollectiveError(f"{own} runs another version of restride than the ranks before it")
         failure = f"the ranks disagree: {own} has world_size={len(self._labels)}, those before it {world_size}"
         # Fail in the place of a rank that the others are waiting for, so that they hear of it.
-        self._rank = next(rank for rank, state in self._all() if state == ABSENT)
-        self._labels, self._is_member = range(world_size), True
+        self._rank = self._states().index(ABSENT)
+        self._is_member = True
         raise CollectiveError(failure)
 
     def _unlink(self) -> None:
@@ -180,15 +182,16 @@ class Segment:
             with contextlib.suppress(FileNotFoundError):
                 self._path.unlink()
 
-    def _states(self) -> np.ndarray:
-        return self.words(STATES.start, len(self._labels))
+    def _states(self) -> list[int]:
+        """Of every rank that there could be, whatever the size of the group."""
+        states: list[int] = self.words(STATES.start, MAX_RANKS).tolist()
+        return states
 
-    def _all(self) -> list[tuple[int, int]]:
-        """Every rank with its state, whatever the size of the group."""
-        return list(enumerate(self.words(STATES.start, MAX_RANKS).tolist()))
+    def _set_state(self, state: int) -> None:
+        self.words(STATES.offset(rank=self._rank), 1)[0] = state
 
-    def _ranks_in(self, state: int) -> list[int]:
-        return [rank for rank, found in enumerate(self._states().tolist()) if found == state]
+    def _absent_ranks(self) -> list[int]:
+        return [rank for rank, state in enumerate(self._states()[: len(self._labels)]) if state == ABSENT]
 
     def _lock(self, byte: int, kind: int = fcntl.F_WRLCK) -> bool:
         try:

@@ -48,8 +48,10 @@ STATES = NamedLayout.of(LINE_PAIR, WORD, rank=MAX_RANKS)
 ABSENT, JOINED, LEFT, FAILED = range(4)
 # Why a rank failed, as text, for the others to repeat.
 NOTES = NamedLayout.of(STATES.stop, NOTE_BYTES, rank=MAX_RANKS)
+# The core on which each rank last reached a barrier.
+CORES = NamedLayout.of(NOTES.stop, WORD, rank=MAX_RANKS)
 # A futex that is 1 while any rank sleeps in a barrier.
-BELLS = NamedLayout.of(NOTES.stop, LINE_PAIR, parity=2)
+BELLS = NamedLayout.of(CORES.stop, LINE_PAIR, parity=2)
 
 # A slot starts with its emitter's flag, the number of the last barrier that it reached, and with the call that it is
 # making. A payload that fits follows in the same line, and a longer one after the pair of lines.

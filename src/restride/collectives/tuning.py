@@ -8,9 +8,9 @@ CHUNK_BYTES = 128 << 10
 TWO_SHOT_BYTES = {2: 256 << 10, 3: 16 << 10, 5: 8 << 10}
 TWO_SHOT_BYTES_16_BIT_FLOATS = {2: 16 << 10, 3: 8 << 10, 5: 4 << 10}
 
-# Polls, of 20 to 70 ns each, before a waiting rank sleeps. Fewer waste less CPU time, but waking takes tens of us.
+# Polls, of some tens of ns each, before a waiting rank sleeps. Fewer waste less CPU time, but waking takes tens of us.
 SPINS = 4000
-# The same with more ranks than cores, where a rank that spins may keep the awaited one from running.
+# The same where spinning may keep the awaited rank from running: it last ran on this core, or cores are too few.
 CROWDED_SPINS = 20
 
 # How long a rank sleeps before it looks for dead ranks, the timeout and Ctrl-C.

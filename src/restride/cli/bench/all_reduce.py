@@ -1,0 +1,121 @@
+"""`restride bench all-reduce`: it starts the ranks and prints what they measured."""
+
+import importlib.util
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from restride.cli.errors import one_line_errors
+from restride.cli.info import facts
+
+_SIZES = [1024 << doubling for doubling in range(16)]
+_QUICK_SIZES = [1 << 10, 16 << 10, 1 << 20]
+_SMALL_BYTES = 16 << 10
+# Each rival, and the way of calling restride that it is compared with.
+_COMPARED = {"Open MPI": "Group", "gloo": "dist"}
+
+
+def all_reduce(
+    quick: Annotated[bool, typer.Option("--quick", help="Three sizes, timed briefly.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    ranks: Annotated[int, typer.Option(min=2, max=16, help="The number of processes.")] = 2,
+) -> None:
+    """Time all-reduce beside gloo and Open MPI, where they are installed, taking turns in the same processes."""
+    with one_line_errors():
+        rows = _measure(ranks, _QUICK_SIZES if quick else _SIZES, turns=2 if quick else 9)
+        machine = facts()
+    summary = summarise(rows)
+    if as_json:
+        typer.echo(json.dumps({"machine": machine, "ranks": ranks, "results": rows, "summary": summary}, indent=2))
+        return
+    for dtype in dict.fromkeys(row["dtype"] for row in rows):
+        Console().print(_table(dtype, [row for row in rows if row["dtype"] == dtype]))
+    typer.echo(f"Microseconds per call, then speed-ups. {ranks} ranks, {machine['cpu']}.")
+    typer.echo(
+        "Group, one_shot and two_shot are Group.all_reduce on NumPy arrays; dist is dist.all_reduce on restride."
+    )
+    for rival in _COMPARED:
+        figures = ", ".join(f"{name} {value:.2f}" for name, value in summary.get(rival, {}).items())
+        typer.echo(f"Speed-up over {rival}: {figures or 'not installed'}")
+
+
+def summarise(rows: Sequence[dict[str, Any]]) -> dict[str, dict[str, float]]:
+    summary = {}
+    for rival in _COMPARED:
+        if timed := [row for row in rows if rival in row["seconds"]]:
+            summary[rival] = {
+                "geometric mean": statistics.geometric_mean(_speed_up(row, rival) for row in timed),
+                "least": min(_speed_up(row, rival) for row in timed),
+                "least up to 16 KB": min(_speed_up(row, rival) for row in timed if row["bytes"] <= _SMALL_BYTES),
+            }
+    return summary
+
+
+def _speed_up(row: dict[str, Any], rival: str) -> float:
+    return float(row["seconds"][rival] / row["seconds"][_COMPARED[rival]])
+
+
+def _measure(ranks: int, sizes: Sequence[int], turns: int) -> list[dict[str, Any]]:
+    if sys.platform != "linux":
+        raise OSError(f"restride's collectives need Linux: this is {sys.platform}")
+    mpiexec = _find_mpiexec()
+    with tempfile.TemporaryDirectory(prefix="restride-bench-") as folder:
+        job = {"folder": folder, "world_size": ranks, "sizes": sizes, "turns": turns}
+        worker = [sys.executable, "-m", "restride.cli.bench.all_reduce_rank", json.dumps(job)]
+        if mpiexec:
+            # Unbound, because gloo's threads would otherwise share their rank's one core.
+            options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+            options += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
+            commands = [[mpiexec, *options, "-n", str(ranks), *worker, "mpi"]]
+        else:
+            commands = [[*worker, str(rank)] for rank in range(ranks)]
+        environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        log = Path(folder, "log")
+        with log.open("w") as output, Console(stderr=True).status("Measuring", refresh_per_second=1):
+            processes = [
+                subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+                for command in commands
+            ]
+            try:
+                failed = any([process.wait() for process in processes])  # noqa: C419
+            finally:
+                for process in processes:
+                    process.terminate()
+        if failed:
+            raise OSError(f"a rank failed: {log.read_text()[-2000:]}")
+        rows: list[dict[str, Any]] = json.loads(Path(folder, "results.json").read_text())
+    return rows
+
+
+def _find_mpiexec() -> str | None:
+    path = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
+    if path is None or importlib.util.find_spec("mpi4py") is None:
+        return None
+    version = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
+    return path if "Open MPI" in version else None
+
+
+def _table(dtype: str, rows: Sequence[dict[str, Any]]) -> Table:
+    names = list(rows[0]["seconds"])
+    rivals = [rival for rival in _COMPARED if rival in names]
+    headers = ["KB", *names, *(f"vs {rival.split()[-1]}" for rival in rivals)]
+    columns = (Column(header, justify="right", no_wrap=True) for header in headers)
+    table = Table(*columns, title=dtype, box=box.SIMPLE_HEAD, padding=0)
+    for row in rows:
+        times = (row["seconds"][name] * 1e6 for name in names)
+        ratios = (f"{_speed_up(row, rival):.2f}" for rival in rivals)
+        table.add_row(str(row["bytes"] >> 10), *(f"{time:.{2 if time < 100 else 0}f}" for time in times), *ratios)
+    return table

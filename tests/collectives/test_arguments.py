@@ -1,0 +1,119 @@
+"""Bad arguments are refused before anything is sent, and leave the group usable."""
+
+import sys
+import types
+import uuid
+
+import numpy as np
+import pytest
+
+import restride
+from restride.arrays.operand import Description
+from restride.collectives import group as group_module
+
+
+@pytest.fixture
+def group():
+    with restride.Group(str(uuid.uuid4()), 0, 1) as group:
+        yield group
+
+
+def read_only():
+    x = np.ones(4)
+    x.flags.writeable = False
+    return x
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        (("", 0, 1), ValueError, "name=''"),
+        ((7, 0, 1), TypeError, "name=7"),
+        (("a", 2, 2), ValueError, "rank=2 .* 0 to 1"),
+        (("a", -1, 2), ValueError, "rank=-1"),
+        (("a", "0", 2), TypeError, "rank='0'"),
+        (("a", 0, 0), ValueError, "world_size=0 .* 1 to 16"),
+        (("a", 0, 17), ValueError, "world_size=17 .* 1 to 16"),
+        (("a", 0, 1, 0), ValueError, "timeout=0"),
+        (("a", 0, 1, float("nan")), ValueError, "timeout=nan"),
+        (("a", 0, 1, "5"), TypeError, "timeout='5'"),
+    ],
+)
+def test_bad_groups(arguments, error, message):
+    with pytest.raises(error, match=message):
+        restride.Group(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda group: group.all_reduce([1.0]), TypeError, "x is a list"),
+        (lambda group: group.all_reduce(np.float64(1)), TypeError, "scalar"),
+        (lambda group: group.all_reduce(read_only()), ValueError, "read-only"),
+        (lambda group: group.all_reduce(np.ma.ones(4)), TypeError, "masked"),
+        (lambda group: group.all_reduce(np.ndarray(4, float, np.ones(1), 0, (0,))), ValueError, "share memory"),
+        (lambda group: group.all_reduce(np.ones(4), "mean"), ValueError, "op='mean'.*'avg'"),
+        (lambda group: group.all_reduce(np.ones(4), ["sum"]), TypeError, r"op=\['sum'\]"),
+        (lambda group: group.all_reduce(np.ones(4), algorithm="ring"), ValueError, "algorithm='ring'.*'two_shot'"),
+        (lambda group: group.all_reduce(np.ones(4, np.int32), "avg"), TypeError, "avg.*int32"),
+        (lambda group: group.all_reduce(np.ones(4, bool)), TypeError, "bool.*bfloat16"),
+        (lambda group: group.all_reduce(np.ones(4, complex)), TypeError, "complex128"),
+        (lambda group: group.all_gather(np.ones(4, object)), TypeError, "references"),
+        (lambda group: group.all_gather(np.ones(4), out=np.ones(4)), ValueError, r"\(4,\).*\(1, 4\)"),
+        (lambda group: group.all_gather(np.ones(4), out=np.ones((1, 4), "f4")), TypeError, "float32.*float64"),
+        (lambda group: group.reduce_scatter(np.ones(())), ValueError, "dim 0"),
+        (lambda group: group.reduce_scatter(np.ones(4, int), "avg"), TypeError, "avg"),
+        (lambda group: group.reduce_scatter(np.ones(4), out=read_only()), ValueError, "read-only"),
+        (lambda group: group.broadcast(np.ones(4), root=1), ValueError, "root=1"),
+    ],
+)
+def test_bad_calls(group, call, error, message):
+    group.all_reduce(np.ones(4))
+    with pytest.raises(error, match=message):
+        call(group)
+    assert group.all_gather(np.ones(1)).tolist() == [[1]]
+
+
+def test_a_closed_group_refuses_every_call(group):
+    x = np.ones(4)
+    group.all_reduce(x)
+    group.close()
+    for call in (group.all_reduce, group.all_gather, group.reduce_scatter, group.broadcast, lambda _: group.barrier()):
+        with pytest.raises(restride.CollectiveError, match="closed"):
+            call(x)
+
+
+def test_other_systems_are_told_so(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(NotImplementedError, match=r"need Linux.*darwin"):
+        restride.Group("a", 0, 1)
+
+
+def test_cuda_arrays_go_to_one_device_reducer_and_only_in_all_reduce(group, monkeypatch):
+    events = []
+
+    class DeviceReducer:
+        def __init__(self, host):
+            events.append((host.rank, host.world_size, host.timeout, host.exchange(b"handle"), host.dead_ranks()))
+
+        def all_reduce(self, operand, op, algorithm):
+            events.append((op, algorithm))
+
+        def check(self):
+            raise restride.CollectiveError("rank 1 died")
+
+        def close(self):
+            events.append("closed")
+
+    on_device = restride.arrays.operand(np.ones(4))._replace(
+        description=Description((4,), (8,), np.dtype(float), "cuda:0")
+    )
+    monkeypatch.setitem(sys.modules, "restride.collectives.cuda", types.SimpleNamespace(DeviceReducer=DeviceReducer))
+    monkeypatch.setattr(group_module.arrays, "operand", lambda *arguments, **options: on_device)
+    group.all_reduce(object())
+    group.all_reduce(object(), algorithm="two_shot")
+    with pytest.raises(TypeError, match="cuda:0"):
+        group.all_gather(object())
+    with pytest.raises(restride.CollectiveError, match="rank 1 died"):
+        group.barrier()
+    assert events == [(0, 1, 300.0, [b"handle"], []), ("sum", "auto"), ("sum", "two_shot"), "closed"]
