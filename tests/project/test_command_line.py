@@ -43,6 +43,11 @@ def test_bench_reports_both_modes():
     assert "geometric mean" in run("bench", "--quick", "--match", "to_tensor").stdout
 
 
+def test_bench_draws_a_chart(tmp_path):
+    assert run("bench", "--quick", "--match", "hflip", "--plot", str(tmp_path / "chart.svg")).exit_code == 0
+    assert "hflip_planar" in (tmp_path / "chart.svg").read_text()
+
+
 def test_bench_stops_at_a_wrong_result(monkeypatch):
     monkeypatch.setattr(command, "installed_rivals", lambda: {"restride": lambda case, base, *_: base.copy})
     result = run("bench", "--quick", "--match", "square_in_cache")

@@ -1,7 +1,10 @@
 """The command's options, progress and tables."""
 
+import importlib
 import json
 from collections.abc import Sequence
+from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,10 +14,11 @@ from rich.progress import track
 from rich.table import Column, Table
 
 import restride
-from restride.cli.bench.cases import WORKLOADS, random_suite
+from restride.cli.bench.cases import WORKLOADS, large_suite, random_suite
 from restride.cli.bench.copies import Measurement, measure, summarise
 from restride.cli.bench.overheads import measure_overheads
 from restride.cli.bench.rivals import installed_rivals
+from restride.cli.bench.scaling import measure_scaling
 from restride.cli.errors import one_line_errors
 from restride.cli.info import facts
 
@@ -26,6 +30,12 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tabl
 bench = typer.Typer()
 
 
+class Device(StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+    vulkan = "vulkan"
+
+
 @bench.callback(invoke_without_command=True)
 def copies(
     context: typer.Context,
@@ -33,23 +43,33 @@ def copies(
     as_json: AsJson = False,
     seed: Annotated[int, typer.Option(help="Draws the random suite.")] = 0,
     match: Annotated[str, typer.Option(help="Run only the cases whose name contains this.")] = "",
+    device: Annotated[Device, typer.Option(case_sensitive=False)] = Device.cpu,
+    plot: Annotated[Path | None, typer.Option(help="Also draw the CPU's one-thread figures to this image.")] = None,
 ) -> None:
     """Time copies beside memcpy, NumPy and the other installed libraries, checking every result."""
     if context.invoked_subcommand:
         return
+    if device != Device.cpu:
+        with one_line_errors():
+            importlib.import_module(f"restride.cli.bench.{device}").run(quick, as_json, match)
+        return
     suites = {
         "workloads": [case for case in WORKLOADS if not quick or case.nbytes <= _QUICK_BYTES],
         "random": random_suite(seed, 10, _QUICK_BYTES) if quick else random_suite(seed, 40),
+        "large": large_suite(seed, 0 if quick else 10),
     }
     chosen = [(suite, case) for suite, cases in suites.items() for case in cases if match.strip().lower() in case.name]
     groups: dict[tuple[str, str], list[Measurement]] = {}
     with one_line_errors():
         if not chosen:
             raise ValueError(f"--match {match!r} names no case: expected part of a name, such as 'square'")
+        chart = importlib.import_module("restride.cli.bench.chart") if plot else None
         machine, rivals, threads = facts(), installed_rivals(), restride.get_num_threads()
         for suite, case in track(chosen, "Measuring", console=Console(stderr=True), transient=True, auto_refresh=False):
             for measurement in measure(suite, case, rivals, threads, budget=0.05 if quick else 0.4):
                 groups.setdefault((suite, measurement.mode), []).append(measurement)
+        if chart:
+            chart.draw([row for rows in groups.values() for row in rows], machine["cpu"], plot)
 
     if as_json:
         results = [
@@ -72,7 +92,17 @@ def copies(
 def calls(as_json: AsJson = False) -> None:
     """Time what is not bulk copying: small calls, new sizes, the first call, and extra memory."""
     with one_line_errors():
-        figures = measure_overheads()
+        _print_figures(measure_overheads(), as_json)
+
+
+@bench.command()
+def scaling(quick: Quick = False, as_json: AsJson = False) -> None:
+    """Time the larger workloads on two threads, and at ten times their size."""
+    with one_line_errors():
+        _print_figures(measure_scaling(quick), as_json)
+
+
+def _print_figures(figures: dict[str, float], as_json: bool) -> None:
     if as_json:
         typer.echo(json.dumps({"machine": facts(), "results": figures}, indent=2))
         return
