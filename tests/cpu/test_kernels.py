@@ -7,6 +7,7 @@ from hypothesis import given
 import restride
 from restride.backends.cpu import launch
 from restride.backends.cpu.schedule import make_schedule
+from restride.backends.cpu.tuning import Tuning
 from restride.jit import compiler
 from restride.jit.target import Target
 from restride.ops.request import Request, check
@@ -85,6 +86,24 @@ def test_the_same_generator_serves_neon(pattern):
     kernel = make_schedule(plan, target, TUNINGS["default"]).fit.kernel
     text = compiler.assembly(str(launch.kernel_code(kernel, target)), target)
     assert kernel.kind == "gather" or "\tq" in text or ".16b" in text
+
+
+@pytest.mark.parametrize("itemsize", [1, 2, 3, 4, 8])
+def test_every_small_batched_transpose_with_a_short_last_vector(itemsize):
+    for rows, columns in ((2, 10), (10, 2), (3, 7), (5, 4), (2, 9), (3, 3)):
+        view = np.empty((3, 7, rows, columns), f"V{itemsize}").transpose(1, 0, 3, 2)
+        check_copy(Placement(view.shape, view.strides), Placement(view.shape, view.copy().strides), view.dtype)
+
+
+def test_past_the_limit_on_kernels_new_patterns_compile_nothing():
+    array = np.random.default_rng(0).integers(0, 256, 1 << 16, dtype=np.uint8)
+    restride.contiguous(array[::77])
+    with configured(tuned=Tuning(max_kernels=0)):
+        before = restride.cache_info().kernels
+        for rows in range(2, 30):
+            batch = array[: 64 * 7 * rows].reshape(64, rows, 7)
+            assert_same_bits(restride.permute_copy(batch, (0, 2, 1)), batch.transpose(0, 2, 1))
+    assert restride.cache_info().kernels == before
 
 
 def test_offsets_past_32_bits():

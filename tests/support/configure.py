@@ -11,7 +11,14 @@ from restride.ops import dispatch, families
 _features = host_target("host").features
 CPU_LEVELS = ["host", *(level for level, needs in (("avx2", "+avx2"), ("baseline", "+sse2")) if needs in _features)]
 
-_SMALL = {"specialise_elements": 0, "piece_bytes": 256, "sweep_bytes": 256, "block_bytes": 1024, "thread_bytes": 64}
+_SMALL = {
+    "max_kernels": 1 << 30,
+    "specialise_elements": 0,
+    "piece_bytes": 256,
+    "sweep_bytes": 256,
+    "block_bytes": 1024,
+    "thread_bytes": 64,
+}
 TUNINGS = {
     "default": Tuning(),
     "direct": Tuning(**_SMALL, run_bytes=64, cache_way_bytes=1 << 40),
@@ -28,10 +35,11 @@ def forget_plans():
 
 @contextmanager
 def configured(level=None, tuned="default", thread_count=None):
+    """`tuned` is a name in TUNINGS, or a Tuning."""
     target = host_target(level) if level else launch.host_target()
     with (
         mock.patch.object(launch, "host_target", lambda: target),
-        mock.patch.object(launch, "host_tuning", lambda: TUNINGS[tuned]),
+        mock.patch.object(launch, "host_tuning", lambda: TUNINGS.get(tuned, tuned)),
         mock.patch.object(threads, "_chosen", thread_count),
     ):
         forget_plans()

@@ -36,6 +36,11 @@ class Operation(NamedTuple):
         """The same operation on a torch tensor, by torch or einops."""
         if self.name == "rearrange":
             return einops.rearrange(tensor, *self.args, **self.kwargs)
+        if self.name == "pixel_unshuffle" and tensor.numel() == 0:
+            # torch checks the arguments of an empty tensor, but then leaves its shape unchanged.
+            torch.pixel_unshuffle(tensor, *self.args)
+            (*batch, channels, height, width), (factor,) = tensor.shape, self.args
+            return tensor.reshape(*batch, channels * factor**2, height // factor, width // factor)
         return tensor.clone() if self.name == "contiguous" else getattr(torch, self.name)(tensor, *self.args)
 
     def expected(self, array):

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from typing import Any
+from typing import Any, cast
 
 import ml_dtypes
 import numpy as np
@@ -24,7 +24,7 @@ def to_dtype(given: Any, name: str = "dtype") -> np.dtype:
         spellings = [given.strip(), tidy]
     for spelling in spellings:
         try:
-            return np.dtype(spelling)
+            return cast(np.dtype, np.dtype(spelling))
         except (TypeError, ValueError, SyntaxError):
             continue
     raise TypeError(f"{name}={given!r} is not a dtype: expected a name such as 'float32', or a NumPy or torch dtype")

@@ -5,6 +5,7 @@ import typer
 from restride.cli.bench.command import bench
 from restride.cli.explain import explain
 from restride.cli.info import info
+from restride.cli.layout import layout
 
 app = typer.Typer(
     help="Move tensor data at memory speed.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
@@ -12,3 +13,4 @@ app = typer.Typer(
 app.add_typer(bench, name="bench")
 app.command()(explain)
 app.command()(info)
+app.command()(layout)

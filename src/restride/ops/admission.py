@@ -32,9 +32,11 @@ def require_admitted(found: Description, example: Description, layout: Layout, u
     if not isinstance(example.strides, tuple):
         raise refuse(f"expected exactly {example}")
     strides = element_strides(found)
-    for dim, (extent, stride, (wanted_extent, wanted_stride)) in enumerate(zip(found.shape, strides, leaves(layout))):
+    # Extents first: a wrong one also makes the strides outside it wrong.
+    for dim, (extent, (wanted_extent, _)) in enumerate(zip(found.shape, leaves(layout))):
         if expected := _mismatch(extent, wanted_extent):
             raise refuse(f"dim {dim}: expected extent {expected}, found {extent}")
+    for dim, (extent, stride, (_, wanted_stride)) in enumerate(zip(found.shape, strides, leaves(layout))):
         # A stride that is never taken cannot be wrong.
         if extent > 1 and 0 not in found.shape and (expected := _mismatch(stride, wanted_stride)):
             raise refuse(f"dim {dim}: expected stride {expected}, found {stride}")

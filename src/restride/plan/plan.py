@@ -85,7 +85,7 @@ def make_plan(source: Access, destination: Access, affine: Affine | None = None)
     destination_axes, destination_offset = destination.fuse()
     coefficient_offset: Size = 0
 
-    dims = []
+    dims: list[Dim] = []
     for source_leaves, destination_leaves, axis in zip(source_axes, destination_axes, destination.view.axes):
         coefficient = sum(step for dim, step in axis.steps if affine and dim == affine.dim)
         dims += refine(source_leaves, destination_leaves, coefficient)

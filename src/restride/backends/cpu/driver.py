@@ -41,8 +41,8 @@ SCHEDULE = Record(
     arguments=1,  # the kernel's own record
 )
 
-# One launch, shared by its threads. They claim `share` blocks at a time from `next_block` on.
-JOB = Record("schedule", "source", "destination", "coefficients", "share", "next_block")
+# A range of the blocks of one launch. Threads claim `share` at a time, from `next_block` up to `end_block`.
+JOB = Record("schedule", "source", "destination", "coefficients", "share", "next_block", "end_block")
 
 
 def generate_driver(code: Code, flush: Flush | None, target: Target) -> None:
@@ -51,7 +51,8 @@ def generate_driver(code: Code, flush: Flush | None, target: Target) -> None:
         schedule_address, source, destination, coefficients = (
             JOB.field(job, name).load(POINTER) for name in ("schedule", "source", "destination", "coefficients")
         )
-        schedule, share = SCHEDULE.read(schedule_address), JOB.field(job, "share").load()
+        schedule = SCHEDULE.read(schedule_address)
+        share, end = (JOB.field(job, name).load() for name in ("share", "end_block"))
         flusher = None
         if flush:
             allocation = code.call("malloc", POINTER, schedule.workspace + LINE)
@@ -61,8 +62,8 @@ def generate_driver(code: Code, flush: Flush | None, target: Target) -> None:
 
         with code.forever() as done:
             first = JOB.field(job, "next_block").atomic_update("add", share)
-            done.when(first >= schedule.block_count)
-            with code.loop((first + share).minimum(schedule.block_count), start=first) as block:
+            done.when(first >= end)
+            with code.loop((first + share).minimum(end), start=first) as block:
                 _copy_block(schedule, block, source, destination, flusher)
 
         if flusher:

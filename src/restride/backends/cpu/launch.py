@@ -27,12 +27,14 @@ _LEAST_BLOCKS = 3
 # No kernel compiles in, or groups dims by, a source stride of this many bytes.
 _PATTERN_REACH = 1024
 
+_kernels: dict[tuple[Kernel, Target], int] = {}
+
 
 def prepare(transfer: Transfer, device: str, available: Collection[object] | None) -> Callable[..., bool]:
     plan = transfer.plan()
     if plan.dims[0].extent == 0:
         return lambda *pointers: True
-    return _bind(_record(make_schedule(plan, host_target(), host_tuning(), available), plan))
+    return _bind(_record(_affordable_schedule(plan, available), plan))
 
 
 def preload(transfers: Sequence[Transfer], device: str) -> frozenset[object]:
@@ -59,7 +61,7 @@ def prepare_family(
     example = plan.example()
     if any(dim.extent == 0 for dim in example.dims):
         return None
-    schedule = make_schedule(example, host_target(), host_tuning(), available)
+    schedule = _affordable_schedule(example, available)
     least = [1 if block == 1 else _LEAST_BLOCKS * block for block in schedule.block]
     margins = [dim.extent - size for dim, size in zip(plan.dims, least) if not isinstance(dim.extent, int)]
     strides = [dim.source for dim in plan.dims if not isinstance(dim.source, int)]
@@ -68,6 +70,17 @@ def prepare_family(
         return None
     margins_for, record_for = evaluator(margins, names), evaluator(_record(schedule, plan), names)
     return lambda *values: _bind(record_for(*values)) if min(margins_for(*values), default=0) >= 0 else None
+
+
+def _affordable_schedule(plan: Plan, available: Collection[object] | None) -> Schedule:
+    """Code is never unloaded, so a process that meets pattern after pattern ends up making do with what it has."""
+    target, tuning = host_target(), host_tuning()
+    schedule = make_schedule(plan, target, tuning, available)
+    patterned = schedule.fit.kernel.kind in ("shuffle", "transpose")
+    if not patterned or len(_kernels) < tuning.max_kernels or (schedule.fit.kernel, target) in _kernels:
+        return schedule
+    loaded = {kernel for kernel, its_target in list(_kernels) if its_target == target}
+    return make_schedule(plan, target, tuning, {*loaded, *last_resorts(plan, target), None, schedule.flush})
 
 
 def _record(schedule: Schedule, plan: Plan) -> list[int]:
@@ -110,11 +123,11 @@ def kernel_code(kernel: Kernel, target: Target) -> Code:
     return code
 
 
-@functools.cache
 def load_kernel(kernel: Kernel, target: Target) -> int:
-    address = compiler.load(str(kernel_code(kernel, target)), target, "fill")
-    cache.loaded_kernels.add(address)
-    return address
+    if (kernel, target) not in _kernels:
+        _kernels[kernel, target] = compiler.load(str(kernel_code(kernel, target)), target, "fill")
+        cache.loaded_kernels.add(_kernels[kernel, target])
+    return _kernels[kernel, target]
 
 
 @functools.cache

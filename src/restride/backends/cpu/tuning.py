@@ -11,6 +11,8 @@ WRITE_AHEAD = 4 * LINE
 class Tuning:
     # Fewer elements than this take the plain loop: a special kernel would never repay its compile time.
     specialise_elements: int = 256
+    # Past this many kernels, at about 60 KB each, a new pattern takes the nearest one that is loaded.
+    max_kernels: int = 1024
     # A piece is rearranged within L1. Larger ones spread the driver's overhead, but evict themselves.
     piece_bytes: int = 4096
     streamed_piece_bytes: int = 1024

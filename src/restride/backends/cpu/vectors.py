@@ -89,7 +89,7 @@ class Picker:
 
     def __init__(self, streams: Sequence[Value], readable: range, unit: int, target: Target) -> None:
         self._streams, self._readable, self._unit, self._target = streams, readable, unit, target
-        self._layers: dict[tuple[Tap, ...], Value] = {}
+        self._layers: dict[tuple[tuple[Tap, ...], int], Value] = {}
 
     def pick(self, taps: Sequence[Tap | None]) -> Value:
         size = len(taps) * self._unit
@@ -117,9 +117,9 @@ class Picker:
         return result
 
     def _layer(self, windows: tuple[Tap, ...], reach: int) -> Value:
-        if windows not in self._layers:
-            self._layers[windows] = self._load(windows, reach).as_units(self._unit)
-        return self._layers[windows]
+        if (windows, reach) not in self._layers:
+            self._layers[windows, reach] = self._load(windows, reach).as_units(self._unit)
+        return self._layers[windows, reach]
 
     def _load(self, windows: tuple[Tap, ...], reach: int) -> Value:
         size, (stream, first), last = reach * len(windows), min(windows), max(windows)
