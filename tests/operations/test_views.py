@@ -58,6 +58,16 @@ def test_sizes_that_share_a_plan(name):
     series()
 
 
+def test_a_shared_plan_does_not_rely_on_a_dynamic_extent_of_1():
+    with configured():
+        for length in (70, 71, 120):
+            array = np.arange(40 * length * 5, dtype=np.uint32).reshape(40, length, 5)
+            assert_same_bits(restride.slice_copy(array, 1, step=100, dtype="f4"), array[:, ::100].astype("f4"))
+            assert_same_bits(
+                restride.unfold_copy(array, 1, 3, 100), np.stack([array[:, at::100] for at in range(3)], -1)
+            )
+
+
 @pytest.mark.parametrize("name", ["cat", "stack"])
 @given(generators)
 def test_joins_against_torch(name, random):

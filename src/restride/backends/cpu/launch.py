@@ -62,7 +62,8 @@ def prepare_family(
     if any(dim.extent == 0 for dim in example.dims):
         return None
     schedule = _affordable_schedule(example, available)
-    least = [1 if block == 1 else _LEAST_BLOCKS * block for block in schedule.block]
+    # No dynamic dim may fit in one block: the schedule would then have carried on into the next dim.
+    least = [2 if block == 1 else _LEAST_BLOCKS * block for block in schedule.block]
     margins = [dim.extent - size for dim, size in zip(plan.dims, least) if not isinstance(dim.extent, int)]
     strides = [dim.source for dim in plan.dims if not isinstance(dim.source, int)]
     margins += [(stride if evaluate(stride) > 0 else -stride) - _PATTERN_REACH for stride in strides]

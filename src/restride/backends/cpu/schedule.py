@@ -82,7 +82,9 @@ def _candidates(
         usable = flush is None or available is None or flush in available
         return _schedule(plan, loops, contiguous, flush, target, tuning, available) if usable else None
 
-    if cast(int, plan.elements) * plan.destination_itemsize >= tuning.stream_bytes and longest_run >= 4 * LINE:
+    large = cast(int, plan.elements) * plan.destination_itemsize >= tuning.stream_bytes
+    # Scratch holds at least one element.
+    if large and longest_run >= 4 * LINE and plan.source_itemsize <= tuning.block_bytes:
         streamed = using(Flush(plan.conversion, True, scatter, varying))
         if streamed and tuning.stream_rows <= streamed.rows_in_flight <= _MAX_SLOTS and streamed.run_bytes >= LINE:
             yield streamed
