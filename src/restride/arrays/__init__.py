@@ -1,11 +1,13 @@
 """NumPy, torch or DLPack in; pointer, dtype, layout and device out. One adapter for each kind of array."""
 
+from restride.arrays.cuda import CuPyAdapter
 from restride.arrays.dlpack import DLPackAdapter
+from restride.arrays.dlpack_cuda import CudaDLPackAdapter
 from restride.arrays.numpy import NUMPY
 from restride.arrays.operand import Adapter, Operand
 from restride.arrays.torch import TORCH
 
-_adapters: list[Adapter] = [NUMPY, TORCH, DLPackAdapter()]
+_adapters: list[Adapter] = [NUMPY, TORCH, CuPyAdapter(), CudaDLPackAdapter(), DLPackAdapter()]
 
 
 def register(adapter: Adapter) -> None:

@@ -28,13 +28,13 @@ _ML_DTYPE_NAMES = {
     13: "float8_e5m2fnuz",
     14: "float8_e8m0fnu",
 }
-_ML_DTYPES = {code: np.dtype(getattr(ml_dtypes, name)) for code, name in _ML_DTYPE_NAMES.items()}
+ML_DTYPES = {code: np.dtype(getattr(ml_dtypes, name)) for code, name in _ML_DTYPE_NAMES.items()}
 # In a DLTensor, the type code follows the data pointer, the device and the rank. The versioned struct has its
 # version, context, deleter and flags before the DLTensor.
 _TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 32 + 20}
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
@@ -51,8 +51,8 @@ class _Relabelled:
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._array.__dlpack__(**options)
-        name = _capsule_name(capsule)
-        code = ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _TYPE_CODE_OFFSETS[name])
+        name = capsule_name(capsule)
+        code = ctypes.c_uint8.from_address(capsule_pointer(capsule, name) + _TYPE_CODE_OFFSETS[name])
         self.original_code, code.value = code.value, self._codes.get(code.value, code.value)
         return capsule
 
@@ -66,13 +66,13 @@ class DLPackAdapter(NumPyAdapter):
     def operand(self, array: Any, name: str, write: bool) -> Operand:
         device = int(array.__dlpack_device__()[0])
         if device not in _HOST_DEVICES:
-            raise TypeError(f"{name} is on DLPack device type {device}: expected an array in the CPU's memory")
-        exporter = _Relabelled(array, dict.fromkeys(_ML_DTYPES, _UNSIGNED))
+            raise TypeError(f"{name} is on DLPack device type {device}: expected an array on the CPU or a CUDA GPU")
+        exporter = _Relabelled(array, dict.fromkeys(ML_DTYPES, _UNSIGNED))
         try:
             view = np.from_dlpack(exporter)
         except (BufferError, RuntimeError) as error:
             raise TypeError(f"{name}, a {type(array).__name__}, cannot be read through DLPack: {error}") from error
-        view = view.view(_ML_DTYPES.get(exporter.original_code, view.dtype))
+        view = view.view(ML_DTYPES.get(exporter.original_code, view.dtype))
         return NUMPY.operand(view, name, write)._replace(owner=array, adapter=self)
 
     def allocate(self, like: Operand, shape: tuple[int, ...], dtype: np.dtype) -> Operand:
@@ -86,7 +86,7 @@ class DLPackAdapter(NumPyAdapter):
             library = sys.modules.get(type(original).__module__.partition(".")[0])
         if library is np or not hasattr(library, "from_dlpack"):
             return array
-        for code, dtype in _ML_DTYPES.items():
+        for code, dtype in ML_DTYPES.items():
             if array.dtype == dtype:
                 return library.from_dlpack(_Relabelled(array.view(f"u{dtype.itemsize}"), {_UNSIGNED: code}))
         return library.from_dlpack(array)

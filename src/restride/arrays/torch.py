@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from restride.arrays.cuda import CudaAdapter, DevicePointer
 from restride.arrays.dtypes import from_torch, to_torch
 from restride.arrays.operand import Adapter, Description, Operand
 
@@ -28,8 +29,12 @@ class TorchAdapter(Adapter):
         if array.layout is not torch.strided or array.is_nested or array.is_quantized:
             kind = "nested" if array.is_nested else "quantised" if array.is_quantized else str(array.layout)
             raise TypeError(f"{name} is a {kind} tensor: expected a dense, strided one of plain values")
+        adapter = self
         if not array.is_cpu:
-            raise TypeError(f"{name} is on device {array.device}: expected a CPU tensor")
+            # ROCm's tensors say "cuda" too.
+            if not array.is_cuda or torch.version.hip:
+                raise TypeError(f"{name} is on device {array.device}: expected a CPU tensor, or one on an NVIDIA GPU")
+            adapter = _ON_CUDA
         if array.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 f"{name} requires grad, and this call cannot record one: use torch.no_grad() or .detach(), "
@@ -42,7 +47,7 @@ class TorchAdapter(Adapter):
             raise ValueError(f"{name} has a forward-mode tangent, which would be lost: pass its primal")
         if not write and (array.is_conj() or array.is_neg()):
             array = array.resolve_conj().resolve_neg()
-        return self._describe(array, _checked_address(array, name))
+        return adapter._describe(array, _checked_address(array, name))
 
     def allocate(self, like: Operand, shape: tuple[int, ...], dtype: np.dtype) -> Operand:
         result = sys.modules["torch"].empty(shape, dtype=to_torch(dtype), device="cpu")
@@ -68,6 +73,19 @@ class TorchAdapter(Adapter):
         return Operand(Description(tuple(tensor.shape), strides, dtype), address, tensor, self)
 
 
+class _CudaTorchAdapter(CudaAdapter, TorchAdapter):
+    def allocate(self, like: Operand, shape: tuple[int, ...], dtype: np.dtype) -> Operand:
+        result = sys.modules["torch"].empty(shape, dtype=to_torch(dtype), device=like.owner.device)
+        return self._describe(result, result.data_ptr())
+
+    def _describe(self, tensor: Any, address: int) -> Operand:
+        shape, strides, dtype, _ = super()._describe(tensor, address).description
+        ordinal = tensor.device.index
+        # What torch.compile's own code calls: torch.cuda.current_stream builds an object each time.
+        pointer = DevicePointer(address, sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal))
+        return Operand(Description(shape, strides, dtype, f"cuda:{ordinal}"), pointer, tensor, self)
+
+
 def _checked_address(tensor: Any, name: str) -> int:
     """Wrapper subclasses, and tensors whose storage was freed, still say that they are on the CPU."""
     torch = sys.modules["torch"]
@@ -86,4 +104,4 @@ def _checked_address(tensor: Any, name: str) -> int:
     return int(tensor.data_ptr())
 
 
-TORCH = TorchAdapter()
+TORCH, _ON_CUDA = TorchAdapter(), _CudaTorchAdapter()

@@ -1,0 +1,53 @@
+"""What the adapters of CUDA arrays share, and CuPy's. CuPy is recognised only if the program has imported it."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from restride.arrays.operand import Adapter, Description, Operand
+
+# The driver's, torch's and CuPy's number for the default stream.
+LEGACY_STREAM = 0
+
+
+class DevicePointer(NamedTuple):
+    """The handle of a CUDA operand.
+
+    `stream` is the current stream of the array's library. DLPack does not tell that, but offers `hand_over`, which
+    makes a given stream wait for the library's work on the array.
+    """
+
+    address: int
+    stream: int | None
+    hand_over: Callable[[int], object] | None = None
+
+    def __int__(self) -> int:
+        return self.address
+
+
+class CudaAdapter(Adapter):
+    def shifted(self, operand: Operand, nbytes: int) -> Any:
+        return operand.handle._replace(address=operand.handle.address + nbytes)
+
+
+class CuPyAdapter(CudaAdapter):
+    def accepts(self, array: object) -> bool:
+        cupy = sys.modules.get("cupy")
+        return cupy is not None and isinstance(array, cupy.ndarray)
+
+    def operand(self, array: Any, name: str, write: bool) -> Operand:
+        cuda = sys.modules["cupy"].cuda
+        if cuda.runtime.is_hip:
+            raise TypeError(f"{name} is a CuPy array on an AMD GPU: expected one on an NVIDIA GPU")
+        with array.device:
+            pointer = DevicePointer(array.data.ptr, cuda.get_current_stream().ptr)
+        description = Description(array.shape, array.strides, array.dtype, f"cuda:{array.device.id}")
+        return Operand(description, pointer, array, self)
+
+    def allocate(self, like: Operand, shape: tuple[int, ...], dtype: np.dtype) -> Operand:
+        if not dtype.isnative:
+            raise TypeError(f"dtype={dtype} is byte-swapped, which CuPy would misread: expected the native order")
+        with like.owner.device:
+            return self.operand(sys.modules["cupy"].empty(shape, dtype), "result", write=False)
