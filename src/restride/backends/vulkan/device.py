@@ -1,0 +1,126 @@
+"""Finding adapters, opening one, and queueing work on it."""
+
+import functools
+import importlib.util
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from restride.backends.vulkan.schedule import Kernel, kernels_for
+from restride.backends.vulkan.shaders import Family, shader_source
+from restride.jit import cache
+
+_PREFERRED_TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
+# Lets a shader read the texture that it writes. wgpu offers it on every Vulkan adapter.
+_READ_WRITE_TEXTURES = "texture-adapter-specific-format-features"
+
+_lock = threading.RLock()
+_devices: dict[str, "Device"] = {}
+
+
+class Dispatch(NamedTuple):
+    """`bindings` gives wgpu's resource for each binding number."""
+
+    pipeline: Any
+    bindings: Mapping[int, Any]
+    workgroups: int
+
+
+class Device:
+    def __init__(self, name: str, adapter: Any) -> None:
+        self.name, self.description = name, _describe(adapter)
+        self.is_software: bool = adapter.info["adapter_type"] == "CPU"
+        features = [_READ_WRITE_TEXTURES, *adapter.features & {"timestamp-query"}]
+        self._wgpu = adapter.request_device_sync(required_features=features, required_limits=adapter.limits)
+        self._process = os.getpid()
+        self._families: dict[Family, dict[Kernel, Any]] = {}
+        limits = self._wgpu.limits
+        self.max_bytes: int = limits["max-buffer-size"]
+        self.max_texels: int = limits["max-texture-dimension-3d"]
+        self.max_workgroups: int = limits["max-compute-workgroups-per-dimension"]
+        # Shaders count a binding's bytes in an i32.
+        self.binding_bytes: int = min(limits["max-storage-buffer-binding-size"], 1 << 30)
+
+    @property
+    def wgpu(self) -> Any:
+        """wgpu's `GPUDevice`."""
+        if os.getpid() != self._process:
+            raise RuntimeError(f"{self.name} was opened before this process forked: use the 'spawn' start method")
+        return self._wgpu
+
+    def pipelines(self, family: Family) -> dict[Kernel, Any]:
+        """Sizes decide which kernel runs, so a family's are built together, and no later size has to wait."""
+        if family not in self._families:
+            with _lock:
+                if family not in self._families:
+                    kernels = kernels_for(family.writes_texture)
+                    self._families[family] = {kernel: self.build(shader_source(family, kernel)) for kernel in kernels}
+                    cache.loaded_kernels.update((self.name, family, kernel) for kernel in kernels)
+        return self._families[family]
+
+    def build(self, source: str) -> Any:
+        module = self.wgpu.create_shader_module(code=source)
+        return self.wgpu.create_compute_pipeline(layout="auto", compute={"module": module, "entry_point": "main"})
+
+    def submit(self, dispatches: Sequence[Dispatch], timestamps: Any = None) -> None:
+        """Queue the dispatches, without waiting. `timestamps` is a query set for the times before and after them."""
+        device = self.wgpu
+        encoder = device.create_command_encoder()
+        writes = timestamps and {
+            "query_set": timestamps,
+            "beginning_of_pass_write_index": 0,
+            "end_of_pass_write_index": 1,
+        }
+        work = encoder.begin_compute_pass(timestamp_writes=writes)
+        for pipeline, bindings, workgroups in dispatches:
+            entries = [{"binding": number, "resource": resource} for number, resource in bindings.items()]
+            work.set_pipeline(pipeline)
+            work.set_bind_group(0, device.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries))
+            rows = -(-workgroups // self.max_workgroups)
+            work.dispatch_workgroups(-(-workgroups // rows), rows)
+        work.end()
+        device.queue.submit([encoder.finish()])
+
+
+def adapter_names() -> list[str]:
+    """A line for each Vulkan adapter, best first. There are none without wgpu or without a driver."""
+    found = adapters() if importlib.util.find_spec("wgpu") else []
+    return [f"vulkan:{index} {_describe(adapter)}" for index, adapter in enumerate(found)]
+
+
+@functools.cache
+def adapters() -> list[Any]:
+    try:
+        import wgpu
+    except ModuleNotFoundError as error:
+        raise RuntimeError("Vulkan needs wgpu: pip install 'restride[vulkan]'") from error
+    found = [adapter for adapter in wgpu.gpu.enumerate_adapters_sync() if adapter.info["backend_type"] == "Vulkan"]
+    return sorted(found, key=lambda adapter: _PREFERRED_TYPES.index(adapter.info["adapter_type"]))
+
+
+def open_device(device: int | str = 0) -> Device:
+    """`device` is an adapter's index, "vulkan:<index>" or "vulkan"."""
+    if isinstance(device, str) and device in _devices:
+        return _devices[device]
+    text = "".join(str(device).lower().split())
+    index = "0" if text == "vulkan" else text.removeprefix("vulkan:")
+    with _lock:
+        found = adapters()
+        if not found:
+            raise RuntimeError(
+                "no Vulkan driver was found: install your GPU's, or a software one "
+                "(on Debian and Ubuntu, mesa-vulkan-drivers and libvulkan1)"
+            )
+        if index not in map(str, range(len(found))):
+            raise ValueError(f"device={device!r} is not a Vulkan adapter: there is {'; '.join(adapter_names())}")
+        name = f"vulkan:{index}"
+        if name not in _devices:
+            _devices[name] = Device(name, found[int(index)])
+        return _devices[name]
+
+
+def _describe(adapter: Any) -> str:
+    info = adapter.info
+    kind = "software" if info["adapter_type"] == "CPU" else info["adapter_type"]
+    return f"{info['device']}, {info['description']}, {kind}"

@@ -1,0 +1,199 @@
+"""Vulkan's side of the interface that `restride.ops.backend` describes."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from restride.backends.vulkan import shaders
+from restride.backends.vulkan.boxes import Address, Box, Side, cut, in_words, whole_box
+from restride.backends.vulkan.casts import require_supported
+from restride.backends.vulkan.device import Device, Dispatch, open_device
+from restride.backends.vulkan.memory import QUAD_BYTES, Memory
+from restride.backends.vulkan.packing import (
+    TEXEL_FORMATS,
+    BufferLayout,
+    as_nchw,
+    fits_a_texture,
+    packed_dim_of,
+    round_up,
+)
+from restride.backends.vulkan.schedule import make_schedule
+from restride.backends.vulkan.shaders import Family
+from restride.plan.conversion import find_conversion
+from restride.plan.transfer import Transfer
+
+# Every device accepts a binding that starts at a multiple of this.
+_BINDING_ALIGNMENT = 256
+
+
+class Route(NamedTuple):
+    """The first of `families` runs this copy. Other sizes may need the others, so all are built together."""
+
+    box: Box
+    source: Side
+    destination: Side
+    families: list[Family]
+
+
+class Step(NamedTuple):
+    """A dispatch, less the two tensors. The windows are the offset and size to bind, where a side is a buffer."""
+
+    pipeline: Any
+    uniforms: Any
+    source_window: dict[str, int]
+    destination_window: dict[str, int]
+    workgroups: int
+
+
+class Launch:
+    """Only the destination itself says whether it is a texture, and where its padding is, so steps wait for it."""
+
+    def __init__(self, transfer: Transfer, device: Device) -> None:
+        self._transfer, self._device = transfer, device
+        self._expected = _expected_packed_dim(transfer)
+        self._route = _route(transfer, self._expected)
+        # Those for the last kind of destination.
+        self._steps: dict[tuple[int | None, int], list[Step]] = {}
+
+    def __call__(self, source: Memory, destination: Memory, coefficients: Any, disjoint: Any = None) -> bool:
+        if self._route.box.units == 0:
+            return True
+        # One dispatch cannot bind a resource for both reading and writing, even where the two parts are apart.
+        if source is destination:
+            return False
+        self._device.submit(self.dispatches(source, destination, coefficients))
+        return True
+
+    def dispatches(self, source: Memory, destination: Memory, coefficients: Any = 0) -> list[Dispatch]:
+        key = destination.packed_dim, destination.nbytes
+        if (steps := self._steps.get(key)) is None:
+            steps = self._make_steps(*key)
+            self._steps = {key: steps}
+        table = {shaders.COEFFICIENTS: self._upload_table(coefficients)} if self._transfer.affine else {}
+        dispatches = []
+        for step in steps:
+            bindings = {
+                shaders.UNIFORMS: {"buffer": step.uniforms},
+                shaders.SOURCE: source.view or {"buffer": source.resource, **step.source_window},
+                shaders.DESTINATION: destination.view or {"buffer": destination.resource, **step.destination_window},
+                **table,
+            }
+            if source.packed_dim is None:
+                bindings[shaders.SOURCE_WORDS] = bindings[shaders.SOURCE]
+            dispatches.append(Dispatch(step.pipeline, bindings, step.workgroups))
+        return dispatches
+
+    def _make_steps(self, packed_dim: int | None, nbytes: int) -> list[Step]:
+        device = self._device
+        whole, source, destination, families = (
+            self._route if packed_dim == self._expected else _route(self._transfer, packed_dim)
+        )
+        if packed_dim is None:
+            destination = destination._replace(length=-(-nbytes // destination.unit_bytes))
+        pipelines, *_ = [device.pipelines(family) for family in families]
+        steps = []
+        for box in cut(whole, source, destination, device.binding_bytes - _BINDING_ALIGNMENT - QUAD_BYTES):
+            schedule = make_schedule(box, source, destination)
+            source_origin, source_window = _window(box, "source", source)
+            destination_origin, destination_window = _window(box, "destination", destination)
+            data = schedule.uniforms(source_origin, destination_origin, source, destination)
+            uniforms = device.wgpu.create_buffer_with_data(data=data, usage="UNIFORM")
+            steps.append(
+                Step(pipelines[schedule.kernel], uniforms, source_window, destination_window, schedule.workgroups)
+            )
+        return steps
+
+    def _upload_table(self, table: np.ndarray) -> dict[str, Any]:
+        device = self._device
+        if table.nbytes > device.binding_bytes:
+            limit = device.binding_bytes // table[0].nbytes
+            raise ValueError(f"scale and bias have {len(table)} values: the limit on {device.name} is {limit}")
+        return {"buffer": device.wgpu.create_buffer_with_data(data=table, usage="STORAGE")}
+
+
+def prepare(transfer: Transfer, device: str, available: Any) -> Launch:
+    return Launch(transfer, open_device(device))
+
+
+def preload(transfers: Sequence[Transfer], device: str) -> Hashable:
+    """No size changes a shader, so the first transfer stands for all. `out` may be a buffer or a texture."""
+    transfer = transfers[0]
+    families = _route(transfer, None).families
+    if fits_a_texture(transfer.shape, transfer.destination.storage.dtype):
+        families += _route(transfer, -1).families
+    for family in families:
+        open_device(device).pipelines(family)
+    return tuple(families)
+
+
+def describe(transfer: Transfer, device: str) -> tuple[dict[str, str], Callable[[], str]]:
+    box, source, destination, (family, *_) = _route(transfer, _expected_packed_dim(transfer))
+    if box.units == 0:
+        return {"kernel": "none: there is nothing to copy"}, str
+    schedule = make_schedule(box, source, destination)
+    itemsize = transfer.source.storage.dtype.itemsize
+    decisions = {
+        "source": _describe_side(box, "source", source),
+        "destination": _describe_side(box, "destination", destination),
+        "element": str(family.conversion or f"{itemsize} bytes, moved unchanged"),
+        "kernel": schedule.summary,
+        "stores": "whole quads of four units"
+        + (", masked at the ends of rows" if schedule.kernel.shares_quads else ""),
+        "workgroups": str(schedule.workgroups),
+        "target": device,
+    }
+    return decisions, functools.partial(shaders.shader_source, family, schedule.kernel)
+
+
+def _expected_packed_dim(transfer: Transfer) -> int | None:
+    """The destination's own, or for a new result the source's."""
+    _, layout, dtype = transfer.destination.storage
+    if packed_dim_of(layout) or isinstance(layout, BufferLayout) or not fits_a_texture(transfer.shape, dtype):
+        return packed_dim_of(layout)
+    # Any other nesting is a view of a buffer.
+    return packed_dim_of(transfer.source.storage.layout) if layout.shape == transfer.shape else None
+
+
+def _route(transfer: Transfer, packed_dim: int | None) -> Route:
+    dtype = transfer.destination.storage.dtype
+    conversion = find_conversion(transfer.source.storage.dtype, dtype, transfer.affine is not None)
+    require_supported(conversion)
+    source_packed_dim = packed_dim_of(transfer.source.storage.layout)
+    box, source_unit, unit = whole_box(transfer, source_packed_dim, packed_dim)
+    families = [Family(source_unit, unit, source_packed_dim is not None, packed_dim is not None, conversion)]
+    if unit < 4 and not (conversion or source_packed_dim or packed_dim):
+        families.append(Family(4, 4, False, False, None))
+        if widened := in_words(box, unit):
+            box, source_unit, unit = widened, 4, 4
+            families.reverse()
+    if packed_dim is None:
+        length = -(-math.prod(transfer.shape) * dtype.itemsize // unit)
+    else:
+        length = as_nchw(transfer.shape)[packed_dim]
+    return Route(box, Side(source_unit, source_packed_dim), Side(unit, packed_dim, length), families)
+
+
+def _window(box: Box, name: str, side: Side) -> tuple[Address, dict[str, int]]:
+    """The address of the box within the part of a buffer to bind, and that part."""
+    origin: Address = getattr(box, name)
+    if side.packed_dim is not None:
+        return origin, {}
+    span = box.span(name)
+    offset = span.start * side.unit_bytes // _BINDING_ALIGNMENT * _BINDING_ALIGNMENT
+    size = round_up(span.stop * side.unit_bytes, QUAD_BYTES) - offset
+    return origin.plus(Address(-offset // side.unit_bytes)), {"offset": offset, "size": size}
+
+
+def _describe_side(box: Box, name: str, side: Side) -> str:
+    steps = [getattr(axis, name) for axis in box.axes]
+    extents = ",".join(str(axis.extent) for axis in box.axes)
+    if side.packed_dim is None:
+        strides = ",".join(str(step.along) for step in steps)
+        return f"buffer, ({extents}):({strides}) in {side.unit_bytes}-byte units, innermost dim first"
+    directions = ["x", "y", "z"]
+    directions.insert(0, directions.pop(-1 - side.packed_dim))
+    strides = ",".join("".join(f"{size:+}{to}" for size, to in zip(step, directions) if size) or "0" for step in steps)
+    return f"{TEXEL_FORMATS[side.unit_bytes]} texture with packed_dim={side.packed_dim}, ({extents}):({strides})"

@@ -1,0 +1,252 @@
+"""The CPU's cases and property tests, on buffers and on each packing."""
+
+import math
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+
+import restride
+from restride.vulkan import upload
+
+from support.configure import forget_plans
+from support.guarded import assert_same_bits, bits
+from support.operations import NAMES, Operation, check_operation, check_view_op_cases, random_operation, shape_for
+from support.strategies import generators, random_placement, random_shape
+
+pytestmark = pytest.mark.usefixtures("device")
+
+# None is a buffer.
+PACKINGS = [None, -1, -2, -3]
+DTYPES = ["u1", "u1", "f2", ">f2", "f4", "f4", "f8", "c16", "V3", "V6", "V12"]
+
+
+def noise(shape, dtype, seed=0):
+    dtype = np.dtype(dtype)
+    return np.frombuffer(np.random.default_rng(seed).bytes(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+
+
+def packing_for(array, packed_dim):
+    return packed_dim if array.ndim <= 4 and array.itemsize in (1, 2, 4) else None
+
+
+def put(array, packed_dim):
+    """In a buffer if no texture could hold it."""
+    packed_dim = packing_for(array, packed_dim)
+    return upload(array) if packed_dim is None else upload(array, "texture", packed_dim)
+
+
+def texels_of(array, packed_dim):
+    """ExecuTorch's packing, as (z, y, x, lane)."""
+    nchw = array.view(f"u{array.itemsize}").reshape((1,) * (4 - array.ndim) + array.shape)
+    padding = [(0, -extent % 4 if dim == packed_dim else 0) for dim, extent in enumerate(nchw.shape, -4)]
+    padded = np.pad(nchw, padding)
+    quads = np.stack([np.take(padded, range(lane, padded.shape[packed_dim], 4), packed_dim) for lane in range(4)], -1)
+    return quads.reshape(-1, *quads.shape[2:])
+
+
+def assert_holds(tensor, expected):
+    """Also checks a texture's texels, padding included, by reading them without a shader."""
+    assert_same_bits(tensor.numpy(), expected)
+    if tensor.packed_dim and expected.size:
+        texels, texture = texels_of(expected, tensor.packed_dim), tensor.resource
+        assert texture.size == texels.shape[2::-1]
+        queue = texture._device.queue
+        found = queue.read_texture({"texture": texture}, {"bytes_per_row": texels[0, 0].nbytes}, texture.size)
+        assert bytes(found) == texels.tobytes()
+
+
+def runner(packed_dim):
+    def run(operation, array):
+        source = put(array, packed_dim)
+        result = operation(source)
+        values = result.numpy()
+        assert result.packed_dim == packing_for(values, source.packed_dim)
+        return values
+
+    return run
+
+
+def fits(device, shape):
+    return max(math.prod(shape[:-2]), *shape[-2:], 0) <= device.max_texels
+
+
+@contextmanager
+def small_bindings(device, nbytes):
+    with mock.patch.object(device, "binding_bytes", nbytes):
+        forget_plans()
+        try:
+            yield
+        finally:
+            forget_plans()
+
+
+@pytest.mark.parametrize("packed_dim", PACKINGS)
+def test_outside_cases(packed_dim):
+    check_view_op_cases(runner(packed_dim))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_against_the_reference(name, device):
+    @given(generators)
+    def check(random):
+        shape = shape_for(random, name, random_shape(random, 3000, max_rank=random.choice([4, 4, 8])))
+        dtype = np.dtype(random.choice(DTYPES))
+        array, _ = random_placement(random, shape, dtype.itemsize).build(dtype)
+        operation = random_operation(random, shape, name)
+        expected = operation.expected(array)
+        packings = PACKINGS if fits(device, shape) and (expected is None or fits(device, expected.shape)) else [None]
+        check_operation(operation, array, runner(random.choice(packings)))
+        if expected is not None:
+            out = put(noise(expected.shape, dtype), random.choice(packings))
+            assert operation(put(array, random.choice(packings)), out=out) is out
+            assert_holds(out, expected)
+
+    check()
+
+
+@given(generators)
+def test_transposes_of_several_tiles(random):
+    shape = [random.choice([17, 32, 33, 64, 70, 131]) for _ in range(2)]
+    for _ in range(random.randint(0, 2)):
+        shape.insert(random.randint(0, len(shape)), random.randint(2, 5))
+    array, dims = noise(shape, random.choice(DTYPES)), random.sample(range(len(shape)), len(shape))
+    expected = array.transpose(dims)
+    packings = PACKINGS if len(shape) < 4 or max(math.prod(shape[:2]), math.prod(expected.shape[:2])) < 2048 else [None]
+    out = put(noise(expected.shape, array.dtype, 1), random.choice(packings))
+    restride.permute_copy(put(array, random.choice(packings)), dims, out=out)
+    assert_holds(out, np.ascontiguousarray(bits(expected)).view(array.dtype))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4"])
+@pytest.mark.parametrize("source", PACKINGS)
+def test_copyto_between_packings(source, dtype):
+    for shape in [(), (5,), (3, 6), (2, 5, 7, 3), (3, 18, 5, 21), (2, 8, 4, 16)]:
+        array = noise(shape, dtype)
+        tensor = put(array, source)
+        for destination in PACKINGS:
+            out = put(noise(shape, dtype, 1), destination)
+            restride.copyto(out, tensor)
+            assert_holds(out, array)
+    restride.copyto(out, put(array[0, :, :1], source))
+    assert_holds(out, np.broadcast_to(array[0, :, :1], shape).copy())
+
+
+@pytest.mark.parametrize("name", ["cat", "stack"])
+@given(generators)
+def test_joins(name, random):
+    shape = random_shape(random, 400, max_rank=4) or (3,)
+    dim, dtype = random.randrange(-len(shape), len(shape)), random.choice(["u1", "i2", "i4", "i8"])
+    parts = []
+    for seed in range(random.randint(1, 5)):
+        own = list(shape)
+        own[dim] = random.randint(0, 9) if name == "cat" else own[dim]
+        parts.append(noise(own, dtype, seed))
+    expected = getattr(np, "concatenate" if name == "cat" else name)(parts, dim)
+    if expected.ndim == 4 and math.prod(expected.shape[:2]) > 2048:
+        return
+    tensors = [put(part, random.choice(PACKINGS)) for part in parts]
+    assert_holds(getattr(restride, name)(tensors, dim), expected)
+    out = put(noise(expected.shape, dtype, 9), random.choice(PACKINGS))
+    assert_holds(getattr(restride, name)(tensors, dim, out=out), expected)
+
+
+@given(generators)
+def test_strided_views_of_buffers_write_nothing_else(random):
+    shape, dtype = random_shape(random, 5000, max_rank=4), np.dtype(random.choice(DTYPES))
+    sides = []
+    for seed in range(2):
+        strides = [abs(stride) for stride in random_placement(random, shape, 1, writable=True).strides]
+        flat = noise((sum(size * step for size, step in zip(shape, strides)) + random.randint(1, 3),), dtype, seed)
+        sides.append((flat.copy(), restride.Layout(shape, tuple(strides)), upload(flat)))
+    restride.copyto(*(restride.view(tensor, layout) for _, layout, tensor in sides))
+    np.copyto(
+        *(
+            np.ndarray(shape, bits(flat).dtype, flat, 0, [step * dtype.itemsize for step in layout.stride])
+            for flat, layout, _ in sides
+        )
+    )
+    assert_holds(sides[0][2], sides[0][0])
+
+
+def test_a_view_does_not_mistake_the_rest_of_its_buffer_for_padding():
+    source, whole, longer = upload(np.ones(3, "u1")), upload(np.zeros(3, "u1")), upload(np.full(4, 7, "u1"))
+    restride.copyto(whole, source)
+    restride.copyto(restride.view(longer, "(3):(1)"), source)
+    assert (whole.numpy().tolist(), longer.numpy().tolist()) == ([1, 1, 1], [1, 1, 1, 7])
+
+
+def test_a_nested_view_of_a_buffer():
+    array, layout = np.arange(48, dtype="u2"), "((4,3),4):((1,16),4)"
+    for operation in (Operation("contiguous", (), {}), Operation("slice_copy", (0, 1, None, 3), {})):
+        assert_holds(operation(restride.view(upload(array), layout)), operation(restride.view(array, layout)))
+
+
+@pytest.mark.parametrize("name", ["permute_copy", "rearrange", "pixel_shuffle", "flip", "unfold_copy"])
+def test_copies_cut_for_small_bindings(name, device):
+    @settings(max_examples=25)
+    @given(generators)
+    def check(random):
+        shape = shape_for(random, name, random_shape(random, 1500, max_rank=4))
+        array, operation = noise(shape, random.choice(DTYPES)), random_operation(random, shape, name)
+        if (expected := operation.expected(array)) is not None and fits(device, expected.shape):
+            out = put(noise(expected.shape, array.dtype, 1), random.choice(PACKINGS))
+            source = put(array, random.choice([None, *PACKINGS]))
+            with small_bindings(device, 272 + max(16, array.nbytes // random.randint(2, 5))):
+                operation(source, out=out)
+            assert_holds(out, expected)
+
+    check()
+
+
+@pytest.mark.parametrize("packed_dim", [-1, -2, -3])
+def test_a_cut_through_a_merged_packed_dim(packed_dim, device):
+    array = noise((3, 700), "u1")
+    pattern = {-1: "b a -> 1 1 (a b)", -2: "b a -> 1 (a b) 1", -3: "b a -> (a b) 1 1"}[packed_dim]
+    expected = restride.rearrange(array[:, :600], pattern)
+    source, out = upload(array[:, :600]), put(noise(expected.shape, "u1", 1), packed_dim)
+    with small_bindings(device, 1500):
+        restride.rearrange(source, pattern, out=out)
+    assert_holds(out, expected)
+
+
+@pytest.mark.parametrize("packed_dim", PACKINGS)
+def test_known_traps(packed_dim):
+    run, batched = runner(packed_dim), noise((3, 5, 6, 7), "f2")
+    check_operation(Operation("permute_copy", ((1, 2, 0),), {}), noise((27, 31, 31), "u1"), run)
+    check_operation(Operation("permute_copy", ((0, -2, -1, 1),), {}), batched, run)
+    check_operation(Operation("slice_copy", (packed_dim or 0, 1, None, 2), {}), batched, run)
+    for index in range(-5, 5):
+        check_operation(Operation("select_copy", (packed_dim or -1, index), {}), batched, run)
+
+
+@pytest.mark.parametrize("packed_dim", PACKINGS)
+def test_out_may_be_the_input(packed_dim):
+    array = noise((3, 37, 37), "u1")
+    tensor = put(array, packed_dim)
+    assert_holds(restride.transpose_copy(tensor, 1, 2, out=tensor), array.transpose(0, 2, 1).copy())
+    assert_holds(restride.cat([tensor], out=tensor), array.transpose(0, 2, 1).copy())
+
+
+def test_the_highest_ranks():
+    array, dims = noise((2,) * 14, "u1"), np.random.default_rng(0).permutation(14).tolist()
+    check_operation(Operation("permute_copy", (dims,), {}), array, runner(None))
+    assert restride.flip(upload(np.arange(3).reshape(3, *(1,) * 63)), (0,)).numpy().ravel().tolist() == [2, 1, 0]
+
+
+def test_more_workgroups_than_one_dimension_holds(device):
+    array = noise((7, 70, 131), "f4")
+    with mock.patch.object(device, "max_workgroups", 16):
+        for operation in (Operation("flip", ((2,),), {}), Operation("transpose_copy", (1, 2), {})):
+            check_operation(operation, array, runner(None))
+
+
+def test_upload_takes_torch_tensors_and_keeps_no_reference():
+    host = torch.arange(12, dtype=torch.bfloat16).reshape(3, 4)
+    tensor, transposed = upload(host, " Texture "), upload(host.T)
+    host.zero_()
+    assert (tensor.storage, tensor.packed_dim, tensor.dtype.name) == ("texture", -1, "bfloat16")
+    assert tensor.numpy().T.tolist() == transposed.numpy().tolist() == np.arange(12).reshape(3, 4).T.tolist()
