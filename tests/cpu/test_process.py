@@ -117,7 +117,7 @@ def test_a_second_process_loads_instead_of_compiling(tmp_path):
 
 def test_a_corrupt_cache_costs_a_recompile(tmp_path):
     run_python(COPY, RESTRIDE_CACHE_DIR=tmp_path)
-    first, second, third = paths = sorted(tmp_path.iterdir())
+    first, second, third, *_ = paths = sorted(tmp_path.iterdir())
     sound = [path.read_bytes() for path in paths]
     first.write_bytes(sound[1])
     second.write_bytes(sound[1][:100])

@@ -6,7 +6,7 @@ from unittest import mock
 from restride.backends.cpu import launch, threads
 from restride.backends.cpu.tuning import Tuning
 from restride.jit.target import host_target
-from restride.ops import dispatch, families
+from restride.ops import dispatch, families, routes, torch_repeats
 
 _features = host_target("host").features
 CPU_LEVELS = ["host", *(level for level, needs in (("avx2", "+avx2"), ("baseline", "+sse2")) if needs in _features)]
@@ -30,7 +30,8 @@ TUNINGS = {
 def forget_plans():
     families.family_of.cache_clear()
     dispatch.prepare.cache_clear()
-    dispatch.prepare_numpy.cache_clear()
+    routes.repeatable.clear()
+    torch_repeats.prepare_for_tensors.cache_clear()
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """torch tensors. The library is recognised only if the program has already imported it."""
 
 import ctypes
+import functools
 import mmap
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -50,12 +52,8 @@ class TorchAdapter(Adapter):
         return adapter._describe(array, _checked_address(array, name))
 
     def allocate(self, like: Operand, shape: tuple[int, ...], dtype: np.dtype) -> Operand:
-        result = sys.modules["torch"].empty(shape, dtype=to_torch(dtype), device="cpu")
-        address = result.data_ptr()
-        if result.nbytes >= _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-            skipped = -address % mmap.PAGESIZE
-            _madvise(address + skipped, result.nbytes - skipped, mmap.MADV_HUGEPAGE)
-        return self._describe(result, address)
+        result = empty_tensor(shape, to_torch(dtype))
+        return self._describe(result, result.data_ptr())
 
     def written(self, destination: Operand) -> None:
         torch, tensor = sys.modules["torch"], destination.owner
@@ -67,10 +65,7 @@ class TorchAdapter(Adapter):
         torch.autograd.graph.increment_version(destination.owner)
 
     def _describe(self, tensor: Any, address: int) -> Operand:
-        dtype = from_torch(tensor.dtype)
-        itemsize = dtype.itemsize
-        strides = tuple([stride * itemsize for stride in tensor.stride()])
-        return Operand(Description(tuple(tensor.shape), strides, dtype), address, tensor, self)
+        return Operand(describe_cpu_tensor(tensor.shape, tensor.stride(), tensor.dtype), address, tensor, self)
 
 
 class _CudaTorchAdapter(CudaAdapter, TorchAdapter):
@@ -84,6 +79,42 @@ class _CudaTorchAdapter(CudaAdapter, TorchAdapter):
         # What torch.compile's own code calls: torch.cuda.current_stream builds an object each time.
         pointer = DevicePointer(address, sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal))
         return Operand(Description(shape, strides, dtype, f"cuda:{ordinal}"), pointer, tensor, self)
+
+
+@functools.lru_cache(maxsize=1024)
+def describe_cpu_tensor(shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Description:
+    return Description(tuple(shape), tuple([stride * dtype.itemsize for stride in strides]), from_torch(dtype))
+
+
+def spanned_bytes(description: Description) -> int:
+    """From a tensor's first element to the end of its last."""
+    shape, strides, dtype, _ = description
+    return sum((extent - 1) * stride for extent, stride in zip(shape, cast(tuple[int, ...], strides))) + dtype.itemsize
+
+
+def plain_address(tensor: Any, nbytes: int) -> int:
+    """Where a tensor begins, if its storage holds its values for `nbytes` from there; 0 if that takes a closer look."""
+    try:
+        if tensor.is_neg() or tensor.is_conj():
+            return 0
+        address, storage = tensor.data_ptr(), tensor.untyped_storage()
+        start = storage.data_ptr()
+    except RuntimeError:  # a sparse tensor, or one inside vmap, has no storage
+        return 0
+    return address if start and address + nbytes <= start + storage.nbytes() else 0
+
+
+def empty_tensor(shape: tuple[int, ...], dtype: Any) -> Any:
+    result = sys.modules["torch"].empty(shape, dtype=dtype, device="cpu")
+    if result.nbytes >= _HUGE_PAGE_BYTES:
+        ask_for_huge_pages(result.data_ptr(), result.nbytes)
+    return result
+
+
+def ask_for_huge_pages(address: int, nbytes: int) -> None:
+    if nbytes >= _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % mmap.PAGESIZE
+        _madvise(address + skipped, nbytes - skipped, mmap.MADV_HUGEPAGE)
 
 
 def _checked_address(tensor: Any, name: str) -> int:

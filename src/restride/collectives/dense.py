@@ -8,29 +8,25 @@ import numpy as np
 
 from restride.arrays.numpy import NUMPY
 from restride.arrays.operand import Operand
+from restride.arrays.torch import plain_address
 from restride.ops.dispatch import prepare, run
 from restride.ops.request import Request
 from restride.plan.changes import unchanged
 
 
 def plain_tensor_address(tensor: Any) -> int:
-    """Where a torch tensor's values lie in C order, or 0 if that takes a closer look. Autograd is not considered."""
+    """Where a torch tensor's values lie in C order, or 0 if that takes a closer look.
+
+    Autograd and the dtype, which may be a quantised one, are left to the caller.
+    """
     torch = sys.modules["torch"]
-    if (
-        (type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter)
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_neg() or tensor.is_conj())
-        and tensor.is_contiguous()
-    ):
-        try:
-            address, storage = tensor.data_ptr(), tensor.untyped_storage()
-            start = storage.data_ptr()
-        except RuntimeError:  # such as a tensor inside vmap, which has no storage
-            return 0
-        if start and address + tensor.nbytes <= start + storage.nbytes():
-            return address  # type: ignore[no-any-return]
-    return 0
+    if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
+        return 0
+    try:
+        is_dense = tensor.is_cpu and not tensor.is_nested and tensor.is_contiguous()
+        return plain_address(tensor, tensor.nbytes) if is_dense else 0
+    except RuntimeError:  # a sparse tensor has no order
+        return 0
 
 
 def size_of(array: Operand) -> int:
@@ -61,16 +57,9 @@ def deliver(result: Operand, destination: Operand) -> None:
 
 
 def _is_dense(array: Operand, dtype: np.dtype) -> bool:
-    shape, strides, actual, _ = array.description
+    actual = array.description
     # The gaps of a structured dtype may be another view's fields.
-    if actual != dtype or actual.names or not isinstance(strides, tuple):
-        return False
-    expected = dtype.itemsize
-    for extent, stride in zip(reversed(shape), reversed(strides)):
-        if extent != 1 and stride != expected:
-            return 0 in shape
-        expected *= extent
-    return True
+    return actual.dtype == dtype and not dtype.names and (actual.is_compact or 0 in actual.shape)
 
 
 def _allocate(like: Operand, dtype: np.dtype) -> Operand:

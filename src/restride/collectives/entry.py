@@ -4,20 +4,23 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from restride.collectives.algorithms import generate_collective
 from restride.collectives.barrier import PASSED, RAISED, generate_barrier
 from restride.collectives.tables import BROKEN, IDLE, RUNNING, STATE
-from restride.jit.builtin import load_builtin, pointer_argument, return_bool
+from restride.jit.builtin import (
+    C_CONTIGUOUS,
+    WRITEABLE,
+    argument,
+    array_field,
+    has_flags,
+    has_type,
+    load_builtin,
+    pointer_argument,
+    return_bool,
+)
 from restride.jit.code import BIT, I32, I64, POINTER, VOID, Code, Value, Variable
-from restride.jit.record import WORD, Record
+from restride.jit.record import WORD
 from restride.jit.target import Target
-
-# NumPy's PyArrayObject_fields, from the object's type on. `ndim` and `flags` are C ints.
-_ARRAY = Record("type", "data", "ndim", "shape", "strides", "base", "dtype", "flags")
-_ARRAY_START = object.__basicsize__ - WORD
-_C_CONTIGUOUS_AND_WRITEABLE = 0x0001 | 0x0400
 
 
 class Entries(NamedTuple):
@@ -36,26 +39,24 @@ def load_entries(target: Target) -> Entries:
 
     with code.function("run", POINTER, POINTER, POINTER, I64) as (_, arguments, _):
         state, recipe, source, destination = (pointer_argument(arguments, position) for position in range(4))
-        count = code.call("PyLong_AsSsize_t", I64, _argument(arguments, 4))
-        _run(state, recipe, source, destination, count, _argument(arguments, 5).equals(code.symbol("_Py_TrueStruct")))
+        count = code.call("PyLong_AsSsize_t", I64, argument(arguments, 4))
+        _run(state, recipe, source, destination, count, argument(arguments, 5).equals(code.symbol("_Py_TrueStruct")))
 
     with code.function("repeat_all_reduce", POINTER, POINTER, POINTER, I64) as (_, arguments, _):
-        state, array = pointer_argument(arguments, 0), _argument(arguments, 1)
-        _decline_if(_field(array, "type").load(POINTER).differs(code.symbol("restride_ndarray")))
-        _decline_if((~_field(array, "flags").load(I32) & _C_CONTIGUOUS_AND_WRITEABLE).differs(0))
+        state, array = pointer_argument(arguments, 0), argument(arguments, 1)
+        _decline_if(~has_type(array, "restride_ndarray"))
+        _decline_if(~has_flags(array, C_CONTIGUOUS | WRITEABLE))
         found = STATE.field(state, "recipes").load(POINTER)
-        for key in (_field(array, "dtype").load(POINTER), _argument(arguments, 2), _argument(arguments, 3)):
+        for key in (array_field(array, "dtype").load(POINTER), argument(arguments, 2), argument(arguments, 3)):
             found = code.call("PyDict_GetItem", POINTER, found, key)
             _decline_if(found.equals(0))
         size = Variable(code.word(1))
-        with code.loop(_field(array, "ndim").load(I32).resize(64)) as dim:
-            size.set(size.get() * (_field(array, "shape").load(POINTER) + dim * WORD).load())
-        data = _field(array, "data").load(POINTER)
-        _run(state, _field(found, "data").load(POINTER), data, data, size.get(), code.constant(BIT, 0))
+        with code.loop(array_field(array, "ndim").load(I32).resize(64)) as dim:
+            size.set(size.get() * (array_field(array, "shape").load(POINTER) + dim * WORD).load())
+        data = array_field(array, "data").load(POINTER)
+        _run(state, array_field(found, "data").load(POINTER), data, data, size.get(), code.constant(BIT, 0))
 
-    return Entries(
-        *(load_builtin(code, target, name, {"restride_ndarray": id(np.ndarray)}) for name in Entries._fields)
-    )
+    return Entries(*(load_builtin(code, target, name, {}) for name in Entries._fields))
 
 
 def _run(state: Value, recipe: Value, source: Value, destination: Value, count: Value, may_postpone: Value) -> None:
@@ -76,11 +77,3 @@ def _run(state: Value, recipe: Value, source: Value, destination: Value, count: 
 def _decline_if(condition: Value) -> None:
     with condition.code.when(condition):
         return_bool(condition.code, False)
-
-
-def _argument(arguments: Value, position: int) -> Value:
-    return (arguments + position * WORD).load(POINTER)
-
-
-def _field(array: Value, name: str) -> Value:
-    return _ARRAY.field(array + _ARRAY_START, name)

@@ -5,14 +5,17 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from restride.jit import compiler
-from restride.jit.code import POINTER, VOID, Code, Value
-from restride.jit.record import WORD
+from restride.jit.code import I32, POINTER, VOID, Code, Value
+from restride.jit.record import WORD, Record
 from restride.jit.target import Target
 
 _METH_FASTCALL = 0x80
-# An object's header ends with its type, and NumPy's ABI puts an array's data pointer straight after it.
-_TYPE_OFFSET, _DATA_OFFSET = object.__basicsize__ - WORD, object.__basicsize__
+# What follows an array's header in NumPy's ABI. `ndim` and `flags` are C ints.
+_ARRAY = Record("data", "ndim", "shape", "strides", "base", "dtype", "flags")
+C_CONTIGUOUS, WRITEABLE = 0x0001, 0x0400
 
 _calloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("PyMem_RawCalloc", ctypes.pythonapi))
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)(
@@ -28,21 +31,41 @@ def allocate_forever(nbytes: int) -> int:
     return address
 
 
+def argument(arguments: Value, position: Value | int) -> Value:
+    return (arguments + position * WORD).load(POINTER)
+
+
+def has_type(item: Value, symbol: str) -> Value:
+    """Whether the type, with which an object's header ends, is exactly one of Python's or `restride_ndarray`."""
+    return (item + (object.__basicsize__ - WORD)).load(POINTER).equals(item.code.symbol(symbol))
+
+
+def array_field(array: Value, name: str) -> Value:
+    return _ARRAY.field(array + object.__basicsize__, name)
+
+
+def has_flags(array: Value, flags: int) -> Value:
+    return (array_field(array, "flags").load(I32) & flags).equals(flags)
+
+
 def pointer_argument(arguments: Value, position: int) -> Value:
     """The pointer that an argument stands for. The caller must pass an `int` or a NumPy array: nothing checks."""
-    code, argument = arguments.code, (arguments + position * WORD).load(POINTER)
+    code, given = arguments.code, argument(arguments, position)
     pointer = code.stack(POINTER)
-    for is_int in code.cases((argument + _TYPE_OFFSET).load(POINTER).equals(code.symbol("PyLong_Type"))):
+    for is_int in code.cases(has_type(given, "PyLong_Type")):
         pointer.store(
-            code.call("PyLong_AsVoidPtr", POINTER, argument) if is_int else (argument + _DATA_OFFSET).load(POINTER)
+            code.call("PyLong_AsVoidPtr", POINTER, given) if is_int else array_field(given, "data").load(POINTER)
         )
     return pointer.load(POINTER)
 
 
+def return_object(result: Value) -> None:
+    result.code.call("Py_IncRef", VOID, result)
+    result.code.finish(result)
+
+
 def return_bool(code: Code, truth: bool) -> None:
-    result = code.symbol("_Py_TrueStruct" if truth else "_Py_FalseStruct")
-    code.call("Py_IncRef", VOID, result)
-    code.finish(result)
+    return_object(code.symbol("_Py_TrueStruct" if truth else "_Py_FalseStruct"))
 
 
 def load_builtin(code: Code, target: Target, name: str, imports: Mapping[str, int]) -> Callable[..., Any]:
@@ -52,7 +75,7 @@ def load_builtin(code: Code, target: Target, name: str, imports: Mapping[str, in
         symbol: ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, symbol))
         for symbol in re.findall(r"@(_?Py\w+)", ir)
     }
-    address = compiler.load(ir, target, name, {**api, **imports})
+    address = compiler.load(ir, target, name, {**api, "restride_ndarray": id(np.ndarray), **imports})
     text = name.encode()
     definition = allocate_forever(4 * WORD + len(text) + 1)
     ctypes.memmove(definition + 4 * WORD, text, len(text))

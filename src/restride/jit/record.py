@@ -69,7 +69,10 @@ class Record:
 
     def field(self, start: Value, name: str) -> Value:
         """Where one word is, for code that writes it."""
-        return start + WORD * self._words.index(name)
+        return start + WORD * self.index(name)
+
+    def index(self, name: str) -> int:
+        return self._words.index(name)
 
     @property
     def nbytes(self) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from restride import arrays
+from restride.arrays.torch import TORCH
 from restride.layout.expression import Size
 from restride.plan.conversion import FLOAT8S, FLOATS, native
 from restride.plan.plan import Affine
@@ -17,7 +18,8 @@ def read_coefficients(scale: Any, bias: Any) -> Coefficients | None:
     if scale is None and bias is None:
         return None
     # Adding -0.0 changes nothing, where 0.0 would drop the sign of a zero.
-    return _read(1.0 if scale is None else scale, "scale"), _read(-0.0 if bias is None else bias, "bias")
+    scale, bias = 1.0 if scale is None else scale, -0.0 if bias is None else bias
+    return read_coefficient(scale, "scale"), read_coefficient(bias, "bias")
 
 
 def find_affine(scale_shape: tuple[int, ...], bias_shape: tuple[int, ...], result: Sequence[Size]) -> Affine:
@@ -47,11 +49,13 @@ def coefficient_table(coefficients: Coefficients, working: np.dtype) -> np.ndarr
     return table
 
 
-def _read(given: Any, name: str) -> np.ndarray:
+def read_coefficient(given: Any, name: str) -> np.ndarray:
     if isinstance(given, int | float | list | tuple):
         values = np.asarray(float(given) if isinstance(given, int) else given)
     else:
-        operand = arrays.operand(given, name)
+        operand = arrays.operand(given.cpu() if TORCH.accepts(given) and given.is_cuda else given, name)
+        if operand.description.device != "cpu":
+            raise TypeError(f"{name} is on {operand.description.device}: expected numbers or an array on the CPU")
         values = operand.handle if isinstance(operand.handle, np.ndarray) else operand.to_numpy()
     if values.dtype.kind not in "biu" and native(values.dtype) not in (*FLOATS, *FLOAT8S):
         raise TypeError(f"{name} has dtype {values.dtype}: expected real numbers")

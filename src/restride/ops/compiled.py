@@ -2,20 +2,25 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from numpy import empty, ndarray
+from numpy import ndarray
 
 from restride import arrays
 from restride.arrays.dtypes import to_dtype
 from restride.arrays.operand import Description
+from restride.jit.lock import compile_lock
 from restride.layout.core import Layout
+from restride.ops import repeats
 from restride.ops.admission import require_admitted, spread
 from restride.ops.backend import backend_for
 from restride.ops.coefficients import read_coefficients
-from restride.ops.dispatch import CACHED_PLANS, ArrayT, Call, Probe, deliver, prepare
-from restride.ops.request import Prepared, Request, check
+from restride.ops.dispatch import ArrayT, deliver, prepare
+from restride.ops.request import CACHED_PLANS, Prepared, Request, check
+from restride.ops.routes import Call, Probe
 from restride.ops.tensor import Tensor, from_dlpack, require_alignment
 from restride.plan.storage import NotALayoutError
 
@@ -49,6 +54,8 @@ class Kernel:
         self._request = request
         self._plain = given is None and self._alignment is None
         self._prepare = functools.lru_cache(maxsize=CACHED_PLANS)(self._admit)
+        self._repeatable: repeats.Table = {}
+        repeats.load()
 
     @property
     def layout(self) -> Layout:
@@ -56,30 +63,34 @@ class Kernel:
         return self._layout
 
     def __call__(self, array: ArrayT, out: ArrayT | None = None) -> ArrayT:
+        found = None
         if type(array) is ndarray and self._plain:
-            if out is None:
-                _, (shape, dtype, launch) = self._prepare(array.shape, array.strides, array.dtype)
-                result = empty(shape, dtype)
-                launch(array, result, 0, 0)  # type: ignore[misc]
-                return result  # type: ignore[return-value]
-            if type(out) is ndarray and out.flags.writeable and out.dtype.names is None:
-                key = array.shape, array.strides, array.dtype, "cpu", out.shape, out.strides, out.dtype
-                if self._prepare(*key)[1].launch(array, out, 0):  # type: ignore[misc]
-                    return out  # type: ignore[return-value]
+            found = repeats.repeat(self._repeatable, array, out)
+            if type(found) is ndarray:
+                return found  # type: ignore[return-value]
         source = arrays.operand(array, "array")
         destination = None if out is None else arrays.operand(out, "out", write=True)
-        request, prepared = self._prepare(*source.description, *(destination.description if destination else ()))
+        request, prepared = self._prepare(source.description, destination and destination.description)
+        repeats.remember(self._repeatable, found, prepared, array, out)
         if self._alignment:
             require_alignment(source, self._alignment)
         return deliver(request, prepared, source, destination, self._coefficients, out)
+
+    def export(
+        self, folder: str | os.PathLike[str], name: str, target: str = "c", cpu: str | None = None
+    ) -> list[Path]:
+        """Write `name`.c, or `name`.o for an object target, and `name`.h into `folder`. Gives the two paths."""
+        with compile_lock:
+            from restride.ops.export import make_job, write_files
+
+        job = make_job(self._request, self._layout, self._coefficients, self._alignment or 1)
+        return write_files(job, folder, name, target, cpu)
 
     def __repr__(self) -> str:
         change, arguments, source, *_ = self._request
         return f"Kernel({change.__name__}{arguments} of {source.dtype} {self._layout})"
 
-    def _admit(self, *fields: Any) -> tuple[Request, Prepared]:
-        """Takes the fields of the array's `Description`, and then those of out's."""
-        source, destination = Description(*fields[:4]), Description(*fields[4:]) if fields[4:] else None
+    def _admit(self, source: Description, destination: Description | None) -> tuple[Request, Prepared]:
         require_admitted(source, self._request.source, self._layout, self._use_32bit_stride)
         request = self._request._replace(source=source, destination=destination)
         return request, prepare(request)

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from restride import arrays
 from restride.ops.arguments import integer, integers
-from restride.ops.dispatch import ArrayT, deliver, materialize, prepare
-from restride.ops.request import Request
+from restride.ops.dispatch import ArrayT
+from restride.ops.routes import assign, materialize
 from restride.plan import changes
 from restride.plan import pattern as patterns
 from restride.plan.view import View
@@ -138,9 +137,4 @@ def rearrange(
 
 def copyto(dst: Any, src: Any) -> None:
     """Copy `src` into `dst`, broadcasting it by NumPy's rules and casting it to the dtype of `dst`."""
-    source, destination = arrays.operand(src, "src"), arrays.operand(dst, "dst", write=True)
-    target = destination.description
-    request = Request(
-        changes.broadcast_to, (target.shape,), source.description, target, target.dtype, names=("src", "dst")
-    )
-    deliver(request, prepare(request), source, destination, None, dst)
+    assign(dst, src)

@@ -1,40 +1,22 @@
-"""The one copy behind every operation: describe the arrays, find the prepared launch, allocate, run."""
+"""The one copy behind every operation: find the prepared launch, allocate, run."""
 
 import functools
-from collections.abc import Hashable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
-from numpy import empty, ndarray
+from numpy import ndarray
 
-from restride import arrays
-from restride.arrays.dtypes import field_ranges, to_dtype
-from restride.arrays.operand import Description, Operand
+from restride.arrays.dtypes import field_ranges
+from restride.arrays.operand import Operand
 from restride.ops.backend import backend_for
-from restride.ops.coefficients import Coefficients, coefficient_table, read_coefficients
+from restride.ops.coefficients import Coefficients, coefficient_table
 from restride.ops.families import prepare_like_before
-from restride.ops.request import Change, Prepared, Request, check
+from restride.ops.request import CACHED_PLANS, Prepared, Request, check
 from restride.plan.changes import unchanged
 from restride.plan.conversion import Conversion
 from restride.plan.storage import NotALayoutError
 
-# Prepared copies kept in memory, a few kilobytes each. Preparing one again takes a fraction of a millisecond.
-CACHED_PLANS = 1024
-
 ArrayT = TypeVar("ArrayT")
-
-
-class Probe:
-    """Given one of these as its input, an operation returns its `Call` and copies nothing."""
-
-
-class Call(NamedTuple):
-    change: Change
-    arguments: tuple[Hashable, ...]
-    out: Any
-    dtype: Any
-    scale: Any
-    bias: Any
 
 
 @functools.lru_cache(maxsize=CACHED_PLANS)
@@ -47,53 +29,6 @@ def prepare(request: Request) -> Prepared:
     except NotALayoutError:
         launch = None
     return Prepared(transfer.shape, transfer.destination.storage.dtype, launch)
-
-
-@functools.lru_cache(maxsize=CACHED_PLANS)
-def prepare_numpy(change: Change, arguments: tuple[Hashable, ...], *arrays: Any) -> Any:
-    """`prepare`, for the flat key of one or two NumPy arrays' shapes, strides and dtypes."""
-    destination = Description(*arrays[3:]) if arrays[3:] else None
-    return prepare(Request(change, arguments, Description(*arrays[:3]), destination))
-
-
-def materialize(
-    input: ArrayT,
-    change: Change,
-    arguments: tuple[Hashable, ...],
-    out: ArrayT | None = None,
-    dtype: Any = None,
-    scale: Any = None,
-    bias: Any = None,
-) -> ArrayT:
-    """Copy `change(view of input, *arguments)` to `out`, or to a new array."""
-    result: Any
-    # A small NumPy copy takes a microsecond, so it cannot afford operands.
-    if type(input) is ndarray and dtype is None and scale is None and bias is None:
-        kind = input.dtype
-        if out is None:
-            shape, _, launch = prepare_numpy(change, arguments, input.shape, input.strides, kind)
-            result = empty(shape, kind)
-            launch(input, result, 0, 0)
-            return result  # type: ignore[no-any-return]
-        if type(out) is ndarray and out.flags.writeable and kind.names is None:
-            copy = prepare_numpy(change, arguments, input.shape, input.strides, kind, out.shape, out.strides, out.dtype)
-            if copy.launch(input, out, 0):
-                return out  # type: ignore[return-value]
-
-    if type(input) is Probe:
-        return cast(ArrayT, Call(change, arguments, out, dtype, scale, bias))
-    source = arrays.operand(input)
-    destination = None if out is None else arrays.operand(out, "out", write=True)
-    coefficients = read_coefficients(scale, bias)
-    request = Request(
-        change,
-        arguments,
-        source.description,
-        destination and destination.description,
-        None if dtype is None else to_dtype(dtype),
-        coefficients and (coefficients[0].shape, coefficients[1].shape),
-    )
-    return deliver(request, prepare(request), source, destination, coefficients, out)
 
 
 def deliver(

@@ -1,8 +1,10 @@
 """`cat` and `stack`: one copy for each input, into its part of the result."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
+
+import numpy as np
 
 from restride import arrays
 from restride.arrays.dtypes import require_plain_bits, to_dtype
@@ -10,6 +12,7 @@ from restride.arrays.operand import MAX_RANK, Description, Operand
 from restride.ops.arguments import integer
 from restride.ops.dispatch import ArrayT, copy_between, prepare, run, snapshot
 from restride.ops.request import Request, check_destination, check_device
+from restride.ops.torch_tracing import must_record
 from restride.plan import changes
 from restride.plan.conversion import find_conversion, promote
 from restride.plan.view import View
@@ -20,6 +23,27 @@ _Part = tuple[Operand, int, int | None]
 
 def cat(tensors: Sequence[ArrayT], dim: int = 0, *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:
     """Join `tensors` along an existing dimension. Their dtypes are promoted as torch promotes them."""
+    return _dispatch(tensors, dim, False, out, dtype)
+
+
+def stack(tensors: Sequence[ArrayT], dim: int = 0, *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:
+    """Join `tensors`, all of one shape, along a new dimension. Their dtypes are promoted as torch promotes them."""
+    return _dispatch(tensors, dim, True, out, dtype)
+
+
+def _dispatch(tensors: Sequence[ArrayT], dim: int, new_dim: bool, out: ArrayT | None, dtype: Any) -> ArrayT:
+    if not isinstance(tensors, (list, tuple)):
+        raise TypeError(f"tensors is a {type(tensors).__name__}: expected a list or tuple of arrays")
+    if not tensors:
+        raise ValueError("tensors is empty: expected at least one array")
+    if must_record(tensors[0], tensors):
+        from restride.ops import torch_calls
+
+        return torch_calls.join(tensors, integer(dim, "dim"), new_dim, out, dtype)  # type: ignore[no-any-return]
+    return (stack_now if new_dim else cat_now)(tensors, dim, out, dtype)
+
+
+def cat_now(tensors: Sequence[ArrayT], dim: int, out: ArrayT | None, dtype: Any) -> ArrayT:
     sources = _operands(tensors)
     # As in torch, an array of shape (0,) goes with anything.
     joined = {position: source for position, source in enumerate(sources) if source.description.shape != (0,)}
@@ -37,8 +61,7 @@ def cat(tensors: Sequence[ArrayT], dim: int = 0, *, out: ArrayT | None = None, d
     return _join(sources, parts, dim, (*before, total, *after), out, dtype)
 
 
-def stack(tensors: Sequence[ArrayT], dim: int = 0, *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:
-    """Join `tensors`, all of one shape, along a new dimension. Their dtypes are promoted as torch promotes them."""
+def stack_now(tensors: Sequence[ArrayT], dim: int, out: ArrayT | None, dtype: Any) -> ArrayT:
     sources = _operands(tensors)
     model = sources[0].description
     dim = _wrap(dim, len(model.shape) + 1, model)
@@ -49,11 +72,15 @@ def stack(tensors: Sequence[ArrayT], dim: int = 0, *, out: ArrayT | None = None,
     return _join(sources, parts, dim, (*model.shape[:dim], len(sources), *model.shape[dim:]), out, dtype)
 
 
+def joined_dtype(dtypes: Iterable[np.dtype], dtype: Any) -> np.dtype:
+    distinct = dict.fromkeys(dtypes)
+    result_dtype = functools.reduce(promote, distinct) if dtype is None else to_dtype(dtype)
+    for source_dtype in distinct:
+        find_conversion(source_dtype, result_dtype)
+    return result_dtype
+
+
 def _operands(tensors: Sequence[Any]) -> list[Operand]:
-    if not isinstance(tensors, list | tuple):
-        raise TypeError(f"tensors is a {type(tensors).__name__}: expected a list or tuple of arrays")
-    if not tensors:
-        raise ValueError("tensors is empty: expected at least one array")
     sources = [arrays.operand(tensor, f"tensors[{position}]") for position, tensor in enumerate(tensors)]
     for position, source in enumerate(sources):
         require_plain_bits(source.description.dtype, f"tensors[{position}]")
@@ -73,10 +100,7 @@ def _wrap(dim: int, rank: int, model: Description) -> int:
 def _join(
     sources: list[Operand], parts: list[_Part], dim: int, shape: tuple[int, ...], out: ArrayT | None, dtype: Any
 ) -> ArrayT:
-    first, dtypes = sources[0], dict.fromkeys(source.description.dtype for source in sources)
-    result_dtype = functools.reduce(promote, dtypes) if dtype is None else to_dtype(dtype)
-    for source_dtype in dtypes:
-        find_conversion(source_dtype, result_dtype)
+    first, result_dtype = sources[0], joined_dtype([source.description.dtype for source in sources], dtype)
     if out is None:
         result = first.adapter.allocate(first, shape, result_dtype)
         _fill(result, parts, dim)

@@ -18,6 +18,8 @@ from restride.plan.view import View
 
 Change = Callable[..., View]
 
+# Prepared copies kept in memory, a few kilobytes each. Preparing one again takes a fraction of a millisecond.
+CACHED_PLANS = 1024
 _MAX_BYTES = (1 << 63) - 1
 
 

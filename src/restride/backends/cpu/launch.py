@@ -3,11 +3,12 @@
 import functools
 from collections.abc import Callable, Collection, Sequence
 from types import MethodType
+from typing import Any
 
 import numpy as np
 
 from restride.backends.cpu import threads
-from restride.backends.cpu.driver import generate_driver
+from restride.backends.cpu.driver import SCHEDULE, generate_driver
 from restride.backends.cpu.entry import load_entry
 from restride.backends.cpu.flush import Flush
 from restride.backends.cpu.kernels.fit import Kernel
@@ -97,6 +98,13 @@ def _record(schedule: Schedule, plan: Plan) -> list[int]:
 def _bind(record: list[int]) -> Callable[..., bool]:
     # A bound method is the cheapest way to put a first argument in front.
     return MethodType(_entry(), np.array(record, np.int64))
+
+
+def with_at_most(thread_count: int, launch: Any) -> Callable[..., bool]:
+    """The same launch, with a limit of its own."""
+    record, word = launch.__self__.copy(), SCHEDULE.index("threads")
+    record[word] = min(record[word], thread_count)
+    return _bind(record)
 
 
 def describe(transfer: Transfer, device: str) -> tuple[dict[str, str], Callable[[], str]]:
