@@ -156,6 +156,9 @@ def tensors(me):
         freed.untyped_storage().resize_(0)
         with pytest.raises(TypeError, match="without storage"):
             group.all_reduce(freed)
+        for opaque in (own().to_sparse(), own().to_sparse_csr(), own().to_mkldnn()):
+            with pytest.raises(TypeError, match="expected a dense"):
+                group.all_reduce(opaque)
         with pytest.raises(TypeError, match="meta"):
             group.all_reduce(own().to("meta"))
 

@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from restride.cli import app
-from restride.cli.bench import command
+from restride.cli.bench import command, idioms
 from restride.cli.bench.cases import WORKLOADS, random_suite
 
 from support.cases import outside_cases
@@ -41,6 +41,12 @@ def test_bench_reports_both_modes():
     for result in report["results"]:
         assert {"memcpy", "restride", "numpy", "torch", "opencv", "ducc0"} == set(result["cases"][0]["seconds"])
     assert "geometric mean" in run("bench", "--quick", "--match", "to_tensor").stdout
+
+
+def test_bench_times_the_idioms(monkeypatch):
+    monkeypatch.setattr(idioms, "_BUDGET", 0)
+    figures = json.loads(run("bench", "idioms", "--json").stdout)["results"]
+    assert len([name for name in figures if "1 thread" in name]) == 3 and min(figures.values()) > 0
 
 
 def test_bench_draws_a_chart(tmp_path):

@@ -18,6 +18,7 @@ SOURCES = sorted(path for path in ROOT.glob("src/**/*.py") if ">>> " in path.rea
 @pytest.mark.parametrize("path", [*PAGES, *SOURCES], ids=lambda path: str(path.relative_to(ROOT)))
 def test_examples(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     text = path.read_text()
     assert not re.search(r"^\s*```(py|python)\s*$", text, re.MULTILINE), "write examples as pycon, so that they run"
     if "import restride.vulkan" in text:

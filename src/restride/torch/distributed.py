@@ -25,7 +25,7 @@ from restride.torch.distributed_work import Runner, Step, Work
 
 NAME = "restride"
 
-_SUM = dist.ReduceOp(dist.ReduceOp.SUM)
+_ALLREDUCE_OPTIONS = c10d.AllreduceOptions
 # What a synchronous all-reduce returns. Its caller only waits for it, and a new one costs more than the all-reduce.
 _FINISHED = Work([])
 
@@ -81,19 +81,22 @@ class ProcessGroupRestride(dist.ProcessGroup):
             leaders = dist.ProcessGroupGloo(c10d.PrefixStore(hosts[0].name, store), index, len(hosts), timeout)
         self._steps = Steps(self._channel, rank, size, leaders)
         self._is_one_host = len(hosts) == 1
-        self._sum_recipes: dict[torch.dtype, np.ndarray] = {}
+        self._recipes: dict[torch.dtype, list[tuple[object, np.ndarray]]] = {}
 
     def allreduce(self, tensors: Any, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
-        # A synchronous sum of a plain tensor is the call that must take microseconds.
-        if type(tensors) is list and len(tensors) == 1 and arguments and type(arguments[0]) is c10d.AllreduceOptions:
+        # The call that must take microseconds: a plain tensor, with a dtype and an op that have been here before.
+        if type(tensors) is list and len(tensors) == 1 and arguments and type(arguments[0]) is _ALLREDUCE_OPTIONS:
             tensor, options, runner = tensors[0], arguments[0], self._runner
-            if (address := plain_tensor_address(tensor)) and not options.asyncOp and options.reduceOp == _SUM:
-                recipe = self._sum_recipes.get(tensor.dtype)
-                if recipe is not None and not runner.backlog:
-                    with runner.lock:
-                        if not runner.backlog:
-                            self._channel.run(recipe, address, address, tensor.numel())
-                            return _FINISHED
+            if address := plain_tensor_address(tensor):
+                wanted = options.reduceOp
+                for op, recipe in self._recipes.get(tensor.dtype, ()):
+                    if wanted == op:
+                        if not options.asyncOp:
+                            with runner.lock:
+                                if not runner.backlog:
+                                    self._channel.run(recipe, address, address, tensor.numel())
+                                    return _FINISHED
+                        return self._submit([self._steps.direct(recipe, tensor, tensor)], tensors, options)
         return self._any_allreduce(tensors, *arguments, **keywords)
 
     @_or_gloo(c10d.AllreduceOptions, "allreduce")
@@ -179,8 +182,9 @@ class ProcessGroupRestride(dist.ProcessGroup):
         op = self._reduction(tensors, options)
         if op is None:
             return None
-        if op == "sum" and self._is_one_host:
-            self._sum_recipes[tensors[0].dtype] = self._steps.all_reduce_recipe(tensors[0].dtype, op)
+        known = self._recipes.setdefault(tensors[0].dtype, [])
+        if self._is_one_host and not any(seen is OPS[op] for seen, _ in known):
+            known.append((OPS[op], self._steps.all_reduce_recipe(tensors[0].dtype, op)))
         return self._submit([self._steps.all_reduce(tensor, op) for tensor in tensors], tensors, options)
 
     def _gather_each(self, outputs: Any, inputs: Any, options: Any) -> Work | None:

@@ -115,9 +115,16 @@ class Steps:
 
         return step
 
+    def direct(self, steps: np.ndarray, output: Tensor, input: Tensor) -> Step:
+        """For plain tensors, which need no copy."""
+        # The step holds the storages themselves: the caller may point a tensor elsewhere before the step has run.
+        held = (input.untyped_storage(), output.untyped_storage())
+        arguments = (steps, input.data_ptr(), output.data_ptr(), input.numel())
+        return lambda may_postpone, held=held: self.channel.run(*arguments, may_postpone)  # type: ignore[misc]
+
     def _in_place(self, steps: np.ndarray, tensor: Tensor) -> Step:
         if plain_tensor_address(tensor):
-            return self._direct(steps, tensor, tensor)
+            return self.direct(steps, tensor, tensor)
         _require_usable(tensor, write=True)
         return self._whole(lambda: _store(tensor, self._run_in_place(steps, _dense(tensor))))
 
@@ -126,22 +133,16 @@ class Steps:
         source, destination = plain_tensor_address(input), plain_tensor_address(output)
         distance = source - destination
         if source and destination and (distance == harmless_distance or not -input.nbytes < distance < output.nbytes):
-            return self._direct(steps, output, input)
+            return self.direct(steps, output, input)
         _require_usable(output, write=True)
         _require_usable(input)
 
         def run() -> None:
             result = torch.empty(output.shape, dtype=output.dtype, device="cpu")
-            self._direct(steps, result, _dense(input))(False)
+            self.direct(steps, result, _dense(input))(False)
             _store(output, result)
 
         return self._whole(run)
-
-    def _direct(self, steps: np.ndarray, output: Tensor, input: Tensor) -> Step:
-        # The step holds the storages themselves: the caller may point a tensor elsewhere before the step has run.
-        held = (input.untyped_storage(), output.untyped_storage())
-        arguments = (steps, input.data_ptr(), output.data_ptr(), input.numel())
-        return lambda may_postpone, held=held: self.channel.run(*arguments, may_postpone)  # type: ignore[misc]
 
     def _whole(self, action: Callable[[], object]) -> Step:
         """A step of several parts, which cannot stop halfway, and so never starts on a thread that must not wait."""

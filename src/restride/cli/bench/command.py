@@ -14,8 +14,10 @@ from rich.progress import track
 from rich.table import Column, Table
 
 import restride
+from restride.cli.bench.all_reduce import all_reduce
 from restride.cli.bench.cases import WORKLOADS, large_suite, random_suite
 from restride.cli.bench.copies import Measurement, measure, summarise
+from restride.cli.bench.idioms import measure_idioms
 from restride.cli.bench.overheads import measure_overheads
 from restride.cli.bench.rivals import installed_rivals
 from restride.cli.bench.scaling import measure_scaling
@@ -100,6 +102,16 @@ def scaling(quick: Quick = False, as_json: AsJson = False) -> None:
     """Time the larger workloads on two threads, and at ten times their size."""
     with one_line_errors():
         _print_figures(measure_scaling(quick), as_json)
+
+
+@bench.command()
+def idioms(as_json: AsJson = False) -> None:
+    """Time image preprocessing beside NumPy and torch, and torch code under accelerate()."""
+    with one_line_errors():
+        _print_figures(measure_idioms(), as_json)
+
+
+bench.command()(all_reduce)
 
 
 def _print_figures(figures: dict[str, float], as_json: bool) -> None:

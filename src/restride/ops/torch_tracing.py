@@ -1,0 +1,20 @@
+"""Telling when torch has to see a call. Dynamo traces this code, and nothing here imports torch."""
+
+import sys
+from typing import Any
+
+
+def must_record(tensor: Any, others: Any = ()) -> bool:
+    """Whether `tensor` is torch's, and a graph is being traced or a gradient is due to it or to one of `others`."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(tensor, torch.Tensor):
+        return False
+    # A tracer that saw only the allocation of the result would replay just that.
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    if tensor.requires_grad:
+        return bool(torch.is_grad_enabled())
+    for other in others:
+        if other is not None and isinstance(other, torch.Tensor) and other.requires_grad:
+            return bool(torch.is_grad_enabled())
+    return False

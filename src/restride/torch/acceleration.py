@@ -1,0 +1,87 @@
+"""Standing in for the CPU kernel of `aten::copy_`, which `.contiguous()`, `.reshape()` and `.to()` all end in."""
+
+import collections
+import os
+import threading
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from restride.torch.strided_copy import MIN_BYTES, try_copy
+
+_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+_active: set["Acceleration"] = set()
+# Dropping the library takes the override out of torch's dispatcher.
+_library: torch.library.Library | None = None
+# That would also free the kernel, which another thread may have just entered. These references keep it.
+_recent_kernels: collections.deque[object] = collections.deque(maxlen=1024)
+
+
+class Acceleration:
+    """What `accelerate` returns. torch's own kernel is back once every one of these has been undone."""
+
+    def undo(self) -> None:
+        """End this acceleration. A second call does nothing."""
+        global _library
+        with _lock:
+            _active.discard(self)
+            if not _active:
+                _library = None
+
+    def __enter__(self) -> Self:
+        global _library
+        with _lock:
+            if _library is None:
+                _library = _override()
+            _active.add(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+
+def accelerate() -> Acceleration:
+    """Send the large strided CPU copies of unchanged torch code through restride, in every thread.
+
+    It lasts until the end of the `with` block, or until `undo()` is called on the result.
+
+    >>> import torch, restride.torch
+    >>> with restride.torch.accelerate():
+    ...     torch.ones(8, 64, 64, 32).permute(0, 3, 1, 2).contiguous().stride()
+    (131072, 4096, 64, 1)
+    """
+    return Acceleration().__enter__()
+
+
+def _override() -> torch.library.Library:
+    original = torch.library.get_kernel("aten::copy_", "CPU").call_boxed
+
+    def copy_(keys: Any, destination: Tensor, source: Any, non_blocking: bool = False) -> Any:
+        if type(source) in _NUMBER_DTYPES:
+            source = _number_as_tensor(source)
+        elif type(destination) is Tensor and destination.nbytes < MIN_BYTES:
+            pass
+        elif try_copy(destination, source):
+            return destination
+        return original(keys, destination, source, non_blocking)
+
+    # A copy between two graphs of torch.compile would otherwise have Dynamo compile this kernel and all that it calls.
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(copy_.__code__, frames._FrameExecStrategy(skip, skip))
+
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library.impl("copy_", copy_, "CPU", with_keyset=True)  # type: ignore[no-untyped-call]
+    _recent_kernels.append(torch.library.get_kernel("aten::copy_", "CPU"))
+    return library
+
+
+def _number_as_tensor(number: Any) -> Tensor:
+    """torch wraps the 1 of `x + 1` in a tensor and unwraps it for Python, but does not take it back that way."""
+    dtype = torch.uint64 if type(number) is int and number >= 1 << 63 else _NUMBER_DTYPES[type(number)]
+    return torch.scalar_tensor(number, dtype=dtype, device="cpu")
