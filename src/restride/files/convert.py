@@ -1,0 +1,63 @@
+"""Converting a file: recognise it, check everything, and only then write."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from numpy.lib.format import MAGIC_PREFIX
+
+from restride.files import npy, safetensors
+from restride.files.atomic import replacing
+from restride.files.job import Job, Options
+from restride.files.tiles import run_move
+from restride.plan.pattern import check_lengths, parse_pattern
+
+_FORMATS = {".npy": npy.plan, ".safetensors": safetensors.plan}
+# How the files begin that are most often mistaken for ours.
+_FOREIGN = {
+    b"\x80": "a pickle",
+    b"PK\x03\x04": "a zip archive, such as an .npz file or a pickled torch checkpoint",
+    b"version https://git-lfs": "a Git LFS pointer, without the data",
+}
+
+
+def convert_file(
+    input: Path, output: Path, options: Options, progress: Callable[[int, int], object] = lambda done, total: None
+) -> Job:
+    """`progress` is told of the bytes written so far, and of how many there will be."""
+    check_lengths(parse_pattern(options.pattern), dict(options.axis_lengths))
+    if not input.is_file():
+        problem = "is not a regular file" if input.exists() else "does not exist"
+        raise ValueError(f"{input} {problem}: expected a .npy or .safetensors file")
+    with input.open("rb", buffering=0) as source:
+        kind = _recognise(input, source.read(32))
+        if output.suffix.lower() in {*_FORMATS, ".npz", ".pt", ".pth"} - {kind}:
+            raise ValueError(f"{output} is named for another format: the result of a {kind} file is a {kind} file")
+        job = _FORMATS[kind](input, options)
+        done, total = 0, sum(move.nbytes for move in job.moves)
+
+        def advance(nbytes: int) -> None:
+            nonlocal done
+            done += nbytes
+            progress(done, total)
+
+        with replacing(output) as (temporary, destination):
+            start = job.write_header(temporary)
+            # A full disk then shows at once, and scattered writes do not fragment the file.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(destination, 0, start + total)
+            advance(0)
+            for move in job.moves:
+                run_move(move, source.fileno(), destination, start + done, advance)
+    return job
+
+
+def _recognise(path: Path, opening: bytes) -> str:
+    if opening.startswith(MAGIC_PREFIX):
+        return ".npy"
+    # A header's length, which is far below 2^32, and the start of its JSON.
+    if opening[4:9] == b"\0\0\0\0{":
+        return ".safetensors"
+    known = (kind for prefix, kind in _FOREIGN.items() if opening.startswith(prefix))
+    found = next(known, "empty or truncated" if len(opening) < 9 else "of another format")
+    raise ValueError(f"{path} is {found}: expected a .npy or .safetensors file")
