@@ -60,5 +60,5 @@ def conversion_code(conversion: Conversion) -> list[str]:
         value = f"scale_and_bias({value}, index)"
     if ENCODERS[destination]:
         value = f"to_{destination}({value})"
-    parameters = "bits: u32, index: i32" if conversion.affine else "bits: u32"
-    return [DECODERS[source], ENCODERS[destination], f"fn convert({parameters}) -> u32 {{\n    return {value};\n}}"]
+    convert = f"fn convert(bits: u32, index: i32) -> u32 {{\n    return {value};\n}}"
+    return [DECODERS[source], ENCODERS[destination], convert]

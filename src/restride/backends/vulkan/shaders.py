@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from restride.backends.vulkan.casts import conversion_code
 from restride.backends.vulkan.packing import TEXEL_FORMATS
-from restride.backends.vulkan.schedule import INVOCATIONS, MAX_AXES, TILE_UNITS, Kernel
+from restride.backends.vulkan.schedule import INVOCATIONS, MAX_AXES, SHAPE_WORDS, TILE_WORDS, Kernel
 from restride.plan.conversion import Conversion
 
 # Bindings. A source buffer is bound twice, as quads and as words.
@@ -35,6 +35,16 @@ _PACKED = {
     2: "quad.xz | (quad.yw << vec2(16))",
     4: "quad",
 }
+_PUT_WORDS = {
+    1: "tile[at] = pack(values);",
+    2: """let words = pack(values);
+    tile[at] = words.x;
+    tile[at + 1] = words.y;""",
+    4: """tile[at] = values.x;
+    tile[at + 1] = values.y;
+    tile[at + 2] = values.z;
+    tile[at + 3] = values.w;""",
+}
 _UNITS = {
     1: "(source_words[address.x >> 2] >> (8 * u32(address.x & 3))) & 0xff",
     2: "(source_words[address.x >> 1] >> (16 * u32(address.x & 1))) & 0xffff",
@@ -52,6 +62,14 @@ fn store_bits(word: i32, bits: u32, mask: u32) {
         atomicOr(&destination[word], bits & mask);
     }
 }"""
+_QUAD_STRUCT = """
+// A store to one lane of a vector may write them all, and a store to one member of a struct may not.
+struct Quad {
+    @align(16) x: u32,
+    y: u32,
+    z: u32,
+    w: u32,
+}"""
 _SHARED_STORES = {
     1: """
     store_bits(address.x >> 2, pack(values), pack(select(vec4u(), vec4u(0xff), written)));""",
@@ -61,44 +79,56 @@ _SHARED_STORES = {
     store_bits(address.x >> 1, words.x, masks.x);
     store_bits((address.x >> 1) + 1, words.y, masks.y);""",
     4: """
-    if written.x { destination[address.x] = values.x; }
-    if written.y { destination[address.x + 1] = values.y; }
-    if written.z { destination[address.x + 2] = values.z; }
-    if written.w { destination[address.x + 3] = values.w; }""",
+    let at = address.x >> 2;
+    if all(written) {
+        destination[at] = Quad(values.x, values.y, values.z, values.w);
+        return;
+    }
+    if written.x { destination[at].x = values.x; }
+    if written.y { destination[at].y = values.y; }
+    if written.z { destination[at].z = values.z; }
+    if written.w { destination[at].w = values.w; }""",
 }
 
 
 def shader_source(family: Family, kernel: Kernel) -> str:
-    conversion = family.conversion
-    parts = [_fragment("addresses")]
-    if family.reads_texture or family.writes_texture:
-        parts.append(_fragment("texels"))
-    if conversion:
-        parts += [_fragment("floats"), _fragment("affine") if conversion.affine else "", *conversion_code(conversion)]
+    unit = family.destination_unit
     store = _texture_store if family.writes_texture else _buffer_store
-    parts += [
+    parts = [
+        _fragment("addresses", UNITS_PER_WORD=4 // unit),
+        _fragment("texels") if family.reads_texture or family.writes_texture else "",
+        conversion_source(family.conversion) if family.conversion else "",
+        _convert_quad(family.conversion),
         _texture_loads() if family.reads_texture else _buffer_loads(family.source_unit),
-        _fragment("runs", FINISH=_converted_run(conversion)),
-        store(family.destination_unit, kernel.shares_quads),
-        _fragment(kernel.name),
+        _fragment("runs"),
+        f"fn pack(quad: vec4u) -> {_QUAD_TYPES[unit]} {{\n    return {_PACKED[unit]};\n}}" if unit < 4 else "",
+        store(unit, kernel.shares_quads),
+        _fragment(kernel.name, PUT_WORDS=_PUT_WORDS[unit]),
     ]
-    return "\n\n".join(part.strip() for part in parts if part) + "\n"
+    return _paragraphs(parts) + "\n"
 
 
-def _fragment(name: str, **values: str) -> str:
+def conversion_source(conversion: Conversion) -> str:
+    """The function `convert`, and all that it needs."""
+    affine = _fragment("affine") if conversion.affine else ""
+    return _paragraphs([_fragment("floats"), affine, *conversion_code(conversion)])
+
+
+def _paragraphs(parts: list[str]) -> str:
+    return "\n\n".join(part.strip() for part in parts if part)
+
+
+def _fragment(name: str, **values: object) -> str:
     text = resources.files(__package__).joinpath("wgsl", f"{name}.wgsl").read_text("utf-8")
-    return Template(text).substitute(values, INVOCATIONS=INVOCATIONS, MAX_AXES=MAX_AXES, TILE_UNITS=TILE_UNITS)
-
-
-def _converted_run(conversion: Conversion | None) -> str:
-    if conversion is None:
-        return "return run;"
-    if not conversion.affine:
-        return "return vec4(convert(run.x), convert(run.y), convert(run.z), convert(run.w));"
-    return (
-        "let at = address.w + vec4i(min(LANES, vec4(count - 1))) * copy.step.w;\n"
-        "    return vec4(convert(run.x, at.x), convert(run.y, at.y), convert(run.z, at.z), convert(run.w, at.w));"
+    return Template(text).substitute(
+        values, INVOCATIONS=INVOCATIONS, MAX_AXES=MAX_AXES, SHAPE_BYTES=4 * SHAPE_WORDS, TILE_WORDS=TILE_WORDS
     )
+
+
+def _convert_quad(conversion: Conversion | None) -> str:
+    lanes = ", ".join(f"convert(quad.{lane}, at.{lane})" for lane in "xyzw")
+    converted = f"vec4({lanes})" if conversion else "quad"
+    return f"fn convert_quad(quad: vec4u, at: vec4i) -> vec4u {{\n    return {converted};\n}}"
 
 
 def _buffer_loads(unit: int) -> str:
@@ -130,16 +160,17 @@ fn load_unit(address: vec3i) -> u32 {{
 
 
 def _buffer_store(unit: int, shares_quads: bool) -> str:
-    element = _QUAD_TYPES[unit] if not shares_quads else "u32" if unit == 4 else "atomic<u32>"
-    parts = [f"@group(0) @binding({DESTINATION}) var<storage, read_write> destination: array<{element}>;"]
-    if unit < 4:
-        parts.append(f"fn pack(quad: vec4u) -> {_QUAD_TYPES[unit]} {{\n    return {_PACKED[unit]};\n}}")
+    binding = f"@group(0) @binding({DESTINATION}) var<storage, read_write> destination"
     if shares_quads:
-        parts += [_STORE_BITS.strip()] * (unit < 4) + [f"{_STORE}{_SHARED_STORES[unit]}\n}}"]
-    else:
-        padded = "select(vec4u(), values, written)"
-        parts.append(f"{_STORE}\n    destination[address.x >> 2] = {f'pack({padded})' if unit < 4 else padded};\n}}")
-    return "\n\n".join(parts)
+        element, helper = ("Quad", _QUAD_STRUCT) if unit == 4 else ("atomic<u32>", _STORE_BITS)
+        return _paragraphs([f"{binding}: array<{element}>;", helper, f"{_STORE}{_SHARED_STORES[unit]}\n}}"])
+    padded = "select(vec4u(), values, written)"
+    return f"""
+{binding}: array<{_QUAD_TYPES[unit]}>;
+
+{_STORE}
+    destination[address.x >> 2] = {f"pack({padded})" if unit < 4 else padded};
+}}"""
 
 
 def _texture_store(unit: int, shares_quads: bool) -> str:

@@ -2,10 +2,23 @@
 // An address counts units in x: along a buffer, or along a texture's packed dim, with the other two dims in y and z.
 // A source address also has, in w, the index of its scale and bias.
 
+// GPUs have no integer division. `high` and `low` are the halves of 2^(30 + shift) / value, rounded up.
+struct Divisor {
+    @align(16) value: u32,
+    high: u32,
+    low: u32,
+    shift: u32,
+}
+
+struct Division {
+    quotient: u32,
+    remainder: u32,
+}
+
 struct Axis {
     source: vec4i,
     destination: vec3i,
-    extent: u32,
+    extent: Divisor,
 }
 
 struct Copy {
@@ -16,7 +29,7 @@ struct Copy {
     source_packed_dim: i32,
     destination_packed_dim: i32,
     workgroups: u32,
-    @align(16) @size(64) shape: Shape,
+    @align(16) @size($SHAPE_BYTES) shape: Shape,
     axes: array<Axis, $MAX_AXES>,
 }
 
@@ -27,8 +40,18 @@ struct Place {
 
 const LANES = vec4u(0, 1, 2, 3);
 const INVOCATIONS = ${INVOCATIONS}u;
+const UNITS_PER_WORD = ${UNITS_PER_WORD}u;  // in the destination
 
 @group(0) @binding(0) var<uniform> copy: Copy;
+
+// Exact for an index below 2^30.
+fn divide(index: u32, by: Divisor) -> Division {
+    let high = index >> 15;
+    let low = index & 0x7fff;
+    let middle = high * by.low + low * by.high + ((low * by.low) >> 15);
+    let quotient = (high * by.high + (middle >> 15)) >> by.shift;
+    return Division(quotient, index - quotient * by.value);
+}
 
 // The offsets of an index that counts through the axes from `first` up to `end`.
 fn locate(index: u32, first: u32, end: u32) -> Place {
@@ -38,8 +61,9 @@ fn locate(index: u32, first: u32, end: u32) -> Place {
         let axis = copy.axes[at];
         var position = rest;
         if at + 1 < end {
-            rest /= axis.extent;
-            position -= rest * axis.extent;
+            let division = divide(rest, axis.extent);
+            rest = division.quotient;
+            position = division.remainder;
         }
         place.source += i32(position) * axis.source;
         place.destination += i32(position) * axis.destination;

@@ -1,10 +1,52 @@
-// A row is a run of units that are consecutive in the destination. Each invocation fills one quad of one row.
+// A row is a run of units that are consecutive in the destination. Each quad of each row is filled by one invocation.
 struct Shape {
+    row_quads: Divisor,
+    rows_abreast: Divisor,  // how many rows lie between one quad and the next of the same row
     quads: u32,
     row_axes: u32,  // the first axes make a row, and the others count rows
     row_length: u32,
-    row_quads: u32,
-    rows_abreast: u32,  // how many rows lie between one quad and the next of the same row
+}
+
+// Up to four units of the row at `row`, from unit `index` on.
+fn load_from_row(row: vec4i, index: u32, count: u32) -> vec4u {
+    let step = copy.step;
+    let innermost = copy.axes[0].extent;
+    let run = divide(index, innermost);
+    let here = row + locate(run.quotient, 1, copy.shape.row_axes).source + i32(run.remainder) * step;
+    let left = innermost.value - run.remainder;
+    if count <= left {
+        return load_run(here, count);
+    }
+    // The innermost axis ends inside the quad: twice, at most.
+    let next = row + locate(run.quotient + 1, 1, copy.shape.row_axes).source - i32(left) * step;
+    let steps = vec4i(min(LANES, vec4(count - 1)));
+    var last = next + steps.w * step;
+    if left + innermost.value < count {
+        last = row + locate(run.quotient + 2, 1, copy.shape.row_axes).source;
+    }
+    return load_units(here, select(next, here, left > 1) + step, select(next, here, left > 2) + steps.z * step, last);
+}
+
+fn fill_quad(work: u32) {
+    let shape = copy.shape;
+    var quad = work;
+    var row = Place();
+    if shape.row_axes < copy.rank {
+        let line = divide(work, shape.rows_abreast);
+        let band = divide(line.quotient, shape.row_quads);
+        quad = band.remainder;
+        row = locate(band.quotient * shape.rows_abreast.value + line.remainder, shape.row_axes, copy.rank);
+    }
+    let start = copy.destination + row.destination;
+    let first = i32(4 * quad) - (start.x & 3);
+    if first < i32(shape.row_length) {
+        let index = u32(max(first, 0));
+        var values = load_from_row(copy.source + row.source, index, min(u32(first + 4), shape.row_length) - index);
+        if first < 0 {
+            values = rotate(values, u32(first));
+        }
+        store_quad(start + vec3i(first, 0, 0), values, inside(first, shape.row_length));
+    }
 }
 
 @compute @workgroup_size(INVOCATIONS)
@@ -13,38 +55,12 @@ fn main(
     @builtin(num_workgroups) groups: vec3u,
     @builtin(local_invocation_index) invocation: u32,
 ) {
-    let shape = copy.shape;
-    let work = (group.y * groups.x + group.x) * INVOCATIONS + invocation;
-    if work >= shape.quads {
-        return;
+    // An invocation writes 16 bytes, whatever the unit.
+    let first = (group.y * groups.x + group.x) * UNITS_PER_WORD * INVOCATIONS + invocation;
+    for (var turn = 0u; turn < UNITS_PER_WORD; turn++) {
+        let work = first + turn * INVOCATIONS;
+        if work < copy.shape.quads {
+            fill_quad(work);
+        }
     }
-    var quad = work;
-    var row_index = 0u;
-    if shape.row_axes < copy.rank {
-        let line = work / shape.rows_abreast;
-        quad = line % shape.row_quads;
-        row_index = work % shape.rows_abreast + line / shape.row_quads * shape.rows_abreast;
-    }
-    let row = locate(row_index, shape.row_axes, copy.rank);
-    let start = copy.destination + row.destination;
-    let first = i32(4 * quad) - (start.x & 3);
-    if first >= i32(shape.row_length) {
-        return;
-    }
-
-    // One pass, unless the innermost axis ends inside the quad.
-    let innermost = copy.axes[0];
-    let end = min(u32(first + 4), shape.row_length);
-    var values = vec4u();
-    var index = u32(max(first, 0));
-    while index < end {
-        let position = index % innermost.extent;
-        let offset = i32(position) * innermost.source + locate(index / innermost.extent, 1, shape.row_axes).source;
-        let count = min(end - index, innermost.extent - position);
-        let run = load_run(copy.source + row.source + offset, count);
-        let lane = u32(i32(index) - first);
-        values = select(values, rotate(run, 4 - lane), LANES >= vec4(lane));
-        index += count;
-    }
-    store_quad(start + vec3i(first, 0, 0), values, inside(first, shape.row_length));
 }
