@@ -1,0 +1,1 @@
+"""Kernels for firmware. A `Job` becomes one `Program`, which is rendered as freestanding C or as an object file."""
