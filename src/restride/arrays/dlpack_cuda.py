@@ -17,8 +17,8 @@ _CUDA_DEVICES = (2, 13)
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 _VERSION = (1, 1)
 _READ_ONLY, _IS_COPIED = 1, 2
-# Values of `stream`. DLPack forbids 0, and calls the default stream 1.
-_NO_WAIT, _DEFAULT_STREAM = -1, 1
+# DLPack forbids stream 0, and calls the default stream 1. Its -1, for no waiting at all, makes JAX fail.
+_DEFAULT_STREAM = 1
 
 
 class _Tensor(ctypes.Structure):
@@ -57,7 +57,7 @@ class CudaDLPackAdapter(CudaAdapter):
     def operand(self, array: Any, name: str, write: bool) -> Operand:
         subject = f"{name}, a {type(array).__name__},"
         try:
-            capsule = _export(array, _NO_WAIT)
+            capsule = _export(array, _DEFAULT_STREAM)
         except (BufferError, RuntimeError) as error:
             raise TypeError(f"{subject} cannot be read through DLPack: {error}") from error
         kind = capsule_name(capsule)

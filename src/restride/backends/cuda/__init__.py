@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: plans become PTX through LLVM, and the driver runs that."""

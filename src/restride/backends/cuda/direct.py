@@ -1,0 +1,268 @@
+"""The kernel without shared memory: each thread loads a small box of elements, rearranges it and stores it.
+
+Neighbouring threads take boxes that are neighbours in the destination. A box is grown until both of its sides are
+whole aligned vectors: 16 bytes of a row, or 16 RGB pixels that become three vectors in three planes. Where alignment
+does not allow that, a side takes narrower accesses, down to single bytes.
+
+Where a box has several vectors in a row, one access by a warp would touch only part of each line. The L1 cache makes up
+for that in loads. Stores go through shared memory instead, to be dealt out so that neighbours write neighbours.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from restride.backends.cuda import registers, tuning
+from restride.backends.cuda.block import Block
+from restride.backends.cuda.indexing import SIDES, Loop, locate, loop_words
+from restride.backends.cuda.problem import Element, Problem, Step, make_step
+from restride.backends.cuda.registers import Byte
+from restride.jit.code import Value, integers
+
+# Elements further apart than this share no access, so there is no point in a box of them.
+_MAX_STATIC_STRIDE = 64
+
+_Coordinates = tuple[int, ...]
+# The coordinates along the dims whose strides come at run time, and the offset that the other dims add.
+_Place = tuple[_Coordinates, int]
+
+
+class BoxDim(NamedTuple):
+    """A stride of None comes at run time, and keeps its side's alignment."""
+
+    extent: int
+    source: int | None
+    destination: int | None
+    coefficient: int | None
+
+
+@dataclass(frozen=True)
+class Direct:
+    element: Element
+    box: tuple[BoxDim, ...]
+    load_bytes: int
+    store_bytes: int
+    rank: int
+    bits: int
+
+    @property
+    def name(self) -> str:
+        in_order = len(self.box) <= 1 and all(dim.source == self.element.source_bytes for dim in self.box)
+        return "restride_direct" if in_order else "restride_shuffle"
+
+    @property
+    def has_table(self) -> bool:
+        return self.element.is_affine
+
+    @property
+    def boxes_per_thread(self) -> int:
+        nbytes = math.prod(dim.extent for dim in self.box) * max(self.element[:2])
+        return max(1, min(tuning.BYTES_IN_FLIGHT // nbytes, tuning.MAX_BOXES_PER_THREAD))
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name.removeprefix('restride_')}: {' x '.join(str(dim.extent) for dim in self.box) or 1} of "
+            f"{self.element.source_bytes} bytes to a box, {self._widest('source')}-byte loads, "
+            f"{self._widest('destination')}-byte stores, {self.bits}-bit offsets"
+        )
+
+    def generate(self, block: Block) -> None:
+        count = block.word("count", integers(self.bits // 8))
+        with block.each_batch(count, self.boxes_per_thread) as firsts:
+            indices = [first + block.thread.resize(self.bits) for first in firsts]
+            # A thread past the end loads the last box again: without branches, all of its loads are in flight at once.
+            origins = [locate(block, index.minimum(count - 1), "outer", self.rank) for index in indices]
+            boxes = [self._load(block, origin["source"]) for origin in origins]
+            for first, origin, box in zip(firsts, origins, boxes):
+                self._store(block, origin["destination"], self._cast(block, origin["coefficient"], box), count - first)
+
+    def _load(self, block: Block, origin: Value) -> dict[_Coordinates, Sequence[Byte]]:
+        loaded: dict[_Place, Byte] = {}
+        for run, spans in self._accesses("source").items():
+            start = block.source + self._offset(block, "source", origin, run)
+            for span in spans:
+                loaded.update(zip(((run, offset) for offset in span), registers.load(start + span.start, len(span))))
+        return {
+            coordinates: [loaded[run, offset + byte] for byte in range(self.element.source_bytes)]
+            for coordinates, (run, offset) in self._places("source").items()
+        }
+
+    def _cast(
+        self, block: Block, origin: Value, box: dict[_Coordinates, Sequence[Byte]]
+    ) -> dict[_Coordinates, Sequence[Byte]]:
+        places, rows = self._places("coefficient"), {}
+        if self.has_table:
+            first = origin + block.word("row", origin.type)
+            rows = {place: self._offset(block, "coefficient", first, place[0]) for place in sorted({*places.values()})}
+        return {
+            coordinates: registers.cast(block, element, self.element.conversion, rows.get(places[coordinates]))
+            for coordinates, element in box.items()
+        }
+
+    def _store(self, block: Block, origin: Value, box: dict[_Coordinates, Sequence[Byte]], left: Value) -> None:
+        """Only the block's first `left` threads have a box of their own."""
+        data = {
+            (run, offset + position): byte
+            for coordinates, (run, offset) in self._places("destination").items()
+            for position, byte in enumerate(box[coordinates])
+        }
+        for run, spans in self._accesses("destination").items():
+            start = self._offset(block, "destination", origin, run)
+            pieces = [[data[run, offset] for offset in span] for span in spans]
+            if len(spans) > 1 and [(span.start, len(span)) for span in spans] == _in_a_row(len(spans)):
+                _store_dealt_out(block, start, pieces, left)
+                continue
+            with block.code.when(block.thread.resize(self.bits) < left):
+                for span, piece in zip(spans, pieces):
+                    registers.store(block.destination + start + span.start, piece)
+
+    def _offset(self, block: Block, side: str, origin: Value, run: _Coordinates) -> Value:
+        for position, coordinate in enumerate(run):
+            if coordinate:
+                origin += block.word(f"box{position}.{side}", origin.type) * coordinate
+        return origin
+
+    def _places(self, side: str) -> dict[_Coordinates, _Place]:
+        """Where each element is, from the lowest on."""
+        strides = [getattr(dim, side) for dim in self.box]
+        lowest = _lowest(self.box, side)
+        return {
+            coordinates: (
+                tuple(index if stride is None else 0 for index, stride in zip(coordinates, strides)),
+                sum(index * (stride or 0) for index, stride in zip(coordinates, strides)) - lowest,
+            )
+            for coordinates in itertools.product(*(range(dim.extent) for dim in self.box))
+        }
+
+    def _accesses(self, side: str) -> dict[_Coordinates, list[range]]:
+        """A load may take in the gaps between a box's elements, but nothing beyond them. A store may not."""
+        reads = side == "source"
+        nbytes = self.element.source_bytes if reads else self.element.destination_bytes
+        needed: dict[_Coordinates, set[int]] = {}
+        for run, offset in self._places(side).values():
+            needed.setdefault(run, set()).update(range(offset, offset + nbytes))
+        width = self.load_bytes if reads else self.store_bytes
+        return {
+            run: list(registers.accesses(offsets, width, range(max(offsets) + 1) if reads else offsets))
+            for run, offsets in needed.items()
+        }
+
+    def _widest(self, side: str) -> int:
+        return max(len(span) for spans in self._accesses(side).values() for span in spans)
+
+
+def _in_a_row(vectors: int) -> list[tuple[int, int]]:
+    return [(position * tuning.VECTOR, tuning.VECTOR) for position in range(vectors)]
+
+
+def _store_dealt_out(block: Block, start: Value, vectors: Sequence[Sequence[Byte]], left: Value) -> None:
+    """Store each thread's row of `vectors` at its offset `start`, with consecutive threads taking consecutive ones."""
+    count, team, nbytes = len(vectors), tuning.LINE // tuning.VECTOR, start.type.nbytes
+    slots, starts = block.shared("slots", tuning.THREADS * count * tuning.VECTOR), block.shared("starts", tuning.THREADS * nbytes)
+
+    def slot(position: Value) -> Value:
+        # Rotating each line of slots keeps threads that write an even number of slots apart in different banks.
+        turned = (position + position // math.lcm(count, team)) % team if count % 2 == 0 else position % team
+        return slots + (position - position % team + turned) * tuning.VECTOR
+
+    (starts + block.thread * nbytes).store(start, nbytes)
+    for position, vector in enumerate(vectors):
+        registers.store(slot(block.thread * count + position), vector)
+    block.barrier()
+    for ahead in range(0, count * tuning.THREADS, tuning.THREADS):
+        dealt = block.thread + ahead
+        owner = dealt // count
+        with block.code.when(owner.resize(8 * nbytes) < left):
+            place = block.destination + (starts + owner * nbytes).load(start.type, nbytes)
+            registers.store(place + dealt % count * tuning.VECTOR, registers.load(slot(dealt), tuning.VECTOR))
+    block.barrier()
+
+
+def fit_direct(problem: Problem, whole: Sequence[int]) -> tuple[Step, list[Problem]]:
+    """The launch with the widest accesses whose box holds all of the dims `whole`, and the ends that it leaves."""
+    for load_bytes, store_bytes in _widths(problem.element):
+        sizes = [loop.extent if dim in whole else 1 for dim, loop in enumerate(problem.loops)]
+        if not (_grow(sizes, problem, "destination", store_bytes) and _grow(sizes, problem, "source", load_bytes)):
+            continue
+        box = tuple(
+            BoxDim(size, _static(loop.source, load_bytes), _static(loop.destination, store_bytes), _row_step(loop))
+            for size, loop in zip(sizes, problem.loops)
+            if size > 1
+        )
+        source, destination = problem.source + _lowest(box, "source"), problem.destination + _lowest(box, "destination")
+        if source % load_bytes == 0 == destination % store_bytes and _fits(sizes, problem, load_bytes, store_bytes):
+            break
+    else:
+        raise AssertionError("single bytes suit every copy")
+
+    body, ends = problem, []
+    for dim, (size, loop) in reversed(list(enumerate(zip(sizes, problem.loops)))):
+        if left := loop.extent % size:
+            ends.append(body.part(dim, loop.extent - left, loop.extent))
+            body = body.part(dim, 0, loop.extent - left)
+    outer = [loop.outside(size) for size, loop in zip(sizes, problem.loops) if loop.extent > size]
+    bits = problem.index_bits(math.prod(loop.extent for loop in outer))
+    kernel = Direct(problem.element, box, load_bytes, store_bytes, len(outer), bits)
+    inner = [loop for size, loop in zip(sizes, problem.loops) if size > 1]
+    return direct_step(kernel, body, outer, inner)._replace(source=source, destination=destination), ends
+
+
+def direct_step(kernel: Direct, problem: Problem, outer: Sequence[Loop], inner: Sequence[Loop] = ()) -> Step:
+    count = math.prod(loop.extent for loop in outer)
+    padded = [*outer, *[Loop(1, 0, 0)] * (kernel.rank - len(outer))]
+    words = {"count": count, **loop_words("outer", padded, kernel.bits)}
+    words |= {f"box{at}.{side}": stride for at, loop in enumerate(inner) for side, stride in zip(SIDES, loop[1:])}
+    return make_step(kernel, problem, -(-count // (tuning.THREADS * kernel.boxes_per_thread)), words)
+
+
+def _widths(element: Element) -> Iterator[tuple[int, int]]:
+    """Bytes to a load and to a store, from the fewest accesses on. A narrow store costs more than a narrow load."""
+    loads = [1 << power for power in range(element.widest_load.bit_length())]
+    stores = [1 << power for power in range(tuning.VECTOR.bit_length())]
+    yield from sorted(
+        itertools.product(loads, stores),
+        key=lambda widths: element.source_bytes / widths[0] + 1.5 * element.destination_bytes / widths[1],
+    )
+
+
+def _grow(sizes: list[int], problem: Problem, side: str, width: int) -> bool:
+    """Enlarge the box until every step from one box to another is a multiple of `width` on `side`, if it can be."""
+    strides = [abs(getattr(loop, side)) for loop in problem.loops]
+    is_split = False
+    for stride, dim in sorted((stride, dim) for dim, stride in enumerate(strides) if stride % width):
+        if is_split or stride > _MAX_STATIC_STRIDE:
+            return False
+        extent, needed = problem.loops[dim].extent, width // math.gcd(stride, width)
+        if sizes[dim] == extent:
+            continue
+        if extent % needed == 0 or extent >= tuning.LEAST_BOXES_BEFORE_TAIL * needed:
+            sizes[dim] = max(sizes[dim], needed)
+        else:
+            sizes[dim] = extent
+        is_split = sizes[dim] < extent
+    return True
+
+
+def _fits(sizes: Sequence[int], problem: Problem, load_bytes: int, store_bytes: int) -> bool:
+    count, (source_bytes, destination_bytes, _) = math.prod(sizes), problem.element
+    run = math.prod(size for size, loop in zip(sizes, problem.loops) if loop.destination % store_bytes)
+    return (
+        count <= tuning.MAX_BOX_ELEMENTS
+        and run * destination_bytes <= tuning.MAX_RUN_BYTES
+        and count * max(source_bytes, destination_bytes) <= tuning.MAX_BOX_BYTES
+        and count * max(source_bytes / load_bytes, destination_bytes / store_bytes) <= tuning.MAX_BOX_ACCESSES
+    )
+
+
+def _static(stride: int, width: int) -> int | None:
+    return stride if stride % width or stride == 0 else None
+
+
+def _row_step(loop: Loop) -> int | None:
+    return None if loop.coefficient else 0
+
+
+def _lowest(box: Sequence[BoxDim], side: str) -> int:
+    return sum(min(0, (dim.extent - 1) * (getattr(dim, side) or 0)) for dim in box)

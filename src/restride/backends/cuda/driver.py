@@ -1,0 +1,125 @@
+"""The CUDA driver, through cuda-bindings: devices, loaded kernels, launches and the order of streams."""
+
+import functools
+import importlib
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from restride.arrays.cuda import LEGACY_STREAM, DevicePointer
+from restride.backends.cuda import ptx, tuning
+from restride.backends.cuda.block import Kernel, generate
+from restride.jit import cache
+from restride.jit.lock import compile_lock
+from restride.jit.record import WORD
+
+_WORD_MASK = (1 << 64) - 1
+
+
+class DriverError(RuntimeError):
+    """A call into the CUDA driver failed."""
+
+
+@functools.cache
+def bindings() -> Any:
+    try:
+        return importlib.import_module("cuda.bindings.driver")
+    except ImportError as error:
+        raise ImportError("CUDA arrays need cuda-bindings: pip install 'restride[cuda]'") from error
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """The driver function's result, if it has one."""
+    status, *results = getattr(bindings(), name)(*arguments)
+    if status:
+        raise DriverError(f"{name} failed with {status.name}")
+    return results[0] if results else None
+
+
+class Launch(NamedTuple):
+    """A loaded kernel with its grid and its words."""
+
+    function: Any
+    blocks: int
+    words: "array[int]"
+
+    def __call__(self, stream: int, source: int, destination: int, table: int = 0) -> None:
+        """Needs its device's context. The driver copies the parameters, `table` too, before it returns."""
+        # Pointers to the four parameters, and then the first two themselves.
+        parameters = array("Q", (0, 0, self.words.buffer_info()[0], table, source, destination))
+        start = parameters.buffer_info()[0]
+        parameters[0], parameters[1] = start + 4 * WORD, start + 5 * WORD
+        call("cuLaunchKernel", self.function, self.blocks, 1, 1, tuning.THREADS, 1, 1, 0, stream, start, 0)
+
+
+class Device:
+    """`with device:` makes its primary context current, which is the one that torch and CuPy use."""
+
+    def __init__(self, ordinal: int) -> None:
+        call("cuInit", 0)
+        handle, attributes = call("cuDeviceGet", ordinal), bindings().CUdevice_attribute
+        major = call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle)
+        minor = call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle)
+        self.target = ptx.target_for(10 * major + minor)
+        self._context = call("cuDevicePrimaryCtxRetain", handle)
+        self._functions: dict[Kernel, Any] = {}
+
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent", self._context)
+
+    def __exit__(self, *exception: object) -> None:
+        call("cuCtxPopCurrent")
+
+    def load(self, kernel: Kernel) -> Any:
+        with compile_lock:
+            if kernel not in self._functions:
+                image = ptx.compile_ptx(generate(kernel, self.target).ir, self.target)
+                with self, _despite_capture():
+                    module = call("cuModuleLoadData", image + b"\0")
+                    self._functions[kernel] = call("cuModuleGetFunction", module, kernel.name.encode())
+                cache.loaded_kernels.add((kernel, self.target))
+            return self._functions[kernel]
+
+    def bind(self, kernel: Kernel, blocks: int, words: Mapping[str, int]) -> Launch:
+        function, names = self.load(kernel), generate(kernel, self.target).words
+        return Launch(function, blocks, array("Q", [words[name] & _WORD_MASK for name in names]))
+
+
+@functools.cache
+def device_named(name: str) -> Device:
+    return Device(int(name.removeprefix("cuda:")))
+
+
+def choose_stream(pointers: Sequence[DevicePointer]) -> int:
+    """The current stream of the first array whose library has one. The other libraries are told to catch up with it."""
+    stream = next((pointer.stream for pointer in pointers if pointer.stream is not None), LEGACY_STREAM)
+    for pointer in pointers:
+        if pointer.hand_over is not None:
+            pointer.hand_over(stream)
+    return stream
+
+
+def new_event() -> Any:
+    return call("cuEventCreate", int(bindings().CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+
+def order_streams(earlier: int, later: int) -> None:
+    """Make what comes to `later` wait for what `earlier` now holds. The host waits for nothing."""
+    event = new_event()
+    try:
+        call("cuEventRecord", event, earlier)
+        call("cuStreamWaitEvent", later, event, 0)
+    finally:
+        call("cuEventDestroy", event)
+
+
+@contextmanager
+def _despite_capture() -> Iterator[None]:
+    """While a graph is being captured, the driver refuses calls that a replay might miss. It need not repeat these."""
+    relaxed = bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    previous = call("cuThreadExchangeStreamCaptureMode", relaxed)
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", previous)

@@ -1,0 +1,27 @@
+"""Architectures, and a kernel's PTX for one. Nothing here needs a driver."""
+
+import hashlib
+
+import llvmlite.binding as llvm
+
+from restride.jit import cache, compiler
+from restride.jit.target import Target
+
+# The driver compiles PTX for any later GPU, and the kernels use nothing that is newer than the first of these.
+ARCHITECTURES = (70, 75, 80, 86, 89, 90)
+
+
+def target_for(capability: int) -> Target:
+    """`capability` is 90 for compute capability 9.0."""
+    if capability < ARCHITECTURES[0]:
+        raise ValueError(f"the GPU architecture sm_{capability} is too old: expected sm_{ARCHITECTURES[0]} or later")
+    return Target("nvptx64-nvidia-cuda", f"sm_{max(known for known in ARCHITECTURES if known <= capability)}")
+
+
+def compile_ptx(ir: str, target: Target) -> bytes:
+    key = hashlib.sha256(repr((ir, llvm.llvm_version_info, target.triple, target.cpu)).encode()).hexdigest()
+    ptx = cache.read(key)
+    if ptx is None:
+        ptx = compiler.assembly(ir, target).encode()
+        cache.write(key, ptx)
+    return ptx

@@ -1,0 +1,115 @@
+"""From a plan and its pointers' alignment to the launches that carry it out: usually one."""
+
+import math
+from collections.abc import Collection, Iterator
+from typing import cast
+
+from restride.backends.cuda import tuning
+from restride.backends.cuda.block import Kernel
+from restride.backends.cuda.direct import Direct, direct_step, fit_direct
+from restride.backends.cuda.indexing import Loop
+from restride.backends.cuda.problem import Element, Problem, Step
+from restride.backends.cuda.rows import fit_rows
+from restride.backends.cuda.tile import fit_tile
+from restride.plan.plan import Dim, Plan, merge_adjacent
+from restride.plan.storage import NotALayoutError
+
+# The words of more dims would not fit beside a table, and no GPU holds 2^40 elements.
+_MAX_RANK = 40
+
+
+def make_schedule(plan: Plan, source: int, destination: int, available: Collection[Kernel] | None = None) -> list[Step]:
+    """The steps' addresses count from where `source` and `destination` do. With `available`, only those are used."""
+    if plan.elements == 0:
+        return []
+    problem = as_problem(plan, source, destination)
+    steps = [step for part in _by_table(_in_units(problem, tuning.VECTOR)) for step in _fit(part)]
+    if available is None or all(step.kernel in available for step in steps):
+        return steps
+    spare = [kernel for kernel in available if isinstance(kernel, Direct) and not kernel.box and kernel.bits == 64]
+    for kernel in sorted(spare, key=lambda kernel: (-kernel.load_bytes - kernel.store_bytes, kernel.rank)):
+        units = _in_units(problem, kernel.element.source_bytes)
+        aligned = units.alignment("source") >= kernel.load_bytes and units.alignment("destination") >= kernel.store_bytes
+        if aligned and units.element == kernel.element and len(units.loops) <= kernel.rank:
+            return [direct_step(kernel, part, part.loops) for part in _by_table(units)]
+    raise NotALayoutError("no compiled kernel takes so many dims")
+
+
+def last_resorts(plan: Plan, rank: int) -> list[Kernel]:
+    """Kernels that between them take any copy of this plan's elements in `rank` dims, however it is aligned."""
+    rank = min(rank + 1, _MAX_RANK)
+    if plan.conversion:
+        element = Element(plan.source_itemsize, plan.destination_itemsize, plan.conversion)
+        return [Direct(element, (), *widths, rank, 64) for widths in (element[:2], (1, 1))]
+    units = {1, math.gcd(plan.source_itemsize, tuning.VECTOR)}
+    return [Direct(Element(unit, unit, None), (), unit, unit, rank, 64) for unit in units]
+
+
+def as_problem(plan: Plan, source: int, destination: int) -> Problem:
+    loops = tuple(Loop(*cast(tuple[int, ...], dim)) for dim in plan.dims if dim.extent != 1)
+    offsets = cast(tuple[int, int, int], (plan.source_offset, plan.destination_offset, plan.coefficient_offset))
+    element = Element(plan.source_itemsize, plan.destination_itemsize, plan.conversion)
+    return Problem(loops, element, source + offsets[0], destination + offsets[1], offsets[2])
+
+
+def _in_units(problem: Problem, widest: int) -> Problem:
+    """Without a cast, elements are only bytes: take the widest unit that is contiguous and aligned on both sides."""
+    if problem.element.conversion:
+        return problem
+    merged = merge_adjacent([Dim(problem.element.source_bytes, 1, 1), *map(Dim._make, problem.loops)])
+    run, *outer = (Loop(*cast(tuple[int, ...], dim)) for dim in merged)
+    starts = problem._replace(loops=tuple(outer))
+    unit = math.gcd(widest, run.extent, starts.alignment("source"), starts.alignment("destination"))
+    loops = (run.outside(unit), *outer) if run.extent > unit else tuple(outer)
+    return problem._replace(loops=loops, element=Element(unit, unit, None))
+
+
+def _by_table(problem: Problem) -> Iterator[Problem]:
+    """Parts whose scales and biases fit among one launch's parameters."""
+    conversion, (low, high) = problem.element.conversion, problem.reach("coefficient")
+    rows = tuning.TABLE_BYTES // (2 * conversion.working_dtype.itemsize) if conversion else 1
+    if high - low < rows:
+        yield problem
+        return
+    dim, loop = max(enumerate(problem.loops), key=lambda pair: abs(pair[1].coefficient))
+    length = max(1, min(rows // abs(loop.coefficient), loop.extent - 1))
+    for start in range(0, loop.extent, length):
+        yield from _by_table(problem.part(dim, start, min(start + length, loop.extent)))
+
+
+def _fit(problem: Problem) -> Iterator[Step]:
+    if _has_misaligned_rows(problem):
+        yield fit_rows(problem)
+        return
+    passed_over = _passed_over(problem)
+    if math.prod(problem.loops[dim].extent for dim in passed_over) > tuning.SHORT_EXTENT:
+        source_bytes, destination_bytes, _ = problem.element
+        if problem.alignment("source") >= source_bytes and problem.alignment("destination") >= destination_bytes:
+            yield fit_tile(problem)
+            return
+        passed_over = []
+    step, ends = fit_direct(problem, passed_over)
+    yield step
+    for end in ends:
+        yield from _fit(end)
+
+
+def _has_misaligned_rows(problem: Problem) -> bool:
+    unit, _, conversion = problem.element
+    if conversion or unit > 4 or not problem.loops:
+        return False
+    row = problem.loops[0]
+    return row.source == row.destination == unit and row.extent >= tuning.LONG_ROW
+
+
+def _passed_over(problem: Problem) -> list[int]:
+    """The dims that share the source's sectors, but that a warp following the destination would not move along."""
+    loops, (source_bytes, destination_bytes, _) = problem.loops, problem.element
+    if not loops or (abs(loops[0].source) <= source_bytes and loops[0].extent * source_bytes >= tuning.SECTOR):
+        return []
+    passed_over, covered, enough = [], 1, min(tuning.LINE // destination_bytes, 2 * tuning.SHORT_EXTENT + 1)
+    for dim, loop in enumerate(loops):
+        if covered >= enough and 0 < abs(loop.source) < tuning.SECTOR:
+            passed_over.append(dim)
+        covered *= loop.extent
+    return passed_over

@@ -1,0 +1,219 @@
+"""The transposing kernel: a block reads a tile along the source's rows, and writes it along the destination's.
+
+Every dim belongs to one of two axes: x starts with the source's fastest dims, and y with the destination's. So any
+copy is a matrix, in which an element's offset is the sum of one for its x and one for its y. A block first works
+those out for its tile, into small tables.
+
+The tile crosses shared memory as cells of at least 4 bytes, a row of them for each x. A thread loads a vector from each
+of the 2 or 4 rows whose 16- or 8-bit elements make up one cell, and so packs them in its registers. The cells of a row
+are permuted by an exclusive or that depends on x, which keeps both writing and reading free of bank conflicts.
+
+Its weak spot is a dim that is fastest on both sides but cannot be one element, such as the 3 bytes of a pixel: that
+goes to x, and the stores then have gaps.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from restride.backends.cuda import registers, tuning
+from restride.backends.cuda.block import Block
+from restride.backends.cuda.indexing import SIDES, Loop, divide, divisor_words, locate, loop_words
+from restride.backends.cuda.problem import Element, Problem, Step, make_step
+from restride.jit.code import Value, integers
+
+_BANK_BYTES = 4
+# The largest factor that is tried when a dim is shared between the axes.
+_MAX_FACTOR = 4096
+
+# Gives a side's offset for a place along one axis of the tile.
+_Table = Callable[[str, Value], Value]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A load takes `load_lanes` elements along x, and a store `store_lanes` along y."""
+
+    element: Element
+    load_lanes: int
+    store_lanes: int
+    x_rank: int
+    y_rank: int
+    bits: int
+    name = "restride_tile"
+
+    @property
+    def has_table(self) -> bool:
+        return self.element.is_affine
+
+    @property
+    def cell_bytes(self) -> int:
+        return max(_BANK_BYTES, self.element.destination_bytes)
+
+    @property
+    def packed(self) -> int:
+        """Elements to a cell."""
+        return min(self.store_lanes, self.cell_bytes // self.element.destination_bytes)
+
+    @property
+    def team(self) -> int:
+        """The threads whose cells shared memory serves at once, if they lie in different banks."""
+        return tuning.LINE // self.cell_bytes
+
+    @property
+    def team_rows(self) -> int:
+        """The cells along y that a team loads. The rest of it spreads along x."""
+        return min(self.load_lanes, tuning.VECTOR // self.cell_bytes)
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, int]:
+        """In elements."""
+        width, cells = self.team // self.team_rows * self.load_lanes, self.team
+        while width * cells * self.cell_bytes < tuning.TILE_BYTES:
+            width, cells = (width, 2 * cells) if cells * self.packed <= width else (2 * width, cells)
+        return width, cells * self.packed
+
+    def __str__(self) -> str:
+        return (
+            f"tile: {self.shape[0]} x {self.shape[1]} of {self.element.source_bytes} bytes through shared memory, "
+            f"{self.load_lanes * self.element.source_bytes}-byte loads, "
+            f"{self.store_lanes * self.element.destination_bytes}-byte stores, {self.bits}-bit offsets"
+        )
+
+    def generate(self, block: Block) -> None:
+        (width, height), type = self.shape, integers(self.bits // 8)
+        cells = block.shared("cells", tuning.TILE_BYTES)
+        first, step = block.index.resize(self.bits), block.count.resize(self.bits)
+        with block.code.loop(block.word("tiles", type), start=first, step=step) as tile:
+            across, down = divide(block, tile, "down")
+            x_start, y_start = across * width, down * height
+            x_table = self._tabulate(block, "x", x_start, 0, self.x_rank, self.load_lanes)
+            y_table = self._tabulate(block, "y", y_start, 1, self.y_rank, self.store_lanes)
+            block.barrier()
+            self._read(block, cells, x_table, y_table)
+            block.barrier()
+            x_left, y_left = block.word("x.count", type) - x_start, block.word("y.count", type) - y_start
+            self._write(block, cells, x_table, y_table, x_left, y_left)
+            block.barrier()
+
+    def _tabulate(self, block: Block, axis: str, start: Value, which: int, rank: int, lanes: int) -> _Table:
+        """Places past the matrix's edge repeat its last vector, so that loads need no branches."""
+        length, nbytes = self.shape[which], self.bits // 8
+        sides = SIDES if self.has_table else SIDES[:2]
+        tables = {side: block.shared(f"{axis}_{side}", length * nbytes) for side in sides}
+        # The two axes take threads from opposite ends of the block.
+        place = block.thread - which * (tuning.THREADS - length)
+        with block.code.when((place >= 0) & (place < length)):
+            last = block.word(f"{axis}.count", start.type) - lanes + (place % lanes).resize(self.bits)
+            offsets = locate(block, (start + place.resize(self.bits)).minimum(last), axis, rank)
+            for side, table in tables.items():
+                (table + place * nbytes).store(offsets[side], nbytes)
+        return lambda side, place: (tables[side] + place * nbytes).load(start.type, nbytes)
+
+    def _read(self, block: Block, cells: Value, x_table: _Table, y_table: _Table) -> None:
+        (width, height), (nbytes, _, conversion) = self.shape, self.element
+        vector, first_cell, step = self._assign(block, width // self.load_lanes, self.team_rows)
+        xs = [vector * self.load_lanes + lane for lane in range(self.load_lanes)]
+        start = block.source + x_table("source", xs[0])
+        own_cells = [first_cell + ahead for ahead in range(0, height // self.packed, step)]
+        ys = [[cell * self.packed + row for row in range(self.packed)] for cell in own_cells]
+        loaded = {y: registers.load(start + y_table("source", y), len(xs) * nbytes) for rows in ys for y in rows}
+        for cell, rows in zip(own_cells, ys):
+            for lane, x in enumerate(xs):
+                data: list[registers.Byte] = []
+                for y in rows:
+                    row = None
+                    if self.has_table:
+                        row = x_table("coefficient", x) + y_table("coefficient", y)
+                        row += block.word("row", row.type)
+                    data += registers.cast(block, loaded[y][lane * nbytes : (lane + 1) * nbytes], conversion, row)
+                registers.store(cells + self._cell_offset(x, cell), data)
+
+    def _write(
+        self, block: Block, cells: Value, x_table: _Table, y_table: _Table, x_left: Value, y_left: Value
+    ) -> None:
+        (width, height), per_store = self.shape, self.store_lanes // self.packed
+        vector, first_x, step = self._assign(block, height // self.store_lanes, per_store)
+        y, nbytes = vector * self.store_lanes, self.packed * self.element.destination_bytes
+        with block.code.when(y.resize(self.bits) < y_left):
+            start = block.destination + y_table("destination", y)
+            for ahead in range(0, width, step):
+                x = first_x + ahead
+                with block.code.when(x.resize(self.bits) < x_left):
+                    offsets = [self._cell_offset(x, vector * per_store + cell) for cell in range(per_store)]
+                    data = [byte for offset in offsets for byte in registers.load(cells + offset, nbytes)]
+                    registers.store(start + x_table("destination", x), data)
+
+    def _assign(self, block: Block, vectors: int, team_rows: int) -> tuple[Value, Value, int]:
+        """Spread the threads over rows of `vectors`. Gives this one's vector, its first row, and the rows' step."""
+        member, team = block.thread % self.team, block.thread // self.team
+        team_vectors = self.team // team_rows
+        abreast = vectors // team_vectors
+        vector = team % abreast * team_vectors + member % team_vectors
+        return vector, team // abreast * team_rows + member // team_vectors, tuning.THREADS // vectors
+
+    def _cell_offset(self, x: Value, cell: Value) -> Value:
+        rows = self.team_rows
+        twist = x // self.load_lanes % (self.team // rows) * rows + x % rows
+        return (x * (self.shape[1] // self.packed) + cell.binary("xor", twist)) * self.cell_bytes
+
+
+def fit_tile(problem: Problem) -> Step:
+    """For a problem of two dims or more, whose elements are aligned."""
+    element, (x, y) = problem.element, _axes(problem.loops)
+    for position, loop in enumerate(x):
+        if loop.source < 0:
+            # Along x only the source needs to run forwards.
+            x[position] = Loop(loop.extent, -loop.source, -loop.destination, -loop.coefficient)
+            end = Problem((loop,), *problem[1:]).part(0, loop.extent - 1, loop.extent)
+            problem = end._replace(loops=(*x, *y))
+    load_lanes = _lanes(x, y, "source", problem.source, element.source_bytes, element.widest_load)
+    store_lanes = _lanes(y, x, "destination", problem.destination, element.destination_bytes, tuning.VECTOR)
+    width, height = _count(x), _count(y)
+    kernel = Tile(element, load_lanes, store_lanes, len(x), len(y), problem.index_bits(max(width, height)))
+    across, down = -(-width // kernel.shape[0]), -(-height // kernel.shape[1])
+    words = {"tiles": across * down, "x.count": width, "y.count": height, **divisor_words("down", down, kernel.bits)}
+    words |= loop_words("x", x, kernel.bits) | loop_words("y", y, kernel.bits)
+    return make_step(kernel, problem, across * down, words)
+
+
+def _axes(loops: Sequence[Loop]) -> tuple[list[Loop], list[Loop]]:
+    """The shorter axis takes its side's next dim. Once both are long, x takes the rest, as the slower of the two."""
+    left = list(loops)
+    x: list[Loop] = []
+    y: list[Loop] = []
+    while left:
+        if _count(y) < min(_count(x), tuning.LONG_AXIS):
+            y.append(left.pop(0))
+        else:
+            x.append(min(left, key=lambda loop: abs(loop.source) or math.inf))
+            left.remove(x[-1])
+    short, long = sorted((x, y), key=_count)
+    if _count(short) < tuning.LONG_AXIS:
+        _share(long, short)
+    return x, y
+
+
+def _share(long: list[Loop], short: list[Loop]) -> None:
+    """Give the short axis the outer part of the long one's last dim, if that has a factor which leaves it long."""
+    last = long[-1]
+    unit = math.gcd(last.extent, tuning.VECTOR)
+    least = -(-tuning.LONG_AXIS // (_count(long[:-1]) * unit)) * unit
+    for kept in range(least, min(last.extent // 2, _MAX_FACTOR) + 1, unit):
+        if last.extent % kept == 0:
+            long[-1] = last._replace(extent=kept)
+            short.append(last.outside(kept))
+            return
+
+
+def _lanes(along: Sequence[Loop], other: Sequence[Loop], side: str, address: int, itemsize: int, widest: int) -> int:
+    """The most elements that one aligned access can take along an axis."""
+    run, rest = itemsize, list(along)
+    while rest and getattr(rest[0], side) == run:
+        run *= rest.pop(0).extent
+    return math.gcd(widest, run, address, *(getattr(loop, side) for loop in (*rest, *other))) // itemsize
+
+
+def _count(axis: Sequence[Loop]) -> int:
+    return math.prod(loop.extent for loop in axis)

@@ -1,0 +1,32 @@
+"""Every tuned constant of the CUDA kernels. They follow from the hardware's documented sizes, not from timings."""
+
+THREADS = 256
+# The widest access, the least that the memory system moves, and what a warp should cover at once.
+VECTOR, SECTOR, LINE = 16, 32, 128
+
+# Past this many blocks, each takes several pieces of work.
+MAX_BLOCKS = 1 << 20
+# Up to these, indices and offsets have 32 bits. An index must survive adding the grid's stride, which may equal it.
+MAX_32_BIT_COUNT, MAX_32_BIT_SPAN = 1 << 29, (1 << 31) - 1
+
+# What a thread loads before it stores. More hides more latency, and takes more registers.
+BYTES_IN_FLIGHT, MAX_BOXES_PER_THREAD = 32, 4
+# What one thread rearranges in its registers.
+MAX_BOX_ELEMENTS, MAX_BOX_BYTES, MAX_BOX_ACCESSES = 128, 256, 64
+# The longest stretch of the destination in a box. Shared memory must hold one for each thread.
+MAX_RUN_BYTES = 128
+# Dims up to this long, such as channels, go whole into a box. Longer ones are worth a tile.
+SHORT_EXTENT = 8
+# A dim that does not divide into boxes needs a second launch for its end, which pays from this many boxes on.
+LEAST_BOXES_BEFORE_TAIL = 8
+
+# Misaligned rows of this many units are realigned. In shorter ones the two ends are most of the work.
+LONG_ROW = 64
+
+# Shared memory for a tile. At this size it does not limit the number of resident threads.
+TILE_BYTES = 16 << 10
+# An axis shorter than this would leave much of its last tile empty, so it takes in more dims.
+LONG_AXIS = 512
+
+# Scales and biases travel among the kernel's parameters, which hold 4 KB in all.
+TABLE_BYTES = 2048

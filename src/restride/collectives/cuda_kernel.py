@@ -1,0 +1,238 @@
+"""The GPU's all-reduce kernel, and the tables that it shares with the other ranks and with the host.
+
+Ranks push: each writes into the others' inboxes and reads only its own. So polling stays on the GPU, and a rank whose
+kernel has finished is no longer needed. Each block of threads has inboxes, flags and a counter of its own, and works
+with the same block of every other rank, one chunk in each round:
+
+- One-shot: send the chunk to everyone, barrier, reduce it.
+- Two-shot: send each rank its share, barrier, reduce one's own share and send that to everyone, barrier, collect.
+
+The round's parity picks one of two sets of inboxes and flags. A rank is never more than a round ahead, so no barrier
+closes a round. The counter stays on the device, which lets a graph replay the launch unchanged.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from restride.backends.cuda.block import GLOBAL, Block
+from restride.backends.cuda.tuning import LINE, THREADS, VECTOR
+from restride.collectives.reduction import reduce_elements
+from restride.collectives.tables import NamedLayout
+from restride.jit.code import BIT, I32, I64, Value, Variable, integers
+from restride.jit.record import WORD
+
+MAX_RANKS = 8
+# All blocks must be able to run at once, beside other work. More of them move large arrays faster.
+BLOCKS = 32
+# What a block sends one rank in a round. More needs fewer barriers, and more memory.
+INBOX_BYTES = 32 << 10
+# What a block moves with one vector for each thread.
+SWEEP_BYTES = THREADS * VECTOR
+# Polls before a waiting thread starts to sleep and to ask the host, which takes microseconds.
+_QUICK_POLLS, _SLEEP_NANOSECONDS = 1000, 1000
+
+# Words in the host's memory. It sets how many nanoseconds a barrier may wait. A barrier that fails sets `late` for a
+# rank that did not come, or `call` and `count` for one that came with a different call.
+PATIENCE = 0
+REPORTS = NamedLayout.of(WORD, WORD, rank=MAX_RANKS, word=3)
+LATE, CALL, COUNT = range(3)
+_ROUND = 0
+# In place of the counter of a block whose barrier has failed.
+_BROKEN = -1
+
+
+class Tables(NamedTuple):
+    """Each rank's buffer. It is the listener of all of the flags in it."""
+
+    # Set by a rank when it lets go of this buffer.
+    released: NamedLayout
+    counters: NamedLayout
+    flags: NamedLayout
+    inboxes: NamedLayout
+
+    @staticmethod
+    def of(world_size: int) -> "Tables":
+        released = NamedLayout.of(0, LINE, emitter=world_size)
+        counters = NamedLayout.of(released.stop, LINE, block=BLOCKS)
+        flags = NamedLayout.of(counters.stop, WORD, shot=2, parity=2, block=BLOCKS, emitter=world_size, word=4)
+        inboxes = NamedLayout.of(flags.stop, INBOX_BYTES, shot=2, parity=2, block=BLOCKS, emitter=world_size)
+        return Tables(released, counters, flags, inboxes)
+
+
+@dataclass(frozen=True)
+class AllReduce:
+    dtype: np.dtype
+    op: str
+    world_size: int
+    two_shot: bool
+    name = "restride_all_reduce"
+    has_table = False
+
+    def generate(self, block: Block) -> None:
+        _Generator(self, block).run()
+
+
+class _Generator:
+    """The first pointer is the dense array, and the second is the host's words."""
+
+    def __init__(self, kernel: AllReduce, block: Block) -> None:
+        self.kernel, self.block, self.code = kernel, block, block.code
+        self.tables, self.ranks = Tables.of(kernel.world_size), range(kernel.world_size)
+        self.array, self.host = block.source, block.destination
+        self.rank, self.nbytes, self.share = map(block.word, ("rank", "nbytes", "share"))
+        self.own = block.word("own", GLOBAL)
+        self.buffers = [block.word(f"buffer{rank}", GLOBAL) for rank in self.ranks]
+        self.thread, self.index = block.thread.resize(64), block.index.resize(64)
+        self.counter = self.own + self.tables.counters.offset(block=self.index)
+        self.round = Variable(self.counter.load(I64, WORD))
+        self.verdicts = block.shared("verdicts", MAX_RANKS * I32.nbytes)
+
+    def run(self) -> None:
+        with self.code.when(self.round.get().equals(_BROKEN)):
+            self.code.finish()
+        chunk_bytes = self.share * (len(self.ranks) if self.kernel.two_shot else 1)
+        first, step = self.index * chunk_bytes, self.block.count.resize(64) * chunk_bytes
+        # An empty array takes a round too, in which the ranks compare their calls.
+        with self.code.loop(self.nbytes.maximum(1), start=first, step=step) as start:
+            self.round.set(self.round.get() + 1)
+            (self._two_shot if self.kernel.two_shot else self._one_shot)(start)
+        with self.code.when(self.thread.equals(0)):
+            self.counter.store(self.round.get(), WORD)
+
+    def _one_shot(self, start: Value) -> None:
+        with self._each_vector(start) as offset:
+            self._send(0, self.buffers, offset, self._read(start + offset))
+        self._barrier(0)
+        with self._each_vector(start) as offset:
+            self._write(start + offset, self._reduce(offset))
+
+    def _two_shot(self, start: Value) -> None:
+        shares = [start + self.share * rank for rank in self.ranks]
+        for share, buffer in zip(shares, self.buffers):
+            with self._each_vector(share) as offset:
+                self._send(0, [buffer], offset, self._read(share + offset))
+        self._barrier(0)
+        with self._each_vector(start + self.share * self.rank) as offset:
+            self._send(1, self.buffers, offset, self._reduce(offset))
+        self._barrier(1)
+        for rank, share in enumerate(shares):
+            with self._each_vector(share) as offset:
+                self._write(share + offset, self._receive(1, rank, offset))
+
+    @contextmanager
+    def _each_vector(self, start: Value) -> Iterator[Value]:
+        length = self.share.minimum(self.nbytes - start)
+        with self.code.loop(length, start=self.thread * VECTOR, step=SWEEP_BYTES) as offset:
+            yield offset
+
+    def _inbox(self, shot: int, emitter: Value | int) -> Value:
+        offset: Value = self.tables.inboxes.offset(
+            shot=shot, parity=self.round.get() & 1, block=self.index, emitter=self.code.word(emitter)
+        )
+        return offset
+
+    def _send(self, shot: int, buffers: list[Value], offset: Value, vector: Value) -> None:
+        place = self._inbox(shot, self.rank) + offset
+        for buffer in buffers:
+            (buffer + place).store(vector.as_units(4), VECTOR)
+
+    def _receive(self, shot: int, emitter: int, offset: Value) -> Value:
+        vector = (self.own + self._inbox(shot, emitter) + offset).load(integers(4, VECTOR // 4), VECTOR)
+        return vector.as_units(self.kernel.dtype.itemsize)
+
+    def _reduce(self, offset: Value) -> Value:
+        contributions = [self._receive(0, rank, offset) for rank in self.ranks]
+        return reduce_elements(contributions, self.kernel.dtype, self.kernel.op, self.block.target)
+
+    def _is_whole(self, offset: Value) -> Value:
+        return (self.array.address() % VECTOR).equals(0) & (offset + VECTOR <= self.nbytes)
+
+    def _elements(self, offset: Value) -> Iterator[tuple[int, Value]]:
+        """The lanes of a vector that is misaligned or crosses the array's end, each under its own condition."""
+        for lane, ahead in enumerate(range(0, VECTOR, self.kernel.dtype.itemsize)):
+            with self.code.when(offset + ahead < self.nbytes):
+                yield lane, self.array + offset + ahead
+
+    def _read(self, offset: Value) -> Value:
+        itemsize = self.kernel.dtype.itemsize
+        type = integers(itemsize, VECTOR // itemsize)
+        vector = Variable(self.code.constant(type, 0))
+        for whole in self.code.cases(self._is_whole(offset)):
+            if whole:
+                vector.set((self.array + offset).load(integers(4, VECTOR // 4), VECTOR).bitcast(type))
+                continue
+            for lane, place in self._elements(offset):
+                element = place.load(integers(itemsize), itemsize)
+                vector.set(self.code.emit(type, f"insertelement {vector.get()}, {element}, i32 {lane}"))
+        return vector.get()
+
+    def _write(self, offset: Value, vector: Value) -> None:
+        itemsize = self.kernel.dtype.itemsize
+        for whole in self.code.cases(self._is_whole(offset)):
+            if whole:
+                (self.array + offset).store(vector.as_units(4), VECTOR)
+                continue
+            for lane, place in self._elements(offset):
+                place.store(self.code.emit(integers(itemsize), f"extractelement {vector}, i32 {lane}"), itemsize)
+
+    def _barrier(self, shot: int) -> None:
+        """One thread for each rank tells it, with release, that this block's data is there, and waits for the same."""
+        self.block.barrier()
+        with self.code.when(self.thread < len(self.ranks)):
+            (self.verdicts + self.thread * I32.nbytes).store(self._meet(shot, self.thread), I32.nbytes)
+        self.block.barrier()
+        failed = self.code.constant(I32, 0)
+        for rank in self.ranks:
+            failed |= (self.verdicts + rank * I32.nbytes).load(I32, I32.nbytes)
+        with self.code.when(failed.differs(0)):
+            with self.code.when(self.thread.equals(0)):
+                self.counter.store(self.code.word(_BROKEN), WORD)
+            self.code.finish()
+
+    def _meet(self, shot: int, peer: Value) -> Value:
+        """Gives 1, and reports why, if `peer` did not come with the same call."""
+        code, round, failed = self.code, self.round.get(), Variable(self.code.constant(I32, 0))
+        theirs = self.buffers[0]
+        for rank in self.ranks[1:]:
+            theirs = peer.equals(rank).select(self.buffers[rank], theirs)
+
+        def flag(buffer: Value, emitter: Value, word: int) -> Value:
+            flags = self.tables.flags
+            return buffer + flags.offset(shot=shot, parity=round & 1, block=self.index, emitter=emitter, word=word)  # type: ignore[no-any-return]
+
+        def report(word: int, value: Value | int) -> None:
+            (self.host + REPORTS.offset(rank=peer, word=word)).atomic_store(value)
+            failed.set(1)
+
+        call = {CALL: self.block.word("call"), COUNT: self.block.word("count")}
+        for word, value in call.items():
+            flag(theirs, self.rank, word).store(value, WORD)
+        flag(theirs, self.rank, _ROUND).atomic_store(round)
+
+        polls, since, patience = Variable(code.word(0)), self.block.nanoseconds(), self.host + PATIENCE
+        with code.forever() as done:
+            polls.set(polls.get() + 1)
+            gives_up = Variable(code.constant(BIT, 0))
+            with code.when(polls.get() > _QUICK_POLLS):
+                self.block.sleep(_SLEEP_NANOSECONDS)
+                has_left = (self.own + self.tables.released.offset(emitter=peer)).atomic_load().differs(0)
+                gives_up.set(has_left | (self.block.nanoseconds() - since >= patience.atomic_load()))
+            # Read last, because a rank may leave as soon as it has arrived.
+            done.when(flag(self.own, peer, _ROUND).atomic_load().equals(round))
+            with code.when(gives_up.get()):
+                report(LATE, 1)
+            done.when(gives_up.get())
+
+        with code.when(failed.get().equals(0)):
+            heard = {word: flag(self.own, peer, word).load(I64, WORD) for word in call}
+            with code.when(heard[CALL].differs(call[CALL]) | heard[COUNT].differs(call[COUNT])):
+                report(COUNT, heard[COUNT])
+                report(CALL, heard[CALL])
+        with code.when(failed.get().differs(0)):
+            # The other blocks may be waiting for rounds that will never come.
+            patience.atomic_store(0)
+        return failed.get()

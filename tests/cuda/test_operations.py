@@ -1,0 +1,128 @@
+"""Every operation on CUDA arrays, against torch, einops and exact arithmetic."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+import restride
+
+from support.casts import DESTINATIONS, FLOATS, SOURCES, assert_same_values, interesting_values, reference_cast
+from support.guarded import Placement, assert_same_bits, bits
+from support.operations import NAMES, check_operation, check_view_op_cases, random_operation, shape_for
+from support.strategies import generators, random_placement, random_shape
+
+# Nearly every example compiles kernels of its own.
+few = settings(max_examples=max(1, settings().max_examples // 10))
+
+
+def on(gpu):
+    return lambda operation, array: operation(gpu.ndarray(array)).get()
+
+
+def test_outside_cases(gpu):
+    check_view_op_cases(on(gpu))
+
+
+@pytest.mark.parametrize("name", NAMES)
+@few
+@given(generators)
+def test_against_the_reference(gpu, name, random):
+    shape = shape_for(random, name, random_shape(random, 8000))
+    dtype = np.dtype(random.choice(["u1", "f2", "f4", "f8", "c16", "V3", "V24"]))
+    array, _ = random_placement(random, shape, dtype.itemsize).build(dtype)
+    operation = random_operation(random, shape, name)
+    check_operation(operation, array, on(gpu))
+    if (expected := operation.expected(array)) is not None:
+        placement = random_placement(random, expected.shape, dtype.itemsize, writable=True)
+        (out, memory), (model, model_memory) = placement.build(dtype), placement.build(dtype)
+        operation(gpu.ndarray(array), out=gpu.ndarray(out)).get()
+        np.copyto(bits(model), bits(expected))
+        assert np.array_equal(memory, model_memory)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_every_cast(gpu, source):
+    values = interesting_values(source)
+    # An odd step keeps some of everything, and a multiple of 16 needs no second kernel for the end.
+    values = values[:: 7 if gpu.driver and values.size > 10_000 else 1]
+    values = np.resize(values, -(-values.size // 16) * 16)
+    for destination in DESTINATIONS:
+        expected = values if destination == source else reference_cast(values, destination)
+        assert_same_values(restride.contiguous(gpu.ndarray(values), dtype=destination).get(), expected)
+
+
+@settings(max_examples=3 * few.max_examples)
+@given(generators)
+def test_casts_scales_and_biases_on_any_layout(gpu, random):
+    shape, source = random_shape(random, 5000, max_rank=4), np.dtype(random.choice([*SOURCES, ">f4", ">i2"]))
+    array, _ = random_placement(random, shape, source.itemsize).build(source)
+    if shape and random.random() < 0.5:
+        destination, dim = random.choice(FLOATS), random.randrange(len(shape))
+        scale, bias = np.random.default_rng(0).normal(size=(2, shape[dim], *[1] * (len(shape) - dim - 1)))
+        options, expected = {"scale": scale, "bias": bias}, scaled(array, scale, bias, destination)
+    else:
+        destination = random.choice([name for name in DESTINATIONS if name != source.name])
+        options, expected = {}, reference_cast(array, destination)
+    out, _ = random_placement(random, shape, expected.itemsize, writable=True).build(destination)
+    result = restride.contiguous(gpu.ndarray(array), out=gpu.ndarray(out), dtype=destination, **options)
+    assert_same_values(result.get(), np.asarray(expected))
+
+
+def scaled(array, scale, bias, destination):
+    working = "float64" if destination == "float64" else "float32"
+    with np.errstate(all="ignore"):
+        product = reference_cast(array, working) * scale.astype(working)
+        return reference_cast(product + bias.astype(working), destination)
+
+
+@pytest.mark.parametrize("shape", [(3, 40, 48), (700, 1, 20), (64, 6, 32)])
+@pytest.mark.parametrize("destination", ["float16", "float64"])
+def test_normalising_channels_even_more_than_one_launch_holds(gpu, shape, destination):
+    random = np.random.default_rng(0)
+    image = random.integers(0, 256, (*shape[1:], shape[0]), np.uint8)
+    scale, bias = random.normal(size=(2, shape[0], 1, 1))
+    result = restride.permute_copy(gpu.ndarray(image), (2, 0, 1), dtype=destination, scale=scale, bias=bias)
+    assert_same_values(result.get(), scaled(image.transpose(2, 0, 1), scale, bias, destination))
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_joins(gpu, dim):
+    random = np.random.default_rng(0)
+    parts = [random.integers(0, 100, (5, 9, 71)).astype(dtype) for dtype in ("u1", "f2", "f2")]
+    parts[1] = np.asfortranarray(parts[1])
+    on_gpu = [gpu.ndarray(part) for part in parts]
+    assert_same_bits(restride.cat(on_gpu, dim).get(), np.concatenate(parts, dim))
+    assert_same_bits(restride.stack(on_gpu, dim).get(), np.stack(parts, dim))
+
+
+@pytest.mark.parametrize(
+    ("read", "written"),
+    [(np.s_[:-1], np.s_[1:]), (np.s_[::-1], np.s_[:]), (np.s_[:, ::2], np.s_[:, 1::2]), (np.s_[:, :75], np.s_[:, 75:])],
+)
+def test_overlap_is_as_if_the_input_was_copied_first(gpu, read, written):
+    host = np.random.default_rng(0).integers(0, 256, (70, 150), np.uint8)
+    expected, array = host.copy(), gpu.ndarray(host)
+    expected[written] = host[read]
+    restride.contiguous(array[read], out=array[written])
+    assert_same_bits(array.get(), expected)
+
+
+def test_the_gaps_of_a_structured_dtype_are_left_alone(gpu):
+    whole, _ = Placement((30, 20), (160, 8)).build([("a", "u2"), ("b", "u2"), ("c", "f4")])
+    source, _ = Placement((30, 20), (8, 240)).build(whole[["a", "c"]].dtype, seed=1)
+    expected = whole.copy()
+    expected[["a", "c"]] = source
+    restride.contiguous(gpu.ndarray(source), out=gpu.ndarray(whole[["a", "c"]])).get()
+    assert_same_bits(whole, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "float32"}])
+def test_a_compiled_kernel_serves_any_size_and_alignment_without_compiling(gpu, options):
+    example = restride.from_dlpack(gpu.ndarray(np.zeros((32, 48, 3), np.int16))).mark_layout_dynamic()
+    kernel = restride.compile(restride.permute_copy, example, (2, 0, 1), **options)
+    before = restride.cache_info().kernels
+    for shape, slack in [((32, 48, 3), 0), ((7, 5, 3), 0), ((9, 70, 33), 2), ((64, 2, 64), 1), ((0, 4, 3), 0)]:
+        array, _ = Placement(shape, (2 * shape[1] * shape[2], 2 * shape[2], 2), slack=slack).build(np.int16)
+        expected = array.transpose(2, 0, 1).astype(options.get("dtype", np.int16))
+        assert_same_bits(kernel(gpu.ndarray(array)).get(), expected)
+    assert restride.cache_info().kernels == before

@@ -1,0 +1,121 @@
+"""The PTX, as NVIDIA's assembler sees it."""
+
+import importlib.metadata
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import restride
+from restride.backends.cuda import ptx
+from restride.backends.cuda.block import generate
+from restride.backends.cuda.direct import Direct
+from restride.backends.cuda.problem import Element
+from restride.backends.cuda.tile import Tile
+from restride.cli.bench.cases import WORKLOADS, large_suite, random_suite
+from restride.collectives.cuda_kernel import AllReduce
+from restride.plan.conversion import Conversion
+
+from support.tools import require
+
+# The first PTX version for each architecture that has all that the kernels use, so that its oldest driver loads them.
+VERSIONS = {70: "6.3", 75: "6.3", 80: "7.0", 86: "7.1", 89: "7.8", 90: "7.8"}
+# Workloads with an extent or a step that rules out 16-byte accesses on that side, or a cast that widens.
+NARROW_LOADS = {"to_tensor", "yolo_bgr_nchw", "hflip_planar", "batched_transpose_bf16", "step2_slice"}
+NARROW_STORES = {"hflip_planar", "batched_transpose_bf16", "ort_reverse_3d", "rotate_rgb"}
+ODD = {"square_odd", "short_dims_6d"}
+
+
+@pytest.fixture(scope="module")
+def assemble(tmp_path_factory):
+    """Gives the most registers that a kernel in the PTX takes."""
+    # NVIDIA's wheel puts ptxas in site-packages, not on the path.
+    wheels = importlib.metadata.distributions(name="nvidia-cuda-nvcc-cu12")
+    packaged = (file.locate() for wheel in wheels for file in wheel.files if file.name == "ptxas")
+    ptxas = require(next(packaged, None) or shutil.which("ptxas"), "needs ptxas: pip install nvidia-cuda-nvcc-cu12")
+    folder = tmp_path_factory.mktemp("ptx")
+
+    def run(source, capability):
+        (folder / "kernel.ptx").write_text(source)
+        command = [ptxas, "--verbose", f"--gpu-name=sm_{capability}", "kernel.ptx", "--output-file=kernel.cubin"]
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", result.stderr)) == {"0"}, result.stderr
+        assert f".version {VERSIONS[capability]}\n" in source
+        return max(map(int, re.findall(r"Used (\d+) registers", result.stderr)))
+
+    return run
+
+
+def source_for(case, capability):
+    view = case.view(np.empty(case.shape, case.dtype))
+    return restride.explain(view, target=f"cuda:sm_{capability}", dtype=case.cast).source
+
+
+def kernel_source(kernel, capability):
+    target = ptx.target_for(capability)
+    return ptx.compile_ptx(generate(kernel, target).ir, target).decode()
+
+
+def has_vectors(source, instruction):
+    return bool(re.search(rf"{instruction}\.global\.(v4\.[bu]32|v2\.[bu]64)", source))
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("case", WORKLOADS, ids=lambda case: case.name)
+def test_workloads(assemble, case, capability):
+    source = source_for(case, capability)
+    # With 64 registers each, half of a multiprocessor's threads are resident.
+    assert assemble(source, capability) <= 64
+    assert not re.search(r"\b(div|rem)\.", source)
+    assert has_vectors(source, "ld") or case.name in NARROW_LOADS | ODD
+    assert has_vectors(source, "st") or case.name in NARROW_STORES | ODD
+
+
+def test_other_shapes(assemble):
+    for case in random_suite(1, 15) + large_suite(1, 5):
+        source = source_for(case, 90)
+        assert assemble(source, 90) <= 80, case.name
+        assert not re.search(r"\b(div|rem)\.", source)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("types", [("u1", "f2"), ("float8_e4m3fn", "bfloat16"), (">i8", "f8"), ("f8", "f2")], ids=str)
+def test_scale_and_bias_round_twice_and_stay_among_the_parameters(assemble, types, capability):
+    source, destination = map(np.dtype, types)
+    element = Element(source.itemsize, destination.itemsize, Conversion(source, destination, affine=True))
+    for kernel in (Tile(element, 2, 2, 2, 1, 64), Direct(element, (), 1, 1, 3, 64)):
+        text = kernel_source(kernel, capability)
+        assemble(text, capability)
+        # The assembler may fuse a multiplication and an addition unless they name their rounding.
+        assert "mul.rn.f" in text and not re.search(r"fma\.|(mul|add)\.f|\.ftz", text)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "op", "world_size", "two_shot"),
+    [
+        *((capability, "float32", "sum", 2, False) for capability in VERSIONS),
+        *((capability, dtype, "sum", 8, True) for capability in (80, 90) for dtype in ("float16", "bfloat16")),
+        (90, "float64", "avg", 3, False),
+        (90, "int8", "max", 4, True),
+    ],
+)
+def test_all_reduce(assemble, capability, dtype, op, world_size, two_shot):
+    source = kernel_source(AllReduce(np.dtype(dtype), op, world_size, two_shot), capability)
+    assemble(source, capability)
+    assert has_vectors(source, "ld") and has_vectors(source, "st")
+    assert "st.release.sys" in source and "ld.acquire.sys" in source
+    assert not re.search(r"\.nc\b|\.ftz|\.approx", source)
+
+
+@pytest.mark.parametrize(("target", "architecture"), [("cuda", 90), (" CUDA:SM_80 ", 80), ("cuda:sm_120", 90)])
+def test_targets_as_people_write_them(target, architecture):
+    assert f".target sm_{architecture}\n" in restride.explain(np.empty((64, 64)).T, target=target).source
+
+
+@pytest.mark.parametrize(("target", "complaint"), [("cuda:sm_60", "too old"), ("cuda:hopper", "such as 'cuda:sm_90'")])
+def test_other_targets_are_refused(target, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        restride.explain(np.empty(3), target=target)

@@ -1,0 +1,147 @@
+"""Arrays that say they are on a GPU: the little of CuPy that restride uses, torch tensors, and a DLPack producer."""
+
+import ctypes
+import math
+import sys
+import weakref
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+
+from restride.arrays.dlpack import capsule_name, capsule_pointer
+
+from support.guarded import guarded_bytes
+
+
+def admit(driver, array):
+    """Let kernels touch exactly the span of `array`, for as long as it lives."""
+    driver.regions[id(array)] = (*np.lib.array_utils.byte_bounds(array), array.flags.writeable)
+    weakref.finalize(array, driver.regions.pop, id(array), None)
+    return array
+
+
+class _InPlace:
+    """The emulator runs on the host array itself."""
+
+    def __init__(self, driver, host):
+        self.address = admit(driver, host).ctypes.data
+
+    def fetch(self):
+        pass
+
+
+class _Mirror:
+    """A real GPU runs on a copy of the host array's span, with the same alignment and a margin on each side."""
+
+    _MARGIN, _FILL = 256, 0xA5
+
+    def __init__(self, host):
+        low, high = np.lib.array_utils.byte_bounds(host)
+        self._host_span = torch.from_numpy(np.frombuffer((ctypes.c_char * (high - low)).from_address(low), np.uint8))
+        self._whole = torch.full((high - low + 3 * self._MARGIN,), self._FILL, dtype=torch.uint8, device="cuda")
+        self._start = self._MARGIN + low % self._MARGIN
+        self._stop = self._start + high - low
+        self._whole[self._start : self._stop] = self._host_span
+        self.address = self._whole.data_ptr() + self._start + host.ctypes.data - low
+
+    def fetch(self):
+        whole = self._whole.cpu()
+        assert (whole[: self._start] == self._FILL).all() and (whole[self._stop :] == self._FILL).all()
+        self._host_span.copy_(whole[self._start : self._stop])
+
+
+@contextmanager
+def fake_cupy(driver=None):
+    """Unlike CuPy's, its `ndarray` takes any dtype and strides. Without a mock `driver`, its memory is a real GPU's.
+
+    `streams` holds each device's current one.
+    """
+    current, streams = [0], {}
+
+    class Device:
+        def __init__(self, ordinal):
+            self.id = ordinal
+
+        def __enter__(self):
+            current.append(self.id)
+
+        def __exit__(self, *exception):
+            current.pop()
+
+    class ndarray:
+        def __init__(self, host, ordinal=0, base=None):
+            """With `base`, `host` is a view of that array's."""
+            self.host, self.device, self.base = host, Device(ordinal), base
+            self.shape, self.strides, self.dtype = host.shape, host.strides, host.dtype
+            if base:
+                self._memory, address = base._memory, base.data.ptr + host.ctypes.data - base.host.ctypes.data
+            else:
+                self._memory = _InPlace(driver, host) if driver else _Mirror(host)
+                address = self._memory.address
+            self.data = SimpleNamespace(ptr=address)
+
+        def __getitem__(self, index):
+            return ndarray(self.host[index], self.device.id, self)
+
+        def get(self):
+            self._memory.fetch()
+            return self.host
+
+    def empty(shape, dtype):
+        memory = guarded_bytes(math.prod(shape) * dtype.itemsize, at_end=False)
+        memory[:] = 0xA5
+        return ndarray(np.ndarray(shape, dtype, memory), current[-1])
+
+    cuda = SimpleNamespace(
+        runtime=SimpleNamespace(is_hip=False),
+        get_current_stream=lambda: SimpleNamespace(ptr=streams.get(current[-1], 0)),
+    )
+    before = sys.modules.get("cupy")
+    sys.modules["cupy"] = SimpleNamespace(ndarray=ndarray, empty=empty, cuda=cuda, streams=streams, driver=driver)
+    try:
+        yield sys.modules["cupy"]
+    finally:
+        del sys.modules["cupy"]
+        if before:
+            sys.modules["cupy"] = before
+
+
+class Foreign:
+    """Exports what NumPy or torch exports for `host`, with the device changed. It notes the `streams` it is given."""
+
+    def __init__(self, host, ordinal=0):
+        self.host, self.ordinal, self.streams = host, ordinal, []
+
+    def __dlpack_device__(self):
+        return 2, self.ordinal
+
+    def __dlpack__(self, *, stream, **options):
+        assert type(stream) is int and stream > 0, "the standard forbids stream 0 on CUDA, and JAX fails on -1"
+        self.streams.append(stream)
+        capsule = self.host.__dlpack__(**options)
+        name = capsule_name(capsule)
+        device = capsule_pointer(capsule, name) + (32 if name.endswith(b"versioned") else 0) + 8
+        (ctypes.c_int32 * 2).from_address(device)[:] = self.__dlpack_device__()
+        return capsule
+
+
+@contextmanager
+def fake_torch_cuda(driver, ordinal=0, stream=0):
+    """Every tensor claims to be on GPU `ordinal`, and kernels may touch any memory. Gives the devices asked for."""
+    empty, asked = torch.empty, []
+
+    def allocate(*shape, device="cpu", **options):
+        asked.append(str(device))
+        return empty(*shape, **options)
+
+    claims = {"is_cpu": False, "is_cuda": True, "device": torch.device("cuda", ordinal), "cuda": torch.Tensor.clone}
+    with (
+        mock.patch.multiple(torch.Tensor, **claims),
+        mock.patch.object(torch, "empty", allocate),
+        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", {ordinal: stream}.get, create=True),
+        mock.patch.dict(driver.regions, {"everything": (0, 1 << 63, True)}),
+    ):
+        yield asked
