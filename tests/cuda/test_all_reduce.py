@@ -136,7 +136,12 @@ def loses_a_peer(me, folder, way, then):
 
 @pytest.mark.parametrize(
     ("way", "then", "complaint"),
-    [("dies", "barrier", "died"), ("dies", "all_reduce", "died"), ("leaves", "barrier", "le"), ("stalls", "barrier", "timeout")],
+    [
+        ("dies", "barrier", "died"),
+        ("dies", "all_reduce", "died"),
+        ("leaves", "barrier", "le"),
+        ("stalls", "barrier", "timeout"),
+    ],
 )
 def test_a_lost_peer_releases_the_kernel_and_fails_the_next_call(folder, way, then, complaint):
     message, _ = run_ranks(loses_a_peer, 2, folder, way, then)

@@ -108,7 +108,7 @@ def test_a_block_takes_several_pieces(gpu, case, kernel, limits):
 def test_offsets_past_4_gigabytes(emulated, shape, strides, sign):
     # Only the pages that are touched take memory.
     memory = np.frombuffer(mmap.mmap(-1, 7 << 30, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE), np.uint8)
-    spread = np.ndarray(shape, np.uint8, memory, 0, strides)[::sign, ::sign if strides[0] == 1 else 1]
+    spread = np.ndarray(shape, np.uint8, memory, 0, strides)[::sign, :: sign if strides[0] == 1 else 1]
     values = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     restride.contiguous(emulated.ndarray(values), out=emulated.ndarray(spread))
     assert_same_bits(spread, values)

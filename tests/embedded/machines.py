@@ -52,7 +52,7 @@ def run(program, *arguments):
 
 
 class Buffer(NamedTuple):
-    """Bytes, with a pointer `origin` into them. They begin `slack` bytes off an aligned address, or the arena's edge."""
+    """Bytes, with a pointer `origin` into them. They begin `slack` bytes off alignment, or the arena's edge."""
 
     data: bytes
     origin: int = 0

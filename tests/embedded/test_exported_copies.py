@@ -49,7 +49,9 @@ def random_trial(random, name, layout, itemsize):
         fixed = [a if a in (0, itemsize) else b for a, b in zip(first.strides, placement.strides)]
         strides = fixed if layout == "dynamic" else packed(other, dtype).strides
         inputs.append(placement._replace(strides=tuple(strides)))
-    example = with_dynamic_dims(array, dims) if layout == "compact" else restride.from_dlpack(array).mark_layout_dynamic()
+    example = (
+        with_dynamic_dims(array, dims) if layout == "compact" else restride.from_dlpack(array).mark_layout_dynamic()
+    )
     return Trial(operation, dtype, compiled(operation, example), inputs)
 
 

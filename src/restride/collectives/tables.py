@@ -34,7 +34,8 @@ class NamedLayout(NamedTuple):
         """Coordinates are integers or generated values, and so is the result."""
         total = self.start
         for name, (_, stride) in zip(self.names, leaves(self.layout), strict=True):
-            total = coordinates[name] * stride + total
+            term = coordinates[name] * stride
+            total = total + term if isinstance(term, int) else term + total
         return total
 
 

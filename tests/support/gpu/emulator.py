@@ -67,7 +67,7 @@ def _for_host(ir):
         if access and not access["pointer"].startswith("%slot"):
             bits = {"float": 32, "double": 64, "ptr addrspace(1)": 64}.get(access["element"])
             size = int(access["lanes"] or 1) * (bits or int(access["element"][1:])) // 8
-            assert int(access["align"]) == size, f"LLVM would split this access: {line}"
+            assert int(access["align"]) >= size, f"LLVM would split this access: {line}"
             site, space = next(sites), access["space"]
             judged = site if space == "1" or bases.get(access["pointer"]) in _WITHOUT_CONFLICTS else 0
             facts = ", ".join(

@@ -226,8 +226,7 @@ class _Dispatch:
         columns, rows = loops.at(0, "extent"), loops.at(1, "extent")
         program.comment("Tiles pay only if the source runs along the second loop. The longer loop goes inside.")
         along, down = (
-            program.let(side, loops.at(dim, "source").magnitude())
-            for dim, side in enumerate(("along", "down"))
+            program.let(side, loops.at(dim, "source").magnitude()) for dim, side in enumerate(("along", "down"))
         )
         crosses = all_of(rows > 1, down < along)
         width = program.variable("width", crosses.select(constant(TILE), columns))

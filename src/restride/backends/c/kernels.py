@@ -59,7 +59,7 @@ class Kernels:
         )
 
     def can_transpose(self) -> Term:
-        place, loops, count = self._arguments
+        place, loops, _ = self._arguments
         extents = [loops.at(dim, "extent") for dim in (0, 1)]
         fits = [loops.at(1, "source").equals(self._itemsize), *(extent >= self.tile_lanes for extent in extents)]
         if not self._packs:
@@ -93,7 +93,9 @@ class Kernels:
         size = math.prod(extent for extent, _ in cell)
         what = f"groups of {size} elements" if cell else "elements"
         extra = {f"pitch{index}": term for index, term in enumerate(passed)}
-        self._call(suffix, f"Lines of {what}, with a source stride of {stride} byte{'s' * (abs(stride) != 1)}.", write, extra)
+        self._call(
+            suffix, f"Lines of {what}, with a source stride of {stride} byte{'s' * (abs(stride) != 1)}.", write, extra
+        )
 
     def transpose(self) -> None:
         program, lanes = self._program, self.tile_lanes

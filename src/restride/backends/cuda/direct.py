@@ -160,7 +160,10 @@ def _in_a_row(vectors: int) -> list[tuple[int, int]]:
 def _store_dealt_out(block: Block, start: Value, vectors: Sequence[Sequence[Byte]], left: Value) -> None:
     """Store each thread's row of `vectors` at its offset `start`, with consecutive threads taking consecutive ones."""
     count, team, nbytes = len(vectors), tuning.LINE // tuning.VECTOR, start.type.nbytes
-    slots, starts = block.shared("slots", tuning.THREADS * count * tuning.VECTOR), block.shared("starts", tuning.THREADS * nbytes)
+    slots, starts = (
+        block.shared("slots", tuning.THREADS * count * tuning.VECTOR),
+        block.shared("starts", tuning.THREADS * nbytes),
+    )
 
     def slot(position: Value) -> Value:
         # Rotating each line of slots keeps threads that write an even number of slots apart in different banks.

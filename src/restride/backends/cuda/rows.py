@@ -68,7 +68,9 @@ class Rows:
                 registers.store(destination + start, self._shifted(block, slot))
                 continue
             with block.code.when(start < length):
-                places = [(start + ahead).maximum(0).minimum(length - self.unit) for ahead in range(0, VECTOR, self.unit)]
+                places = [
+                    (start + ahead).maximum(0).minimum(length - self.unit) for ahead in range(0, VECTOR, self.unit)
+                ]
                 for place, data in zip(places, [registers.load(source + place, self.unit) for place in places]):
                     registers.store(destination + place, data)
 

@@ -29,7 +29,9 @@ def make_schedule(plan: Plan, source: int, destination: int, available: Collecti
     spare = [kernel for kernel in available if isinstance(kernel, Direct) and not kernel.box and kernel.bits == 64]
     for kernel in sorted(spare, key=lambda kernel: (-kernel.load_bytes - kernel.store_bytes, kernel.rank)):
         units = _in_units(problem, kernel.element.source_bytes)
-        aligned = units.alignment("source") >= kernel.load_bytes and units.alignment("destination") >= kernel.store_bytes
+        aligned = (
+            units.alignment("source") >= kernel.load_bytes and units.alignment("destination") >= kernel.store_bytes
+        )
         if aligned and units.element == kernel.element and len(units.loops) <= kernel.rank:
             return [direct_step(kernel, part, part.loops) for part in _by_table(units)]
     raise NotALayoutError("no compiled kernel takes so many dims")

@@ -16,7 +16,7 @@ _STD = np.array([0.229, 0.224, 0.225], np.float32).reshape(3, 1, 1)
 
 def measure_idioms() -> dict[str, float]:
     has_torch = importlib.util.find_spec("torch") is not None
-    figures = {}
+    figures: dict[str, float] = {}
     for threads in sorted({1, restride.get_num_threads()}):
         restride.set_num_threads(threads)
         if has_torch:

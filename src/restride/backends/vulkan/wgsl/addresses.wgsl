@@ -4,7 +4,7 @@
 
 // GPUs have no integer division. `high` and `low` are the halves of 2^(30 + shift) / value, rounded up.
 struct Divisor {
-    @align(16) value: u32,
+    value: u32,
     high: u32,
     low: u32,
     shift: u32,
@@ -18,7 +18,7 @@ struct Division {
 struct Axis {
     source: vec4i,
     destination: vec3i,
-    extent: Divisor,
+    @align(16) extent: Divisor,
 }
 
 struct Copy {
