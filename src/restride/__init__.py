@@ -28,6 +28,7 @@ from restride.ops.explain import cache_info, explain
 from restride.ops.joins import cat, stack
 from restride.ops.tensor import Tensor, from_dlpack, view
 
+__version__ = "0.1.0"
 __all__ = [
     "CollectiveError",
     "Group",

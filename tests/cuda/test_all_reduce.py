@@ -139,7 +139,7 @@ def loses_a_peer(me, folder, way, then):
     [
         ("dies", "barrier", "died"),
         ("dies", "all_reduce", "died"),
-        ("leaves", "barrier", "le"),
+        ("leaves", "barrier", "left"),
         ("stalls", "barrier", "timeout"),
     ],
 )
@@ -154,7 +154,7 @@ def disagrees(me, folder):
         group.all_reduce(array)
         assert (array.get() == 1).all()
         me.meet()
-        with pytest.raises(restride.CollectiveError, match=f"disagree.* {5100 - 5000 * me.rank} elements of float32"):
+        with pytest.raises(restride.CollectiveError, match=rf"disagree.*\({5100 - 5000 * me.rank} elements of float32"):
             group.barrier()
 
 

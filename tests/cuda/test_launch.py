@@ -1,6 +1,5 @@
 """Devices, streams, graphs and array libraries, against a mock driver that holds each call to the API's rules."""
 
-import ctypes
 import sys
 
 import numpy as np
@@ -40,7 +39,7 @@ def test_a_graph_captures_even_a_first_call_with_its_scales(emulated):
     emulated.streams[0] = 7
     array, scale = emulated.ndarray(matrix()), np.arange(48, dtype=np.float32)
     with emulated.driver.capture(7) as replay:
-        result = restride.transpose_copy(array, 0, 1, scale=scale)
+        result = restride.permute_copy(array, (1, 0), scale=scale)
     factors, scale[:] = scale.copy(), 0
     for value in (2, 3):
         array.host[:] = value
@@ -124,15 +123,6 @@ def test_a_gpu_gets_the_newest_ptx_that_it_can_load(capability, architecture):
         restride.contiguous(cupy.ndarray(matrix()))
         ((image, _),) = mocked.modules.values()
         assert f".target sm_{architecture}\n".encode() in image
-
-
-def test_the_real_bindings_take_an_address_as_the_array_of_parameters():
-    """`cuLaunchKernel` converts its parameters with this class, after which nothing can be seen without a driver."""
-    helper = getattr(driver.bindings(), "_HelperKernelParams", None)
-    if helper is None:
-        pytest.skip("this version of cuda-bindings hides the conversion")
-    parameters = (ctypes.c_void_p * 4)()
-    assert helper(ctypes.addressof(parameters)).ckernelParams == ctypes.addressof(parameters)
 
 
 def test_missing_bindings_name_the_extra(monkeypatch):

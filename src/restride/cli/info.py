@@ -18,7 +18,7 @@ def facts() -> dict[str, str]:
     from restride.jit.target import host_target
 
     return {
-        "restride": version("restride"),
+        "restride": restride.__version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "numpy": version("numpy"),
         "llvmlite": f"{version('llvmlite')} (LLVM {'.'.join(map(str, llvm.llvm_version_info))})",
@@ -28,6 +28,9 @@ def facts() -> dict[str, str]:
 
 
 def info() -> None:
-    """Show the versions, the CPU that kernels are generated for, and the cache folder."""
+    """Show the versions, the CPU that kernels are generated for, the Vulkan adapters and the cache folder."""
+    from restride.vulkan import adapter_names
+
     with one_line_errors():
-        typer.echo(format_decisions({**facts(), "cache": str(cache_folder())}))
+        adapters = dict(line.split(" ", 1) for line in adapter_names()) or {"vulkan": "no adapter"}
+        typer.echo(format_decisions({**facts(), **adapters, "cache": str(cache_folder())}))

@@ -244,7 +244,7 @@ class MockDriver:
 
     @_in_context
     def _cuMemcpyDtoH(self, host, address, nbytes):
-        host.view(np.uint8)[:nbytes] = self._device_bytes(int(address), nbytes)
+        host.reshape(-1).view(np.uint8)[:nbytes] = self._device_bytes(int(address), nbytes)
 
     @_in_context
     def _cuIpcGetMemHandle(self, address):

@@ -26,6 +26,11 @@ _PRELUDE = f"""\
 #define RESTRIDE_ACCESS
 #endif
 
+/* With constant sizes, GCC warns of overflow in loops for leftovers that it then finds are never entered. */
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC diagnostic ignored "-Waggressive-loop-optimizations"
+#endif
+
 /* A kernel's loops need all of the registers. */
 #ifdef __GNUC__
 #define RESTRIDE_NOINLINE __attribute__((__noinline__))

@@ -15,7 +15,9 @@ def target_for(capability: int) -> Target:
     """`capability` is 90 for compute capability 9.0."""
     if capability < ARCHITECTURES[0]:
         raise ValueError(f"the GPU architecture sm_{capability} is too old: expected sm_{ARCHITECTURES[0]} or later")
-    return Target("nvptx64-nvidia-cuda", f"sm_{max(known for known in ARCHITECTURES if known <= capability)}")
+    architecture = max(known for known in ARCHITECTURES if known <= capability)
+    # LLVM takes the oldest PTX that an architecture allows, and sm_70's has no nanosleep.
+    return Target("nvptx64-nvidia-cuda", f"sm_{architecture}", frozenset({"+ptx63"} if architecture == 70 else ()))
 
 
 def compile_ptx(ir: str, target: Target) -> bytes:

@@ -4,7 +4,8 @@ import functools
 import importlib.util
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from restride.backends.vulkan.schedule import Kernel, kernels_for
@@ -35,6 +36,7 @@ class Device:
         self._wgpu = adapter.request_device_sync(required_features=features, required_limits=adapter.limits)
         self._process = os.getpid()
         self._families: dict[Family, dict[Kernel, Any]] = {}
+        self._recorded: list[Dispatch] | None = None
         limits = self._wgpu.limits
         self.max_bytes: int = limits["max-buffer-size"]
         self.max_texels: int = limits["max-texture-dimension-3d"]
@@ -63,8 +65,20 @@ class Device:
         module = self.wgpu.create_shader_module(code=source)
         return self.wgpu.create_compute_pipeline(layout="auto", compute={"module": module, "entry_point": "main"})
 
+    @contextmanager
+    def recording(self) -> Iterator[list[Dispatch]]:
+        """For the benchmark: collects what any thread submits meanwhile, and runs none of it."""
+        self._recorded = []
+        try:
+            yield self._recorded
+        finally:
+            self._recorded = None
+
     def submit(self, dispatches: Sequence[Dispatch], timestamps: Any = None) -> None:
         """Queue the dispatches, without waiting. `timestamps` is a query set for the times before and after them."""
+        if self._recorded is not None:
+            self._recorded += dispatches
+            return
         device = self.wgpu
         encoder = device.create_command_encoder()
         writes = timestamps and {

@@ -19,10 +19,15 @@ class Measurement(NamedTuple):
     mode: str
     case: str
     nbytes: int
+    # The first is that of a plain copy of as many bytes.
     seconds: dict[str, float]
 
-    def ratio(self, rival: str, baseline: str = "memcpy") -> float:
-        return self.seconds[rival] / self.seconds[baseline]
+    @property
+    def baseline(self) -> str:
+        return next(iter(self.seconds))
+
+    def ratio(self, rival: str, over: str | None = None) -> float:
+        return self.seconds[rival] / self.seconds[over or self.baseline]
 
 
 def measure(suite: str, case: Case, rivals: Mapping[str, Rival], threads: int, budget: float) -> list[Measurement]:
@@ -38,8 +43,7 @@ def measure(suite: str, case: Case, rivals: Mapping[str, Rival], threads: int, b
         for name, rival in rivals.items():
             if call := rival(case, base, out, thread_count):
                 existing.view(np.uint8).fill(0)
-                if not np.array_equal(_bytes_of(call()), _bytes_of(expected)):
-                    raise ValueError(f"{name} gave a wrong result for {case.name}")
+                require_same_bytes(call(), expected, name, case)
                 calls[name] = call
         measurements.append(Measurement(suite, mode, case.name, moved, time_in_turns(calls, budget)))
     return measurements
@@ -56,8 +60,8 @@ def make_input(case: Case) -> np.ndarray:
 
 
 def summarise(measurements: Sequence[Measurement]) -> dict[str, dict[str, float]]:
-    """For each rival, its time over memcpy's on the cases that it can do, and restride's worst time over its own."""
-    names = dict.fromkeys(name for measurement in measurements for name in measurement.seconds if name != "memcpy")
+    """For each rival, its time over the baseline's on the cases it can do, and restride's worst time over its own."""
+    names = dict.fromkeys(name for measurement in measurements for name in list(measurement.seconds)[1:])
     summary = {}
     for name in names:
         done = [measurement for measurement in measurements if name in measurement.seconds]
@@ -69,5 +73,8 @@ def summarise(measurements: Sequence[Measurement]) -> dict[str, dict[str, float]
     return summary
 
 
-def _bytes_of(result: Any) -> np.ndarray:
-    return arrays.operand(result).to_numpy().reshape(-1).view(np.uint8)
+def require_same_bytes(result: Any, expected: np.ndarray, rival: str, case: Case) -> None:
+    if not np.array_equal(
+        *(arrays.operand(array).to_numpy().reshape(-1).view(np.uint8) for array in (result, expected))
+    ):
+        raise ValueError(f"{rival} gave a wrong result for {case.name}")
