@@ -5,10 +5,6 @@ from support.gpu.arrays import fake_cupy
 from support.gpu.driver import installed
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "hardware: needs a real NVIDIA GPU, and skips without one")
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hardware") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU, and a torch that is built for CUDA")

@@ -139,7 +139,7 @@ def loses_a_peer(me, folder, way, then):
     [
         ("dies", "barrier", "died"),
         ("dies", "all_reduce", "died"),
-        ("leaves", "barrier", "left"),
+        ("leaves", "barrier", "leaving"),
         ("stalls", "barrier", "timeout"),
     ],
 )

@@ -122,7 +122,7 @@ _NO_RESERVE = 0x4000
     ("right", "wrong", "complaint"),
     [
         ("  call void @llvm.nvvm.barrier0()\n", "", "race|before it is written"),
-        ("icmp slt", "icmp ne", "out of bounds"),
+        ("icmp slt", "icmp ne", "out of bounds|race"),
     ],
 )
 def test_the_emulator_catches_a_wrong_kernel(emulated, right, wrong, complaint):

@@ -156,7 +156,7 @@ class DeviceReducer:
     def _allocate(self) -> bytes:
         bindings = driver.bindings()
         address = int(call("cuMemHostAlloc", REPORTS.stop, bindings.CU_MEMHOSTALLOC_DEVICEMAP))
-        self._words = np.frombuffer((ctypes.c_char * REPORTS.stop).from_address(address), np.int64)
+        self._words = np.ctypeslib.as_array((ctypes.c_int64 * len(self._words)).from_address(address))
         self._words[:] = 0
         self._words[PATIENCE // WORD] = int(min(self._host.timeout * 1e9, _FOREVER_NANOSECONDS))
         self._words_on_device = int(call("cuMemHostGetDevicePointer", address, 0))

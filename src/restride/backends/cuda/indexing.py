@@ -37,7 +37,7 @@ def divide(block: Block, index: Value, name: str) -> tuple[Value, Value]:
 
 
 def loop_words(name: str, loops: Sequence[Loop], bits: int) -> dict[str, int]:
-    words = {}
+    words: dict[str, int] = {}
     for position, loop in enumerate(loops):
         words |= divisor_words(f"{name}{position}", loop.extent, bits)
         words |= {f"{name}{position}.{side}": stride for side, stride in zip(SIDES, loop[1:])}

@@ -74,7 +74,6 @@ def summarise(measurements: Sequence[Measurement]) -> dict[str, dict[str, float]
 
 
 def require_same_bytes(result: Any, expected: np.ndarray, rival: str, case: Case) -> None:
-    if not np.array_equal(
-        *(arrays.operand(array).to_numpy().reshape(-1).view(np.uint8) for array in (result, expected))
-    ):
+    found, wanted = (arrays.operand(array).to_numpy().reshape(-1).view(np.uint8) for array in (result, expected))
+    if not np.array_equal(found, wanted):
         raise ValueError(f"{rival} gave a wrong result for {case.name}")
