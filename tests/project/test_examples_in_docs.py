@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import restride
+import restride.vulkan
 
 from support.cases import ROOT
 from support.configure import configured
+from support.tools import require
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 SOURCES = sorted(path for path in ROOT.glob("src/**/*.py") if ">>> " in path.read_text())
@@ -22,7 +24,7 @@ def test_examples(path, tmp_path, monkeypatch):
     text = path.read_text()
     assert not re.search(r"^\s*```(py|python)\s*$", text, re.MULTILINE), "write examples as pycon, so that they run"
     if "import restride.vulkan" in text:
-        pytest.importorskip("wgpu")
+        require(restride.vulkan.adapter_names(), "needs wgpu and a Vulkan driver")
     # A closing fence or quote would read as part of the last example's output.
     text = re.sub(r'^\s*(```|""")\s*$', "", text, flags=re.MULTILINE)
     examples = doctest.DocTestParser().get_doctest(text, {"np": np, "restride": restride}, path.name, str(path), 0)

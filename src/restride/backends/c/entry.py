@@ -13,6 +13,7 @@ from restride.backends.c.terms import (
     SOURCE,
     STATUS,
     WRITABLE_INTEGERS,
+    Number,
     Term,
     all_of,
     any_of,
@@ -89,7 +90,8 @@ def _write_out_shape(program: Program, job: Job, shape: Term, out_shape: Term) -
         for dim, group in enumerate(job.view.grouped_extents())
     ]
     computed = [extent for extent, size in zip(extents, job.view.shape) if size not in job.shape]
-    nbytes = program.let("bytes", checked_product(program, (*extents, job.result_dtype.itemsize)))
+    factors: list[Number] = [*extents, job.result_dtype.itemsize]
+    nbytes = program.let("bytes", checked_product(program, factors))
     _refuse(program, any_of(*(size < 0 for size in (*computed, nbytes))), Status.ERROR_OVERFLOW)
     for dim, result_extent in enumerate(extents):
         program.assign(out_shape.at(dim), result_extent)
