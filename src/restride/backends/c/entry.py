@@ -116,7 +116,7 @@ def _read_strides(program: Program, job: Job, sizes: Sizes, shape: Term, strides
         program.assign(steps.at(dim), step)
         with program.when(shape.at(dim) > 1):
             _refuse(program, step < -LIMIT, Status.ERROR_OVERFLOW)
-            factors = [step.magnitude(), shape.at(dim) - 1, job.dtype.itemsize]
+            factors: list[Number] = [step.magnitude(), shape.at(dim) - 1, job.dtype.itemsize]
             reach = program.let("reach", checked_product(program, factors))
             _refuse(program, any_of(reach < 0, reach > span.like(LIMIT) - span), Status.ERROR_OVERFLOW)
             program.assign(span, span + reach)
