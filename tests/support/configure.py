@@ -23,7 +23,14 @@ TUNINGS = {
     "default": Tuning(),
     "direct": Tuning(**_SMALL, run_bytes=64, cache_way_bytes=1 << 40),
     "staged": Tuning(**_SMALL, staged_run_bytes=128, cache_way_bytes=1, release_gil_bytes=0),
-    "streamed": Tuning(**_SMALL, streamed_piece_bytes=256, stream_bytes=0, release_gil_bytes=0),
+    "streamed": Tuning(
+        **_SMALL,
+        streamed_piece_bytes=256,
+        streamed_run_bytes=(128, 256),
+        source_pages=1,
+        stream_bytes=0,
+        release_gil_bytes=0,
+    ),
 }
 
 

@@ -2,7 +2,8 @@
 
 Casts and streaming stores live here, so every kernel has them. A streamed line must be written whole: mixing ordinary
 and streaming stores on one line costs 3 to 13 times. So the part of a line that a run leaves over waits in a carry
-slot, tagged with the address at which it ends, until the piece that continues the run completes it.
+slot, tagged with the address at which it ends, until the piece that continues the run completes it. A piece that
+overlaps its neighbour resumes at that line too.
 """
 
 from dataclasses import dataclass
@@ -58,7 +59,8 @@ class Flusher:
         runs = self._schedule["runs"]
         with self._code.loop(runs.length) as run:
             start, end_of_carry = destination + runs.row(run)[0], self._tag(first_slot + run).load(POINTER)
-            with self._code.when(end_of_carry.differs(start)):
+            overlap = end_of_carry.address() - start.address()
+            with self._code.when((overlap < 0) | (overlap >= self._schedule.run_length * self._written_size)):
                 start.prefetch(write=True)
                 with self._code.when(end_of_carry.differs(0)):
                     end_of_carry.prefetch(write=True)
@@ -143,16 +145,22 @@ class Flusher:
         skew = start.address() % LINE
         before = skew // size
         head, carry = self._line(-before), self._carry + slot * LINE
-        for continues in code.cases(self._tag(slot).load(POINTER).equals(start)):
+        overlap = self._tag(slot).load() - start.address()
+        resume = Variable(-before + self._lanes)
+        for continues in code.cases((overlap >= 0) & (overlap < length * size)):
             if continues:
-                (start - skew).stream(first_bytes(skew, LINE).select(carry.load(_LINE_BYTES, LINE), head))
+                for adjoins in code.cases(skew + overlap < LINE):
+                    if adjoins:
+                        (start - skew).stream(first_bytes(skew, LINE).select(carry.load(_LINE_BYTES, LINE), head))
+                    else:
+                        resume.set((skew + overlap) // LINE * self._lanes - before)
                 continue
             self._evict(slot)
             for whole in code.cases(skew.equals(0)):
                 start.stream(head) if whole else self._store_part(start - skew, head, skew, code.word(LINE))
         end = start + length * size
         tail = length - end.address() % LINE // size
-        with code.loop(tail, start=-before + self._lanes, step=self._lanes) as element:
+        with code.loop(tail, start=resume.get(), step=self._lanes) as element:
             (start + element * size).stream(self._line(element))
         carry.store(self._line(tail), LINE)
         self._tag(slot).store(end)

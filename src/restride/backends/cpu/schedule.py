@@ -22,7 +22,10 @@ from restride.plan.plan import Plan
 
 # Bounds the carry, at 72 bytes a slot.
 _MAX_SLOTS = 1 << 13
+# Each element of a sweep may take a slot, and these should stay in L2.
+_MAX_SWEEP = 1 << 11
 _L1_WAYS = 8
+_PAGE = 4096
 
 
 @dataclass(frozen=True)
@@ -126,8 +129,9 @@ def _schedule(
     extents, itemsize = [loop.extent for loop in loops], plan.source_itemsize
     elements, larger_item = math.prod(extents), max(itemsize, plan.destination_itemsize)
     streaming = flush is not None and flush.streaming
-    run_bytes = tuning.streamed_run_bytes if streaming else tuning.staged_run_bytes if flush else tuning.run_bytes
-    run_length = ceil_div(run_bytes, plan.destination_itemsize)
+    run_length = ceil_div(tuning.staged_run_bytes if flush else tuning.run_bytes, plan.destination_itemsize)
+    if streaming:
+        run_length = _streamed_run_length(loops, contiguous, plan.destination_itemsize, tuning)
     problem = Problem(loops, itemsize, contiguous, run_length * itemsize, flush is not None, target, available)
     fits = _fits(problem, specialise=elements >= tuning.specialise_elements)
     fit, folded = next((fit, folded) for fit, folded in fits if available is None or fit.kernel in available)
@@ -148,7 +152,7 @@ def _schedule(
     enlarge(piece, extents, ceil_div(piece_bytes, larger_item))
 
     block = list(piece)
-    cover(block, extents, source_order, ceil_div(tuning.sweep_bytes, source_item))
+    cover(block, extents, source_order, min(ceil_div(tuning.sweep_bytes, source_item), _MAX_SWEEP))
     enlarge(block, extents, ceil_div(tuning.block_bytes, larger_item))
     return Schedule(
         plan,
@@ -163,6 +167,24 @@ def _schedule(
         release_gil=elements * larger_item >= tuning.release_gil_bytes,
         lookahead=0 if long_rows else 2 if streaming else 1,
     )
+
+
+def _streamed_run_length(loops: Sequence[Loop], contiguous: int, itemsize: int, tuning: Tuning) -> int:
+    """As many elements as lie in few enough pages of the source, within the tuned bounds."""
+    least, most = (ceil_div(nbytes, itemsize) for nbytes in tuning.streamed_run_bytes)
+    nearest = min(range(len(loops)), key=lambda dim: abs(loops[dim].source) or math.inf)
+    row = math.prod(loop.extent for loop in loops[:nearest])
+    if nearest < contiguous and row <= most:
+        # Whole rows that follow each other make one long run. Cut, each would begin and end within a line.
+        return max(row, most)
+    length, pages = 1, 1.0
+    for extent, stride, *_ in loops[:contiguous]:
+        pages_per_index = min(1, max(1, abs(stride)) / _PAGE)
+        count = min(extent, max(1, int(tuning.source_pages / pages / pages_per_index)))
+        length, pages = length * count, pages * max(1, count * pages_per_index)
+        if count < extent:
+            break
+    return min(max(length, least), most)
 
 
 def _contiguous_rank(plan: Plan, loops: Sequence[Loop]) -> int:

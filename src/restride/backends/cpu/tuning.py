@@ -15,14 +15,16 @@ class Tuning:
     max_kernels: int = 1024
     # A piece is rearranged within L1. Larger ones spread the driver's overhead, but evict themselves.
     piece_bytes: int = 4096
-    streamed_piece_bytes: int = 1024
+    streamed_piece_bytes: int = 4096
     # Contiguous bytes per destination run of a piece. Longer runs need more source rows at once.
-    run_bytes: int = 1024
+    run_bytes: int = 512
     staged_run_bytes: int = 256
-    # The carry joins streamed runs, so they can be short enough for the hardware to prefetch all their source rows.
-    streamed_run_bytes: int = 128
+    # The least and the most. The carry joins streamed runs, so they can be short enough to keep to `source_pages`.
+    streamed_run_bytes: tuple[int, int] = (128, 512)
+    # How many pages of the source the hardware prefetcher follows at once.
+    source_pages: int = 32
     # A block follows the source this far, which feeds the hardware prefetcher but takes more lines of carry.
-    sweep_bytes: int = 4096
+    sweep_bytes: int = 8192
     # Threads claim whole blocks. Smaller ones balance better; each costs a few divisions.
     block_bytes: int = 64 << 10
     # Addresses this far apart share a set of L1. A transposition that would thrash one goes through scratch.
@@ -38,5 +40,10 @@ class Tuning:
 
 
 def tuning_for(cpu: str) -> Tuning:
-    # One core of these streams no faster than it writes with the hardware prefetcher's help.
-    return Tuning(stream_rows=128) if cpu in ("skylake-avx512", "cascadelake", "cooperlake") else Tuning()
+    if cpu in ("skylake-avx512", "cascadelake", "cooperlake"):
+        # One core of these streams no faster than it writes with the hardware prefetcher's help.
+        return Tuning(stream_rows=128, streamed_piece_bytes=1024)
+    if cpu.startswith("znver"):
+        # Short streamed runs cost these more than many source rows do, and their L3 is fast.
+        return Tuning(streamed_run_bytes=(512, 512), streamed_piece_bytes=1024, stream_bytes=12 << 20)
+    return Tuning()

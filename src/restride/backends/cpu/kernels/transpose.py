@@ -38,7 +38,7 @@ _ARGUMENTS = Record(rows=1, columns=1, outer=2)
 _MAX_STEP = 4
 # A tile of more vectors than this goes through the stack in loops, which compile far faster than spills.
 _MAX_UNROLLED = 16
-# Wider stores straight to the destination would nearly all straddle two lines.
+# Wider stores straight to the destination nearly all straddle two lines. That pays only if the tile fits in registers.
 _DIRECT_BYTES = 32
 
 _Index: TypeAlias = Value | int
@@ -219,6 +219,8 @@ def fit_transpose(problem: Problem) -> Fit | None:
     wanted = max(widest, problem.run_bytes // width), LINE // padded
     rows, columns = groups = _grow_groups(problem, nearest, *wanted)
     lengths = [math.prod(loops[dim].extent for dim in group) for group in groups]
+    if width == padded >= 4 and min(lengths) * width >= problem.target.vector_bytes:
+        widest = problem.target.vector_bytes // padded
     tile_rows, tile_columns = (
         length if length < side else min(widest, previous_power_of_two(length)) for length in lengths
     )
