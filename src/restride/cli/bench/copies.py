@@ -1,5 +1,6 @@
 """Measuring one case, and summing up a suite."""
 
+import mmap
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ def measure(suite: str, case: Case, rivals: Mapping[str, Rival], threads: int, b
     view = case.view(base)
     expected = view.astype(case.result_dtype, order="C")
     moved = (view.nbytes + expected.nbytes) // 2
-    plain, plain_copy, existing = np.ones(moved, np.uint8), np.ones(moved, np.uint8), np.empty_like(expected)
+    (plain, plain_copy), existing = _memcpy_operands(moved), np.empty_like(expected)
 
     measurements = []
     for mode, out, thread_count in ((INTO_EXISTING, existing, 1), (ALLOCATING, None, threads)):
@@ -47,6 +48,13 @@ def measure(suite: str, case: Case, rivals: Mapping[str, Rival], threads: int, b
                 calls[name] = call
         measurements.append(Measurement(suite, mode, case.name, moved, time_in_turns(calls, budget)))
     return measurements
+
+
+def _memcpy_operands(nbytes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Half a page apart. At 16 bytes, where malloc may put them, memcpy on Zen 3 is 15 times slower than it can be."""
+    source, room = np.ones(nbytes, np.uint8), np.ones(nbytes + mmap.PAGESIZE, np.uint8)
+    start = (source.ctypes.data + mmap.PAGESIZE // 2 - room.ctypes.data) % mmap.PAGESIZE
+    return source, room[start : start + nbytes]
 
 
 def make_input(case: Case) -> np.ndarray:
