@@ -1,6 +1,7 @@
 """All-reduce in real processes: emulated kernels over shared memory, or two ranks sharing a real GPU."""
 
 import os
+import re
 from contextlib import contextmanager
 
 import numpy as np
@@ -139,13 +140,14 @@ def loses_a_peer(me, folder, way, then):
     [
         ("dies", "barrier", "died"),
         ("dies", "all_reduce", "died"),
-        ("leaves", "barrier", "leaving"),
+        # The kernel and the thread that watches the ranks race to notice.
+        ("leaves", "barrier", "before leaving|left the group"),
         ("stalls", "barrier", "timeout"),
     ],
 )
 def test_a_lost_peer_releases_the_kernel_and_fails_the_next_call(folder, way, then, complaint):
     message, _ = run_ranks(loses_a_peer, 2, folder, way, then)
-    assert message.startswith("rank 1") and complaint in message
+    assert message.startswith("rank 1") and re.search(complaint, message)
 
 
 def disagrees(me, folder):
