@@ -1,5 +1,6 @@
 """Vector loads, stores and shuffles that touch exactly the bytes they may."""
 
+import functools
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import NamedTuple
@@ -73,6 +74,25 @@ def store_bytes(pointer: Value, vector: Value, count: int, target: Target) -> No
         (pointer + start).store(byte_range(vector, start, whole))
 
 
+def moves_in_halves(count: int, target: Target) -> bool:
+    """Whether `count` bytes take two overlapping moves that fit one lane. Shuffling them unjoined saves work."""
+    return count < LANE and count != previous_power_of_two(count) and not target.has_byte_masks
+
+
+def load_halves(pointer: Value, count: int, size: int) -> Value:
+    """The two overlapping halves of `count` bytes, side by side in the front of a vector of `size`."""
+    half = previous_power_of_two(count)
+    front, back = ((pointer + start).load(integers(half, 1)) for start in (0, count - half))
+    return front.shuffle([0, 1, *[None] * (size // half - 2)], back).as_units(1)
+
+
+def store_halves(pointer: Value, vector: Value, count: int) -> None:
+    """Undoes `load_halves`."""
+    half = previous_power_of_two(count)
+    for index, start in enumerate((0, count - half)):
+        (pointer + start).store(vector.as_units(half).shuffle([index]))
+
+
 class Tap(NamedTuple):
     """Where one unit of a result comes from: a byte offset in one of a `Picker`'s streams."""
 
@@ -89,6 +109,7 @@ class Picker:
 
     def __init__(self, streams: Sequence[Value], readable: range, unit: int, target: Target) -> None:
         self._streams, self._readable, self._unit, self._target = streams, readable, unit, target
+        self._in_halves = moves_in_halves(len(readable), target)
         self._layers: dict[tuple[tuple[Tap, ...], int], Value] = {}
 
     def pick(self, taps: Sequence[Tap | None]) -> Value:
@@ -103,7 +124,7 @@ class Picker:
             for position, tap in enumerate(taps):
                 window = layer_windows[position // units]
                 if tap and window and tap.stream == window.stream and 0 <= tap.offset - window.offset < reach:
-                    indices[position] = position // units * units + (tap.offset - window.offset) // self._unit
+                    indices[position] = position // units * units + self._place(tap.offset - window.offset)
             spare = next(filter(None, layer_windows))
             layer = self._layer(tuple(window or spare for window in layer_windows), reach)
             if result is None:
@@ -115,6 +136,13 @@ class Picker:
             placed = [done or index is not None for done, index in zip(placed, indices)]
         assert result is not None
         return result
+
+    def _place(self, byte: int) -> int:
+        """Which unit of a loaded window holds its `byte`."""
+        half = previous_power_of_two(len(self._readable))
+        if self._in_halves and byte >= half:
+            byte += 2 * half - len(self._readable)
+        return byte // self._unit
 
     def _layer(self, windows: tuple[Tap, ...], reach: int) -> Value:
         if (windows, reach) not in self._layers:
@@ -131,9 +159,8 @@ class Picker:
                 [(at - first + byte) // 4 for _, at in windows for byte in range(0, reach, 4)]
             ).fenced()
         count = min(reach, len(self._readable))
-        loaded = {
-            tap: load_bytes(self._streams[tap.stream] + tap.offset, count, reach, self._target) for tap in windows
-        }
+        load = load_halves if self._in_halves else functools.partial(load_bytes, target=self._target)
+        loaded = {tap: load(self._streams[tap.stream] + tap.offset, count, reach) for tap in windows}
         return concatenate([loaded[window] for window in windows]).fenced()
 
 

@@ -7,6 +7,7 @@ with the number of source windows behind each result vector, so past a few the t
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from restride.backends.cpu.boxes import Loop, destination_offsets, offsets, source_offsets
@@ -20,8 +21,6 @@ from restride.jit.target import Target
 _ARGUMENTS = Record("count", sources=1, destinations=1, outer=2)
 
 MAX_WIDTH = 8
-# Source windows per result vector. Each costs a shuffle; a transposition costs about as much as four.
-_MAX_WINDOWS = 4
 # Result vectors per iteration. Each adds a few milliseconds of compiling.
 _MAX_VECTORS = 16
 # Past this size a small permutation has sides long enough for the transpose kernel.
@@ -33,7 +32,7 @@ class Shuffle:
     """For each index of the long dim, the source moves `step` bytes and each destination stream gets one period.
 
     `periods` has, for each destination stream, where each of its elements comes from at index 0. One iteration
-    handles `indices` of them.
+    handles `indices` of them. If `batched`, there is no long dim.
     """
 
     width: int
@@ -41,6 +40,7 @@ class Shuffle:
     periods: tuple[tuple[Tap, ...], ...]
     vector_bytes: int
     indices: int
+    batched: bool = False
     kind = "shuffle"
 
     @property
@@ -52,7 +52,7 @@ class Shuffle:
         return len(self.periods[0]) * self.width
 
     def __str__(self) -> str:
-        if self.indices == 1 and self.step == 0:
+        if self.batched:
             return f"the same permutation of {self.period_bytes} bytes, again and again"
         return (
             f"{self.sources} stream(s) stepping {self.step} bytes to {len(self.periods)} stepping {self.period_bytes}, "
@@ -78,7 +78,7 @@ class Shuffle:
 
         with (
             fields["outer"].each() as (source_offset, destination_offset),
-            code.overlapping_loop(fields.count, self.indices) as index,
+            nullcontext(0) if self.batched else code.overlapping_loop(fields.count, self.indices) as index,
         ):
             streams = [source + source_offset + index * self.step + offset for offset in source_streams]
             for stream in streams:
@@ -104,28 +104,37 @@ def fit_shuffle(problem: Problem) -> Fit | None:
         period_bytes *= problem.loops[long].extent
         if period_bytes > 2 * LINE:
             break
-    return _fit_batched(problem)
+    return next(filter(None, (_fit_batched(problem, far) for far in range(problem.contiguous))), None)
 
 
-def _fit_batched(problem: Problem) -> Fit | None:
-    """Take as the period the most dims that lie close together in the source too."""
+def _max_windows(problem: Problem) -> int:
+    """Source windows per result vector. Each costs a shuffle, and a transposition costs about as much as this many."""
+    return 7 if problem.width == 1 else 6
+
+
+def _fit_batched(problem: Problem, far: int) -> Fit | None:
+    """Take as the period the first `far` dims, as streams, and the most that then lie close together in the source."""
     loops, width = problem.loops, problem.width
-    rank, period_bytes, span = 0, width, width
-    for dim, loop in enumerate(loops[: problem.contiguous]):
-        period_bytes *= loop.extent
-        span += (loop.extent - 1) * abs(loop.source)
-        if period_bytes <= _MAX_BATCHED_BYTES and span <= 2 * period_bytes:
+    streams = math.prod(loop.extent for loop in loops[:far])
+    # From a lane on, the streams are rows enough for a transposition.
+    if streams > _max_windows(problem) or streams * width >= LANE:
+        return None
+    rank, stream_bytes, span = 0, width, width
+    for dim in range(far, problem.contiguous):
+        stream_bytes *= loops[dim].extent
+        span += (loops[dim].extent - 1) * abs(loops[dim].source)
+        if streams * stream_bytes <= _MAX_BATCHED_BYTES and span <= 2 * stream_bytes:
             rank = dim + 1
-    period = tuple(Tap(0, offset) for offset in source_offsets(loops[:rank]))
+    period = tuple(Tap(stream, offset) for offset in source_offsets(loops[far:rank]) for stream in range(streams))
     if len(period) * width < LANE // 2 or rank < 2:
         return None
 
     def pack(piece: Sequence[Loop], width: int) -> list[int]:
         outer = source_offsets(piece[rank:]), destination_offsets(piece[rank:])
-        return _ARGUMENTS.pack({"count": 1}, sources=[[0]], destinations=[[0]], outer=outer)
+        return _ARGUMENTS.pack({"count": 1}, sources=[source_offsets(piece[:far])], destinations=[[0]], outer=outer)
 
     piece = [loop.extent if dim < rank else 1 for dim, loop in enumerate(loops)]
-    return Fit(Shuffle(width, 0, (period,), problem.target.vector_bytes, 1), piece, pack)
+    return Fit(Shuffle(width, 0, (period,), problem.target.vector_bytes, 1, batched=True), piece, pack)
 
 
 def _fit_along(problem: Problem, long: int, period_bytes: int) -> Fit | None:
@@ -134,7 +143,7 @@ def _fit_along(problem: Problem, long: int, period_bytes: int) -> Fit | None:
     extent, step = loops[long][:2]
     near = [abs(loop.source) < abs(step) for loop in loops]
     far_inner = [dim for dim in range(long) if not near[dim] and loops[dim].source != 0]
-    if math.prod(loops[dim].extent for dim in far_inner) * max(1, abs(step) / period_bytes) > _MAX_WINDOWS:
+    if math.prod(loops[dim].extent for dim in far_inner) * max(1, abs(step) / period_bytes) > _max_windows(problem):
         return None
 
     vector_bytes = problem.target.vector_bytes

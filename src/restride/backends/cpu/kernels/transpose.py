@@ -24,9 +24,12 @@ from restride.backends.cpu.vectors import (
     Tap,
     byte_range,
     concatenate,
+    load_halves,
+    moves_in_halves,
     next_power_of_two,
     previous_power_of_two,
     store_bytes,
+    store_halves,
 )
 from restride.jit.code import Code, Value, integers
 from restride.jit.record import Record
@@ -108,8 +111,16 @@ class Transpose:
     def __str__(self) -> str:
         return f"{self.rows} x {self.columns} tiles of {self.width}-byte elements"
 
+    def _positions(self, count: int, target: Target) -> list[int]:
+        """The element that each position along a side of `count` holds. Where halves overlap, some come twice."""
+        if self.step == self.width == self.padded and moves_in_halves(count * self.width, target):
+            half = previous_power_of_two(count)
+            return [*range(half), *range(count - half, count)]
+        return list(range(count))
+
     def generate(self, source: Value, destination: Value, arguments: Value, ahead: Value, target: Target) -> None:
         code, fields = source.code, _ARGUMENTS.read(arguments)
+        row_in, column_in = self._positions(self.rows, target), self._positions(self.columns, target)
         with (
             fields["outer"].each() as (source_offset, destination_offset),
             code.overlapping_loop(fields["rows"].length, self.rows) as first_row,
@@ -122,20 +133,30 @@ class Transpose:
 
             def load(square: _Index, within: _Index) -> Value:
                 row = square * self.side + within if isinstance(square, Value) else within + square * self.side
-                if isinstance(row, int) and row >= self.rows:
+                if isinstance(row, int) and row >= len(row_in):
                     return Value(code, integers(1, max(LANE, self.columns * self.padded)), "poison")
-                (offset,) = rows.row(row)
-                for line in range(0, self.columns * self.step, LINE if self.step > 0 else -LINE):
-                    (later_corner + offset + line).prefetch()
+                (offset,) = rows.row(row_in[row] if isinstance(row, int) else row)
+                # Short rows share their lines, so every third is enough to ask for.
+                if self.columns >= self.side or not isinstance(row, int) or row % 3 == 0:
+                    for line in range(0, self.columns * self.step, LINE if self.step > 0 else -LINE):
+                        (later_corner + offset + line).prefetch()
+                if len(column_in) > self.columns:
+                    return load_halves(corner + offset, self.columns * self.width, LANE)
                 return self._load_row(corner + offset, target)
 
             def store(square: _Index, within: _Index, vector: Value) -> None:
                 column = square * self.side + within if isinstance(square, Value) else within + square * self.side
-                if not isinstance(column, int) or column < self.columns:
-                    place = written + columns.row(column)[0]
-                    if not self.staged:
-                        # Stores miss one at a time, and these are too scattered for the hardware to see them coming.
-                        (place + LINE).prefetch(write=True)
+                if isinstance(column, int):
+                    if column >= len(column_in) or column_in[column] in column_in[:column]:
+                        return
+                    column = column_in[column]
+                place = written + columns.row(column)[0]
+                if not self.staged:
+                    # Stores miss one at a time, and these are too scattered for the hardware to see them coming.
+                    (place + LINE).prefetch(write=True)
+                if len(row_in) > self.rows:
+                    store_halves(place, vector, self.rows * self.width)
+                else:
                     store_bytes(place, self._unpad(vector), self.rows * self.width, target)
 
             self._tile(code, load, store)
