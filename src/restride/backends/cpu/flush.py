@@ -59,8 +59,7 @@ class Flusher:
         runs = self._schedule["runs"]
         with self._code.loop(runs.length) as run:
             start, end_of_carry = destination + runs.row(run)[0], self._tag(first_slot + run).load(POINTER)
-            overlap = end_of_carry.address() - start.address()
-            with self._code.when((overlap < 0) | (overlap >= self._schedule.run_length * self._written_size)):
+            with self._code.when(~self._continues(end_of_carry.address() - start.address())):
                 start.prefetch(write=True)
                 with self._code.when(end_of_carry.differs(0)):
                     end_of_carry.prefetch(write=True)
@@ -147,7 +146,7 @@ class Flusher:
         head, carry = self._line(-before), self._carry + slot * LINE
         overlap = self._tag(slot).load() - start.address()
         resume = Variable(-before + self._lanes)
-        for continues in code.cases((overlap >= 0) & (overlap < length * size)):
+        for continues in code.cases(self._continues(overlap)):
             if continues:
                 for adjoins in code.cases(skew + overlap < LINE):
                     if adjoins:
@@ -172,6 +171,10 @@ class Flusher:
             results.store(self._line(first), LINE)
             with code.loop((length - first).minimum(self._lanes)) as lane:
                 (start + (first + lane) * self._schedule.run_step).store((results + lane * size).load(integers(size)))
+
+    def _continues(self, overlap: Value) -> Value:
+        """Whether a run that begins `overlap` bytes before the end of its slot's carry takes that carry on."""
+        return (overlap >= 0) & (overlap < self._schedule.run_length * self._written_size)
 
     def _tag(self, slot: Value) -> Value:
         return self._tags + slot * WORD

@@ -129,9 +129,14 @@ def _schedule(
     extents, itemsize = [loop.extent for loop in loops], plan.source_itemsize
     elements, larger_item = math.prod(extents), max(itemsize, plan.destination_itemsize)
     streaming = flush is not None and flush.streaming
-    run_length = ceil_div(tuning.staged_run_bytes if flush else tuning.run_bytes, plan.destination_itemsize)
+    source_order = sorted(
+        (dim for dim, loop in enumerate(loops) if loop.source), key=lambda dim: abs(loops[dim].source)
+    )
+    nearest = source_order[0] if source_order else 0
     if streaming:
-        run_length = _streamed_run_length(loops, contiguous, plan.destination_itemsize, tuning)
+        run_length = _streamed_run_length(loops, contiguous, nearest, plan.destination_itemsize, tuning)
+    else:
+        run_length = ceil_div(tuning.staged_run_bytes if flush else tuning.run_bytes, plan.destination_itemsize)
     problem = Problem(loops, itemsize, contiguous, run_length * itemsize, flush is not None, target, available)
     fits = _fits(problem, specialise=elements >= tuning.specialise_elements)
     fit, folded = next((fit, folded) for fit, folded in fits if available is None or fit.kernel in available)
@@ -140,10 +145,7 @@ def _schedule(
     if folded:
         # A row may be cut, but the kernel needs a line of it.
         piece.insert(0, ceil_div(LINE, itemsize) if fit.kernel.kind == "rows" else extents[0])
-    source_order = sorted(
-        (dim for dim, loop in enumerate(loops) if loop.source), key=lambda dim: abs(loops[dim].source)
-    )
-    source_item = max(itemsize, abs(loops[source_order[0]].source)) if source_order else itemsize
+    source_item = max(itemsize, abs(loops[nearest].source))
     cover(piece, extents, range(contiguous or 1), run_length)
     cover(piece, extents, source_order, ceil_div(LINE, source_item))
     # Long rows are left to memcpy and the hardware prefetcher.
@@ -169,14 +171,13 @@ def _schedule(
     )
 
 
-def _streamed_run_length(loops: Sequence[Loop], contiguous: int, itemsize: int, tuning: Tuning) -> int:
+def _streamed_run_length(loops: Sequence[Loop], contiguous: int, nearest: int, itemsize: int, tuning: Tuning) -> int:
     """As many elements as lie in few enough pages of the source, within the tuned bounds."""
     least, most = (ceil_div(nbytes, itemsize) for nbytes in tuning.streamed_run_bytes)
-    nearest = min(range(len(loops)), key=lambda dim: abs(loops[dim].source) or math.inf)
     row = math.prod(loop.extent for loop in loops[:nearest])
     if nearest < contiguous and row <= most:
         # Whole rows that follow each other make one long run. Cut, each would begin and end within a line.
-        return max(row, most)
+        return most
     length, pages = 1, 1.0
     for extent, stride, *_ in loops[:contiguous]:
         pages_per_index = min(1, max(1, abs(stride)) / _PAGE)
