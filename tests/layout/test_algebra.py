@@ -23,37 +23,11 @@ from restride.layout import (
     zipped_divide,
 )
 from restride.layout.core import flatten, from_modes, leaves, modes
-from restride.layout.marks import Marked
 
 from support.cases import outside_cases
+from support.layouts import offsets, random_layout, random_layouts
 
 parse = Layout.parse
-
-
-def offsets(layout):
-    extents, strides = list(flatten(layout.shape))[::-1], list(flatten(layout.stride))[::-1]
-    return [sum(map(int.__mul__, digits, strides)) for digits in itertools.product(*map(range, extents))]
-
-
-def random_layout(generator, max_leaves=4, extents=(1, 2, 2, 2, 3, 4, 4, 5, 6), negative=False):
-    shape = [generator.choice(extents) for _ in range(generator.randint(1, max_leaves))]
-    if generator.random() < 0.5:
-        stride = [generator.choice([0, 1, 1, 2, 2, 3, 4, 5, 6, 8, 12]) for _ in shape]
-    else:
-        stride, step = [0] * len(shape), 1
-        for dim in generator.sample(range(len(shape)), len(shape)):
-            stride[dim] = step = step * generator.choice([1, 1, 1, 2, 3])
-            step *= shape[dim]
-    parts = [Layout(n, -d if negative and generator.random() < 0.15 else d) for n, d in zip(shape, stride)]
-    if len(parts) > 2 and generator.random() < 0.5:
-        start = generator.randrange(len(parts) - 1)
-        parts[start : start + 2] = [from_modes(parts[start : start + 2])]
-    return parts[0] if len(parts) == 1 else from_modes(parts)
-
-
-def random_layouts(count, **options):
-    generator = random.Random(count)
-    return [random_layout(generator, **options) for _ in range(count)]
 
 
 def random_pairs(count):
@@ -322,14 +296,3 @@ def test_empty_and_rank_zero():
 def test_refusals(call, error, message):
     with pytest.raises(error, match=re.escape(message)):
         call()
-
-
-def test_dynamic_layouts_are_refused():
-    dynamic = Marked.static((4, 8), (8, 1)).mark_layout_dynamic().layout
-    for operation in size, cosize, coalesce, complement, right_inverse, left_inverse:
-        with pytest.raises(ValueError, match="is dynamic"):
-            operation(dynamic)
-    for operation in composition, logical_divide, zipped_divide, logical_product:
-        for arguments in (dynamic, 2), (parse("32:1"), dynamic):
-            with pytest.raises(ValueError, match="is dynamic"):
-                operation(*arguments)

@@ -7,7 +7,7 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 from restride.cli.layout import layout as command
-from restride.layout import Layout
+from restride.layout import Layout, draw
 from restride.layout.drawing import MAX_CELLS, terminal_text
 from restride.layout.marks import Marked
 
@@ -59,7 +59,7 @@ def test_colour_follows_the_offset():
     cells = svg_cells(layout._repr_svg_())
     assert cells[:4] == cells[4:] and len({colour for _, colour in cells}) == 4
     console = Console(file=io.StringIO(), force_terminal=True, color_system="truecolor", no_color=False)
-    console.print(terminal_text(layout.shape, layout.stride, 80))
+    console.print(terminal_text(layout, 80))
     assert console.file.getvalue().count("48;2;") == 8
 
 
@@ -83,3 +83,16 @@ def test_a_missing_folder(tmp_path):
 def test_jupyter_falls_back_to_text():
     assert Layout((10**6, 10**6))._repr_svg_() is None
     assert Marked.static((4,), (1,)).mark_layout_dynamic().layout._repr_svg_() is None
+
+
+def test_a_swizzle_spreads_a_column_over_the_banks(tmp_path):
+    plain, swizzled = Layout((8, 64), (64, 1)), Layout.parse("Sw<3,3,3> o (8,64):(64,1)")
+    for layout, banks_in_a_column in (plain, 1), (swizzled, 8):
+        cells = svg_cells(draw(layout, banks=16))
+        assert [offset for offset, _ in cells] == [layout(row, column) for row in range(8) for column in range(64)]
+        assert len({colour for _, colour in cells[::64]}) == banks_in_a_column
+        assert len({(offset // 2 % 32, colour) for offset, colour in cells}) == len({c for _, c in cells}) == 32
+    assert run(swizzled, "--banks", 16, "--svg", tmp_path / "banks.svg").exit_code == 0
+    assert (tmp_path / "banks.svg").read_text() == draw(swizzled, banks=16) != swizzled._repr_svg_() == draw(swizzled)
+    assert printed_rows(run("Sw<1,0,1> o (2,2):(2,1)", "--banks", 32).stdout) == [[0, 1], [3, 2]]
+    assert "bits in an element" in run("4:1", "--banks", 0).output

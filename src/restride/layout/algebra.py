@@ -2,189 +2,262 @@
 
 from __future__ import annotations
 
-import math
-import operator
+import functools
 import reprlib
 from collections.abc import Callable, Sequence
-from typing import SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias, overload
 
-from restride.layout.compose import Leaf, compose, from_leaves, merge
-from restride.layout.core import Layout, from_modes, modes, require_static, static_leaves
-from restride.layout.notation import MAX_NESTING
-from restride.layout.rounding import ceil_div
+from restride.layout.compose import AnyLeaf, compose, from_leaves, merge
+from restride.layout.compose_dynamic import compose_dynamic
+from restride.layout.core import (
+    LaidOut,
+    Layout,
+    LayoutT,
+    SwizzledLayout,
+    from_modes,
+    is_static,
+    leaves,
+    modes,
+    plain_layout,
+    require_layout,
+    static_leaves,
+    static_offset,
+)
+from restride.layout.expression import Expression, Size, product
+from restride.layout.notation import MAX_NESTING, integer
+from restride.layout.proofs import at_most, below, ceil_quotient, magnitude, quotient, same
+from restride.layout.swizzle import Swizzle, highest_offset
 
 # A tuple applies its entries to the modes in turn. An integer n stands for n:1, and None leaves a mode alone.
 Tiler: TypeAlias = "Layout | SupportsIndex | Sequence[Tiler] | None"
 
 
-def size(layout: Layout) -> int:
-    """The number of indices."""
-    require_static(layout, "size")
-    return math.prod(extent for extent, _ in static_leaves(layout))
+def size(layout: LaidOut) -> int | Any:
+    """The number of indices. It is an expression if an extent is dynamic."""
+    return product(extent for extent, _ in leaves(plain_layout(layout)))
 
 
-def cosize(layout: Layout) -> int:
-    """The length of the shortest buffer that holds every offset, from the lowest to the highest."""
-    require_static(layout, "cosize")
-    return 1 + sum((extent - 1) * abs(stride) for extent, stride in static_leaves(layout)) if size(layout) else 0
+def cosize(layout: Layout | SwizzledLayout) -> int | Any:
+    """The length of the shortest buffer that holds every offset: from the lowest, or if swizzled, from 0."""
+    if not isinstance(layout, SwizzledLayout):
+        require_layout(layout, "cosize")
+        return 1 + sum((extent - 1) * magnitude(stride) for extent, stride in leaves(layout)) if size(layout) else 0
+    start, pairs = static_offset(layout, "cosize under a swizzle"), static_leaves(layout.layout)
+    if size(layout) == 0:
+        return 0
+    if start + sum(min(0, (extent - 1) * stride) for extent, stride in pairs) < 0:
+        raise ValueError(f"{layout} reaches negative offsets, which no buffer holds")
+    return highest_offset(layout.swizzle, start, pairs) + 1
 
 
-def coalesce(layout: Layout) -> Layout:
+def coalesce(layout: LayoutT) -> LayoutT:
     """The flat layout with the fewest modes for which `result(i) == layout(i)`."""
-    require_static(layout, "coalesce")
-    return from_leaves(merge(static_leaves(layout)))
+    merged = from_leaves(merge(leaves(plain_layout(layout))))
+    return layout._through(merged, 0)
 
 
-def composition(layout: Layout, tiler: Tiler, *, extend: bool = False) -> Layout:
+@overload
+def composition(layout: Swizzle, tiler: Layout, *, extend: bool = False) -> SwizzledLayout: ...
+@overload
+def composition(layout: LayoutT, tiler: Tiler, *, extend: bool = False) -> LayoutT: ...
+def composition(layout: Any, tiler: Any, *, extend: bool = False) -> Any:
     """The layout for which `result(c) == layout(tiler(c))` at every coordinate `c` of `tiler`.
 
     With `extend`, `tiler` may reach past `size(layout)`, where the last mode of `coalesce(layout)` runs on.
     """
-    return _by_mode(lambda mode, tile: compose(mode, tile, extend), layout, tiler, "composition")
+    if isinstance(layout, Swizzle):
+        return SwizzledLayout(layout, 0, tiler)
+    composed = _by_mode(functools.partial(_compose, extend=extend), plain_layout(layout, grows=extend), tiler)
+    return layout._through(composed, 0)
 
 
-def complement(layout: Layout, cover: SupportsIndex = 1) -> Layout:
+def complement(layout: Layout, cover: SupportsIndex | Expression = 1) -> Layout:
     """The increasing offsets at which copies of `layout` fill `[0, n)` exactly once, for the least `n >= cover`.
 
     Modes of stride 0 are ignored.
     """
-    require_static(layout, "complement")
-    try:
-        cover = operator.index(cover)
-    except TypeError:
-        raise TypeError(f"cover={reprlib.repr(cover)} is not an integer") from None
-    if cover < 1:
-        raise ValueError(f"cover={cover} must be 1 or more")
-    if size(layout) == 0:
-        raise ValueError(f"{layout} has no complement: it is empty, so its copies fill nothing")
-    gaps: list[Leaf] = []
-    filled = 1
-    for stride, extent, _ in _by_stride(layout):
-        if stride == 0:
-            continue
-        if stride < 0 or stride % filled:
-            raise ValueError(
-                f"{layout} has no complement: stride {stride} is not a positive multiple of {filled}, "
-                "so its copies would overlap or leave holes"
-            )
-        gaps.append((stride // filled, filled))
-        filled = extent * stride
-    return from_leaves(merge([*gaps, (ceil_div(cover, filled), filled)]))
+    require_layout(layout, "complement")
+    count = cover if isinstance(cover, Expression) else integer(cover, "cover")
+    if not at_most(1, count):
+        raise ValueError(f"cover={count} must be 1 or more")
+    _require_one_dynamic(layout, Layout(count, 1))
+    return _complement(layout, count)
 
 
-def logical_divide(layout: Layout, tiler: Tiler, *, extend: bool = False) -> Layout:
+def logical_divide(layout: LayoutT, tiler: Tiler, *, extend: bool = False) -> LayoutT:
     """`layout` as (within a tile, which tile): its composition with `(tiler, complement(tiler, size(layout)))`.
 
     With `extend`, the last tile may hang over the end of `layout`.
     """
-    return _by_mode(lambda mode, tile: _divide(mode, tile, extend), layout, tiler, "logical_divide")
+    divided = _by_mode(functools.partial(_divide, extend=extend), plain_layout(layout, grows=extend), tiler)
+    return layout._through(divided, 0)
 
 
-def zipped_divide(layout: Layout, tiler: Tiler, *, extend: bool = False) -> Layout:
+def zipped_divide(layout: LayoutT, tiler: Tiler, *, extend: bool = False) -> LayoutT:
     """`logical_divide` with the tiles of all modes gathered in mode 0, and the rest in mode 1."""
-    return from_modes(_unzip(logical_divide(layout, tiler, extend=extend), tiler))
+    divided = logical_divide(plain_layout(layout, grows=extend), tiler, extend=extend)
+    return layout._through(from_modes(_unzip(divided, tiler)), 0)
 
 
-def logical_product(layout: Layout, tiler: Tiler) -> Layout:
+def logical_product(layout: LayoutT, tiler: Tiler) -> LayoutT:
     """`layout` repeated in the pattern of `tiler`: `(layout, composition(complement(layout, ...), tiler))`."""
-    return _by_mode(_repeat, layout, tiler, "logical_product")
+    repeated = _by_mode(_repeat, plain_layout(layout, grows=True), tiler)
+    return layout._through(repeated, 0)
 
 
 def right_inverse(layout: Layout) -> Layout:
     """A layout for which `layout(result(i)) == i`, made of the modes that count up from offset 0 without a gap."""
-    require_static(layout, "right_inverse")
+    require_layout(layout, "right_inverse")
     if size(layout) == 0:
         return Layout(0, 0)
-    leaves: list[Leaf] = []
-    reached = 1
+    found: list[AnyLeaf] = []
+    reached: Size = 1
     for stride, extent, place in _by_stride(layout):
-        if stride == reached:
-            leaves.append((extent, place))
+        if same(stride, reached):
+            found.append((extent, place))
             reached *= extent
-    return from_leaves(merge(leaves))
+        elif not (below(stride, reached) or below(reached, stride)):
+            raise _undecided(layout, "whether its modes leave a gap")
+    return from_leaves(merge(found))
 
 
 def left_inverse(layout: Layout) -> Layout:
     """A layout for which `result(layout(i)) == i`. In increasing order, each stride must divide the next."""
-    require_static(layout, "left_inverse")
+    require_layout(layout, "left_inverse")
     if size(layout) == 0:
         return Layout(0, 0)
-    layout_modes = _by_stride(coalesce(layout))
-    leaves: list[Leaf] = []
+    found: list[AnyLeaf] = []
     # Offsets in the gaps may map anywhere. As in CuTe, they get the indices that follow the layout's own.
     spare_place = size(layout)
-    last_stride, last_extent = 1, 1
-    for stride, extent, place in layout_modes:
-        if stride < 0:
+    last_stride: Size = 1
+    last_extent: Size = 1
+    for stride, extent, place in _by_stride(coalesce(layout)):
+        if below(stride, 0):
             raise ValueError(f"{layout} has no left inverse: it reaches negative offsets, which are not indices")
-        if stride % last_stride:
+        room = quotient(stride, last_stride)
+        if room is None:
             raise ValueError(
                 f"cannot invert {layout}: left_inverse needs each stride to divide the next larger one, "
                 f"and {last_stride} does not divide {stride}"
             )
-        room = stride // last_stride
-        if room < last_extent:
+        if below(room, last_extent):
             raise ValueError(f"{layout} has no left inverse: two indices share offset {stride}")
-        if room % last_extent:
-            leaves[-1] = (room, leaves[-1][1])
+        if not at_most(last_extent, room):
+            raise _undecided(layout, "whether two indices share an offset")
+        if (spare := quotient(room, last_extent)) is None:
+            found[-1] = (room, found[-1][1])
         else:
-            leaves.append((room // last_extent, spare_place))
-            spare_place *= room // last_extent
-        leaves.append((extent, place))
+            found.append((spare, spare_place))
+            spare_place *= spare
+        found.append((extent, place))
         last_stride, last_extent = stride, extent
-    return from_leaves(merge(leaves))
+    return from_leaves(merge(found))
 
 
-def _by_stride(layout: Layout) -> list[tuple[int, int, int]]:
-    """The stride, extent and step in the index of each leaf longer than 1, by increasing stride."""
-    found, place = [], 1
-    for extent, stride in static_leaves(layout):
-        if extent > 1:
+def as_tile(tiler: object) -> Layout:
+    if isinstance(tiler, Layout):
+        return tiler
+    if isinstance(tiler, SupportsIndex | Expression):
+        return Layout(tiler, 1)
+    if isinstance(tiler, Swizzle | SwizzledLayout):
+        raise TypeError(f"tiler={tiler} is swizzled: a swizzle can only come last, as in composition(swizzle, layout)")
+    raise TypeError(f"tiler={reprlib.repr(tiler)} is not a Layout, an integer, None or a tuple of those")
+
+
+def _undecided(layout: Layout, question: str) -> ValueError:
+    return ValueError(f"{layout} is dynamic, and {question} depends on the sizes; no one answer holds for them all")
+
+
+def _require_one_dynamic(first: Layout, second: Layout) -> None:
+    # The marks of two arrays give their sizes the same names, which would pass for the same values.
+    if not is_static(first) and not is_static(second):
+        raise ValueError(f"{first} is dynamic, and so is {second}; one of the two must be static")
+
+
+def _by_stride(layout: Layout) -> list[tuple[Size, Size, Size]]:
+    """The stride, extent and step in the index of each leaf that may be longer than 1, by increasing stride."""
+
+    def compare(first: tuple[Size, ...], second: tuple[Size, ...]) -> int:
+        for left, right in zip(first, second):
+            if not same(left, right):
+                if not (at_most(left, right) or at_most(right, left)):
+                    raise _undecided(layout, "the order of its strides")
+                return -1 if at_most(left, right) else 1
+        return 0
+
+    found: list[tuple[Size, Size, Size]] = []
+    place: Size = 1
+    for extent, stride in leaves(layout):
+        if extent != 1:
             found.append((stride, extent, place))
         place *= extent
-    return sorted(found)
+    return sorted(found, key=functools.cmp_to_key(compare))
+
+
+def _compose(outer: Layout, inner: Layout, extend: bool) -> Layout:
+    return (compose if is_static(outer) and is_static(inner) else compose_dynamic)(outer, inner, extend)
+
+
+def _complement(layout: Layout, cover: Size) -> Layout:
+    if size(layout) == 0:
+        raise ValueError(f"{layout} has no complement: it is empty, so its copies fill nothing")
+    gaps: list[AnyLeaf] = []
+    filled: Size = 1
+    # A mode whose extent turns out to be 1 has no gap before it, unless a later mode spans that gap.
+    is_gap_in_doubt = False
+    for stride, extent, _ in _by_stride(layout):
+        if stride == 0:
+            continue
+        gap = quotient(stride, filled)
+        if gap is None or not at_most(1, gap):
+            if not is_static(layout):
+                raise _undecided(layout, "whether its copies overlap or leave holes")
+            raise ValueError(
+                f"{layout} has no complement: stride {stride} is not a positive multiple of {filled}, "
+                "so its copies would overlap or leave holes"
+            )
+        gaps.append((gap, filled))
+        filled = extent * stride
+        is_gap_in_doubt = not below(1, extent) and (is_gap_in_doubt or gap != 1)
+    if is_gap_in_doubt and quotient(cover, filled) is None:
+        raise _undecided(layout, "whether it has a gap to fill")
+    return from_leaves(merge([*gaps, (ceil_quotient(cover, filled), filled)]))
 
 
 def _divide(layout: Layout, tile: Layout, extend: bool) -> Layout:
     try:
-        rest = complement(tile, size(layout)) if size(layout) else Layout(0, 0)
-        return compose(layout, from_modes([tile, rest]), extend)
+        rest = _complement(tile, size(layout)) if size(layout) else Layout(0, 0)
+        return _compose(layout, from_modes([tile, rest]), extend)
     except ValueError as error:
         raise ValueError(f"tile {tile} does not divide {layout}: {error}") from None
 
 
 def _repeat(layout: Layout, pattern: Layout) -> Layout:
     try:
-        places = complement(layout, max(1, size(layout) * cosize(pattern)))
-        return from_modes([layout, compose(places, pattern, extend=False)])
+        places = _complement(layout, size(layout) * cosize(pattern) or 1)
+        # There are always enough places, but a dynamic count that was rounded up does not show it.
+        return from_modes([layout, _compose(places, pattern, extend=not is_static(places))])
     except ValueError as error:
         raise ValueError(f"cannot repeat {layout} in the pattern {pattern}: {error}") from None
 
 
-def _by_mode(
-    operation: Callable[[Layout, Layout], Layout], layout: Layout, tiler: Tiler, name: str, depth: int = 0
-) -> Layout:
-    require_static(layout, name)
-    if tiler is None:
-        return layout
-    if not isinstance(tiler, tuple | list):
-        return operation(layout, _tile(tiler, name))
-    parts = modes(layout)
-    if len(tiler) > len(parts):
-        raise ValueError(f"the tiler has {len(tiler)} entries, but {layout} takes at most {len(parts)}, one per mode")
-    if depth == MAX_NESTING:
-        raise ValueError(f"the tiler is nested more than {MAX_NESTING} deep, which is the limit")
-    tiled = [_by_mode(operation, part, entry, name, depth + 1) for part, entry in zip(parts, tiler)]
-    return from_modes(tiled + parts[len(tiler) :])
+def _by_mode(operation: Callable[[Layout, Layout], Layout], whole: Layout, whole_tiler: Tiler) -> Layout:
+    def apply(layout: Layout, tiler: Tiler, depth: int) -> Layout:
+        if tiler is None:
+            return layout
+        if not isinstance(tiler, tuple | list):
+            _require_one_dynamic(whole, tile := as_tile(tiler))
+            return operation(layout, tile)
+        parts = modes(layout)
+        if len(tiler) > len(parts):
+            raise ValueError(
+                f"the tiler has {len(tiler)} entries, but {layout} takes at most {len(parts)}, one per mode"
+            )
+        if depth == MAX_NESTING:
+            raise ValueError(f"the tiler is nested more than {MAX_NESTING} deep, which is the limit")
+        return from_modes([apply(part, entry, depth + 1) for part, entry in zip(parts, tiler)] + parts[len(tiler) :])
 
-
-def _tile(tiler: object, name: str) -> Layout:
-    if isinstance(tiler, Layout):
-        require_static(tiler, name, "tiler")
-        return tiler
-    if isinstance(tiler, SupportsIndex):
-        return Layout(tiler, 1)
-    raise TypeError(f"tiler={reprlib.repr(tiler)} is not a Layout, an integer, None or a tuple of those")
+    return apply(whole, whole_tiler, 0)
 
 
 def _unzip(divided: Layout, tiler: Tiler) -> list[Layout]:

@@ -13,35 +13,38 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias, cast
 
 from restride.layout.core import Layout, Nested, static_leaves
+from restride.layout.expression import Size, product
+from restride.layout.proofs import same
 from restride.layout.rounding import ceil_div
 
 # An extent and its stride.
 Leaf: TypeAlias = tuple[int, int]
+AnyLeaf: TypeAlias = tuple[Size, Size]
 
 # Trades the time of a refusal, some tens of milliseconds at worst, against finding coincidences in larger layouts.
 MAX_ENUMERATED = 1 << 14
 
 
-def merge(leaves: Iterable[Leaf]) -> list[Leaf]:
+def merge(leaves: Iterable[AnyLeaf]) -> list[AnyLeaf]:
     """The fewest leaves with the same function, and at least one."""
-    merged: list[Leaf] = []
+    merged: list[AnyLeaf] = []
     for extent, stride in leaves:
         if extent == 0:
             return [(0, 0)]
         if extent == 1:
             continue
-        if merged and math.prod(merged[-1]) == stride:
+        if merged and same(product(merged[-1]), stride):
             merged[-1] = (merged[-1][0] * extent, merged[-1][1])
         else:
             merged.append((extent, stride))
     return merged or [(1, 0)]
 
 
-def from_leaves(leaves: list[Leaf]) -> Layout:
+def from_leaves(leaves: Sequence[AnyLeaf]) -> Layout:
     return Layout(*leaves[0]) if len(leaves) == 1 else Layout(*zip(*leaves))
 
 
@@ -50,8 +53,8 @@ def compose(outer: Layout, inner: Layout, extend: bool) -> Layout:
     leaves = static_leaves(inner)
     count = math.prod(extent for extent, _ in leaves)
     if count == 0:
-        return _replace_leaves(inner.shape, ([(extent, 0)] for extent, _ in leaves))
-    digits = _Digits(merge(static_leaves(outer)))
+        return replace_leaves(inner.shape, ([(extent, 0)] for extent, _ in leaves))
+    digits = _Digits(cast(list[Leaf], merge(static_leaves(outer))))
     refusal = f"cannot compose {outer} with {inner}"
     lowest = sum(min(0, (extent - 1) * stride) for extent, stride in leaves)
     highest = sum(max(0, (extent - 1) * stride) for extent, stride in leaves)
@@ -72,7 +75,7 @@ def compose(outer: Layout, inner: Layout, extend: bool) -> Layout:
                 f"{refusal}: its indices carry between the modes of {from_leaves(digits.leaves)}, "
                 "so no layout of the second's shape has that function"
             )
-    return _replace_leaves(inner.shape, ([digits.image(*piece) for piece in cut] for cut in pieces))
+    return replace_leaves(inner.shape, ([digits.image(*piece) for piece in cut] for cut in pieces))
 
 
 class _Digits:
@@ -135,7 +138,7 @@ def _cut_at_bends(digits: _Digits, extent: int, step: int) -> list[Leaf]:
         extent, step = extent // run, step * run
 
 
-def _replace_leaves(shape: Nested, replacements: Iterator[list[Leaf]]) -> Layout:
+def replace_leaves(shape: Nested, replacements: Iterator[Sequence[AnyLeaf]]) -> Layout:
     def replace(part: Nested) -> tuple[Nested, Nested]:
         if not isinstance(part, tuple):
             layout = from_leaves(next(replacements))

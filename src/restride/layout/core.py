@@ -1,4 +1,4 @@
-"""The `Layout` type."""
+"""The `Layout` type, and one with a swizzle after it."""
 
 from __future__ import annotations
 
@@ -6,18 +6,33 @@ import operator
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import SupportsIndex, TypeAlias
+from typing import Any, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, runtime_checkable
 
-from restride.layout.drawing import svg
+from restride.layout.drawing import picture, svg
 from restride.layout.expression import Expression, Size, product
-from restride.layout.notation import MAX_NESTING, format_nested, parse_notation
+from restride.layout.notation import MAX_NESTING, format_nested, integer, parse_notation
 from restride.layout.notation import Nested as Nested
 from restride.layout.notation import flatten as flatten
+from restride.layout.swizzle import Swizzle
 
 NestedLike: TypeAlias = "SupportsIndex | Expression | Sequence[NestedLike]"
 Coordinate: TypeAlias = "SupportsIndex | Sequence[Coordinate]"
 
 _ONLY_INT = frozenset({int})
+
+
+@runtime_checkable
+class LaidOut(Protocol):
+    """What the algebra can rearrange: a layout, a swizzled layout or a tensor."""
+
+    def _plain(self) -> Layout:
+        """The layout that takes its coordinates."""
+
+    def _through(self, layout: Layout, offset: Size) -> Self:
+        """The same with `layout` in place of that one, and `offset` further on if it has an offset."""
+
+
+LayoutT = TypeVar("LayoutT", bound=LaidOut)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -50,14 +65,16 @@ class Layout:
         fields["shape"], fields["stride"] = shape, stride
 
     @staticmethod
-    def parse(text: str) -> Layout:
-        """The layout that prints as `text`. Spaces, and the underscore of C++'s static integers, are ignored."""
-        return Layout(*parse_notation(text))
+    def parse(text: str) -> Layout | Any:
+        """The layout, swizzled or not, that prints as `text`. Spaces, and C++'s `_` before integers, are ignored."""
+        shape, stride, swizzling = parse_notation(text)
+        layout = Layout(shape, stride)
+        return SwizzledLayout(Swizzle(*swizzling[:3]), swizzling[3], layout) if swizzling else layout
 
     def __call__(self, *coordinate: Coordinate) -> int:
         """The offset of an index or a coordinate. An integer in place of a tuple counts through it, leftmost first."""
         require_static(self, "computing an offset")
-        whole = _nested(coordinate[0] if len(coordinate) == 1 else coordinate, "coordinate")
+        whole = nested(coordinate[0] if len(coordinate) == 1 else coordinate, "coordinate")
 
         def offset(part: Nested, mode: Layout) -> int:
             if isinstance(part, tuple):
@@ -88,11 +105,73 @@ class Layout:
         return f"Layout({self.shape!r}, {self.stride!r})" if is_static(self) else f"<Layout {self}>"
 
     def _repr_svg_(self) -> str | None:
-        """Jupyter's picture. None makes it show the text instead."""
-        try:
-            return svg(self.shape, self.stride)
-        except ValueError:
-            return None
+        return picture(self)
+
+    def _plain(self) -> Layout:
+        return self
+
+    def _through(self, layout: Layout, offset: Size) -> Any:
+        return layout
+
+
+@dataclass(frozen=True)
+class SwizzledLayout:
+    """The function `swizzle(offset + layout(coordinate))`. `composition(swizzle, layout)` makes one.
+
+    >>> rows = restride.layout.composition(restride.layout.Swizzle(2, 0, 2), restride.Layout((4, 4), (4, 1)))
+    >>> print(rows)
+    Sw<2,0,2> o 0 o (4,4):(4,1)
+    >>> [rows(1, column) for column in range(4)]
+    [5, 4, 7, 6]
+    """
+
+    swizzle: Swizzle
+    offset: Size
+    layout: Layout
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.swizzle, Swizzle):
+            raise TypeError(f"swizzle={reprlib.repr(self.swizzle)} is not a Swizzle")
+        if not isinstance(self.offset, Expression):
+            self.__dict__["offset"] = integer(self.offset, "offset")
+        require_layout(self.layout, "a swizzle")
+
+    @property
+    def shape(self) -> Nested:
+        return self.layout.shape
+
+    def __call__(self, *coordinate: Coordinate) -> int:
+        return self.swizzle(static_offset(self, "computing an offset") + self.layout(*coordinate))
+
+    def __str__(self) -> str:
+        return f"{self.swizzle} o {format_nested(self.offset)} o {self.layout}"
+
+    def _repr_svg_(self) -> str | None:
+        return picture(self)
+
+    def _plain(self) -> Layout:
+        return self.layout
+
+    def _through(self, layout: Layout, offset: Size) -> SwizzledLayout:
+        return SwizzledLayout(self.swizzle, self.offset + offset, layout)
+
+
+def draw(layout: Layout | SwizzledLayout, *, banks: SupportsIndex | None = None) -> str:
+    """An SVG document of the offsets. `banks`, the bits in an element, colours them by shared-memory bank."""
+    if not isinstance(layout, Layout | SwizzledLayout):
+        raise _not_a_layout(layout)
+    return svg(layout, banks)
+
+
+def plain_layout(given: object, grows: bool = False) -> Layout:
+    """The layout under any swizzle. `grows` says that the caller's result may have offsets that `given` lacks."""
+    if isinstance(given, Layout | SwizzledLayout):
+        return given._plain()
+    if not isinstance(given, LaidOut) or isinstance(given, type):
+        raise _not_a_layout(given)
+    if grows:
+        raise TypeError(f"the result could reach outside {given}: expected its .layout, to pass to restride.view")
+    return given._plain()
 
 
 def modes(layout: Layout) -> list[Layout]:
@@ -116,11 +195,27 @@ def is_static(layout: Layout) -> bool:
     return _ONLY_INT.issuperset(map(type, flatten((layout.shape, layout.stride))))
 
 
-def require_static(layout: Layout, purpose: str, name: str = "layout") -> None:
+def require_layout(layout: object, purpose: str) -> None:
+    if isinstance(layout, SwizzledLayout):
+        raise TypeError(f"{layout} is swizzled, and {purpose} takes only a plain layout, such as its .layout")
     if not isinstance(layout, Layout):
-        raise TypeError(f"{name}={reprlib.repr(layout)} is not a Layout; use Layout(shape, stride) or Layout.parse")
+        raise _not_a_layout(layout)
+
+
+def require_static(layout: Layout, purpose: str) -> None:
     if not is_static(layout):
-        raise ValueError(f"{name}={layout} is dynamic, and {purpose} needs the value of every extent and stride")
+        raise ValueError(f"layout={layout} is dynamic, and {purpose} needs the value of every extent and stride")
+
+
+def static_offset(swizzled: SwizzledLayout, purpose: str) -> int:
+    """Its offset, unless that or its layout is dynamic."""
+    if not isinstance(swizzled.offset, int) or not is_static(swizzled.layout):
+        raise ValueError(f"layout={swizzled} is dynamic, and {purpose} needs the value of every extent and stride")
+    return swizzled.offset
+
+
+def _not_a_layout(given: object) -> TypeError:
+    return TypeError(f"layout={reprlib.repr(given)} is not a Layout; use Layout(shape, stride) or Layout.parse")
 
 
 def static_leaves(layout: Layout) -> list[tuple[int, int]]:
@@ -134,10 +229,10 @@ def row_major(shape: Sequence[Size], unit: int = 1) -> Layout:
 
 
 def _checked(shape_like: object, stride_like: object) -> tuple[Nested, Nested]:
-    shape = _nested(shape_like, "shape")
+    shape = nested(shape_like, "shape")
     if any(isinstance(extent, int) and extent < 0 for extent in flatten(shape)):
         raise ValueError(f"shape={format_nested(shape)} has a negative extent; extents are 0 or more")
-    stride = _compact_stride(shape, 1) if stride_like is None else _nested(stride_like, "stride")
+    stride = _compact_stride(shape, 1) if stride_like is None else nested(stride_like, "stride")
     if not _congruent(shape, stride):
         raise ValueError(
             f"stride={format_nested(stride)} is not nested like shape={format_nested(shape)}; "
@@ -146,14 +241,14 @@ def _checked(shape_like: object, stride_like: object) -> tuple[Nested, Nested]:
     return shape, stride
 
 
-def _nested(value: object, name: str, depth: int = 0) -> Nested:
+def nested(value: object, name: str, depth: int = 0) -> Nested:
     """`value` in plain tuples and integers, so that equal layouts hash and print alike."""
     if type(value) is int or isinstance(value, Expression):
         return value
     if isinstance(value, tuple | list):
         if depth == MAX_NESTING:
             raise ValueError(f"{name} is nested more than {MAX_NESTING} deep, which is the limit")
-        return tuple([_nested(part, name, depth + 1) for part in value])
+        return tuple([nested(part, name, depth + 1) for part in value])
     if not isinstance(value, bool):
         try:
             return operator.index(value)  # type: ignore[arg-type]

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import colorsys
+import html
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from restride.layout.notation import Nested, flatten, format_nested
+from restride.layout.notation import flatten, integer
 
 if TYPE_CHECKING:
     from rich.text import Text
 
 # A 128 x 128 tile. More is unreadable, and makes a notebook slow.
 MAX_CELLS = 16_384
+
+# NVIDIA's shared memory deals its words to the banks in turn.
+_BANKS, _BANK_BITS = 32, 32
 
 # In pixels. A monospace character is about 0.6 of the font's size wide.
 _FONT_SIZE = 13
@@ -28,6 +32,8 @@ class _Grid:
     rows: list[list[int]]
     lowest: int
     highest: int
+    # The width of an element, if cells are coloured by bank.
+    element_bits: int | None
 
     @property
     def columns(self) -> int:
@@ -39,15 +45,25 @@ class _Grid:
         return max(len(str(number)) for number in (self.lowest, self.highest, self.columns - 1))
 
     def colour(self, offset: int) -> str:
-        """From blue at the lowest offset to red at the highest, so that neighbours in memory look alike."""
-        fraction = (offset - self.lowest) / max(1, self.highest - self.lowest)
-        channels = colorsys.hls_to_rgb(0.62 * (1 - fraction), 0.78, 0.75)
+        """By the bank of the element's first bit, or else from blue at the lowest offset to red at the highest."""
+        if self.element_bits:
+            # One hue for each 16 bytes, which is what a thread loads at most, and one shade for each bank in them.
+            hue, shade = divmod(offset * self.element_bits // _BANK_BITS % _BANKS, 4)
+            channels = colorsys.hls_to_rgb(hue / (_BANKS // 4), 0.66 + 0.07 * shade, 0.75)
+        else:
+            fraction = (offset - self.lowest) / max(1, self.highest - self.lowest)
+            channels = colorsys.hls_to_rgb(0.62 * (1 - fraction), 0.78, 0.75)
         return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)
 
 
-def _grid(shape: Nested, stride: Nested) -> _Grid:
-    title = f"{format_nested(shape)}:{format_nested(stride)}"
-    if not all(isinstance(size, int) for size in flatten((shape, stride))):
+def _grid(layout: Any, element_bits: SupportsIndex | None) -> _Grid:
+    """`layout` is a `Layout` or a `SwizzledLayout`, which import this module to draw themselves."""
+    element_bits = None if element_bits is None else integer(element_bits, "banks")
+    if element_bits is not None and element_bits < 1:
+        raise ValueError(f"banks={element_bits} is not the number of bits in an element, such as 16 for float16")
+    title, shape, stride = str(layout), layout.shape, layout._plain().stride
+    start, swizzle = getattr(layout, "offset", 0), getattr(layout, "swizzle", int)
+    if not all(isinstance(size, int) for size in flatten((shape, stride, start))):
         raise ValueError(f"layout={title} is dynamic, and a drawing needs the value of every extent and stride")
     leaves: list[Any] = list(zip(flatten(shape), flatten(stride)))
     cells = math.prod(extent for extent, _ in leaves)
@@ -57,8 +73,8 @@ def _grid(shape: Nested, stride: Nested) -> _Grid:
         raise ValueError(f"{title} is too large to draw: the limit is {MAX_CELLS:,} cells; draw one tile of it")
     split = len([*flatten(shape[0])]) if isinstance(shape, tuple) and len(shape) > 1 else 0
     down, across = _offsets(leaves[:split]), _offsets(leaves[split:])
-    rows = [[start + step for step in across] for start in down]
-    return _Grid(title, rows, min(down) + min(across), max(down) + max(across))
+    rows = [[swizzle(start + first + step) for step in across] for first in down]
+    return _Grid(title, rows, min(map(min, rows)), max(map(max, rows)), element_bits)
 
 
 def _offsets(leaves: list[tuple[int, int]]) -> list[int]:
@@ -69,11 +85,11 @@ def _offsets(leaves: list[tuple[int, int]]) -> list[int]:
     return offsets
 
 
-def terminal_text(shape: Nested, stride: Nested, width: int) -> Text:
+def terminal_text(layout: Any, width: int, element_bits: SupportsIndex | None = None) -> Text:
     """The grid for rich to print. Columns that do not fit in `width` characters follow in further blocks."""
     from rich.text import Text
 
-    grid = _grid(shape, stride)
+    grid = _grid(layout, element_bits)
     label, cell = len(str(len(grid.rows) - 1)), grid.characters
     per_block = max(1, (width - label - 1) // (cell + 2))
     text = Text(grid.title)
@@ -88,14 +104,22 @@ def terminal_text(shape: Nested, stride: Nested, width: int) -> Text:
     return text
 
 
-def svg(shape: Nested, stride: Nested) -> str:
-    """The grid as an SVG document. Its only text is numbers and the notation, so none needs escaping."""
-    grid = _grid(shape, stride)
-    title = grid.title
+def picture(layout: Any) -> str | None:
+    """For Jupyter. None makes it show the text instead."""
+    try:
+        return svg(layout)
+    except ValueError:
+        return None
+
+
+def svg(layout: Any, element_bits: SupportsIndex | None = None) -> str:
+    """The grid as an SVG document."""
+    grid = _grid(layout, element_bits)
+    title = html.escape(grid.title)
     cell_width = max(_CELL_HEIGHT, (grid.characters + 1) * _CHARACTER_WIDTH)
     label_width = (len(str(len(grid.rows) - 1)) + 1) * _CHARACTER_WIDTH
     left, top = _MARGIN + label_width, 2 * _CELL_HEIGHT
-    width = max(left + grid.columns * cell_width, _MARGIN + len(title) * _CHARACTER_WIDTH) + _MARGIN
+    width = max(left + grid.columns * cell_width, _MARGIN + len(grid.title) * _CHARACTER_WIDTH) + _MARGIN
     height = top + len(grid.rows) * _CELL_HEIGHT + _MARGIN
 
     def text(content: object, x: int, box_top: int, attributes: str = "") -> str:

@@ -28,6 +28,8 @@ class Symbol:
     example: int = field(compare=False)
     divisibility: int = 1
     bits: int = 32
+    # A stride may be 0 or negative.
+    signed: bool = field(default=False, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.name
@@ -55,10 +57,10 @@ class Expression:
     terms: tuple[tuple[Factors, int], ...]
 
     def __add__(self, other: Size) -> Size:
-        return _collect([*self.terms, *_terms(other)])
+        return collect([*self.terms, *terms_of(other)])
 
     def __mul__(self, other: Size) -> Size:
-        return _collect((left + right, a * b) for left, a in self.terms for right, b in _terms(other))
+        return collect((left + right, a * b) for left, a in self.terms for right, b in terms_of(other))
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -74,11 +76,11 @@ class Expression:
 
     def __floordiv__(self, divisor: int) -> Size:
         if all(coefficient % divisor == 0 for _, coefficient in self.terms):
-            return _collect((factors, coefficient // divisor) for factors, coefficient in self.terms)
-        return _call("floordiv", self, divisor)
+            return collect((factors, coefficient // divisor) for factors, coefficient in self.terms)
+        return call("floordiv", self, divisor)
 
     def __mod__(self, divisor: int) -> Size:
-        return 0 if known_divisor(self) % divisor == 0 else _call("mod", self, divisor)
+        return 0 if known_divisor(self) % divisor == 0 else call("mod", self, divisor)
 
     def __str__(self) -> str:
         products = (
@@ -91,16 +93,16 @@ class Expression:
 Size: TypeAlias = int | Expression
 
 
-def symbol(name: str, example: int, divisibility: int = 1, bits: int = 32) -> Expression:
-    return Expression((((Symbol(name, example, divisibility, bits),), 1),))
+def symbol(name: str, example: int, divisibility: int = 1, bits: int = 32, signed: bool = False) -> Expression:
+    return Expression((((Symbol(name, example, divisibility, bits, signed),), 1),))
 
 
 def minimum(left: Size, right: Size) -> Size:
-    return _call("min", left, right)
+    return call("min", left, right)
 
 
 def maximum(left: Size, right: Size) -> Size:
-    return _call("max", left, right)
+    return call("max", left, right)
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -115,7 +117,7 @@ def known_divisor(size: Size) -> int:
     return math.gcd(
         *(
             coefficient * math.prod(factor.divisibility for factor in factors if isinstance(factor, Symbol))
-            for factors, coefficient in _terms(size)
+            for factors, coefficient in terms_of(size)
         )
     )
 
@@ -133,11 +135,11 @@ def evaluate(size: Size, values: Mapping[str, int] | None = None) -> int:
     return sum(coefficient * math.prod(map(value, factors)) for factors, coefficient in size.terms)
 
 
-def _terms(size: Size) -> tuple[tuple[Factors, int], ...]:
+def terms_of(size: Size) -> tuple[tuple[Factors, int], ...]:
     return size.terms if isinstance(size, Expression) else (((), size),)
 
 
-def _collect(terms: Iterable[tuple[Factors, int]]) -> Size:
+def collect(terms: Iterable[tuple[Factors, int]]) -> Size:
     sums: dict[Factors, int] = {}
     for factors, coefficient in terms:
         ordered = tuple(sorted(factors, key=str))
@@ -148,7 +150,7 @@ def _collect(terms: Iterable[tuple[Factors, int]]) -> Size:
     return Expression(tuple(sorted(kept, key=lambda term: (-len(term[0]), [str(factor) for factor in term[0]]))))
 
 
-def _call(operation: str, left: Size, right: Size) -> Size:
+def call(operation: str, left: Size, right: Size) -> Size:
     if isinstance(left, int) and isinstance(right, int):
         return _OPERATIONS[operation](left, right)
     return Expression((((Call(operation, left, right),), 1),))

@@ -9,6 +9,7 @@ from typing import SupportsIndex
 
 from restride.layout.core import Layout, leaves
 from restride.layout.expression import Size, known_divisor, symbol
+from restride.layout.notation import integer
 
 INT32_MAX = 2**31 - 1
 
@@ -54,7 +55,7 @@ class Marked:
         divisibility: SupportsIndex = 1,
     ) -> Marked:
         """Make one extent of a compact array dynamic, and with it the strides of the dims outside it."""
-        mode, divisibility = _integer(mode, "mode"), _integer(divisibility, "divisibility")
+        mode, divisibility = integer(mode, "mode"), integer(divisibility, "divisibility")
         self._check_span()
         if stride_order is not None:
             order = self._checked_order(stride_order)
@@ -87,7 +88,7 @@ class Marked:
         return Layout(self.shape, self.strides)
 
     def _dynamic_stride(self, dim: int, example: int, divisibility: int) -> Size:
-        return symbol(f"stride{dim}", example, divisibility, 32 if self.use_32bit_stride else 64)
+        return symbol(f"stride{dim}", example, divisibility, 32 if self.use_32bit_stride else 64, signed=True)
 
     def _unit_stride_dims(self) -> list[int]:
         return [dim for dim, stride in enumerate(self.strides) if stride == 1]
@@ -113,7 +114,7 @@ class Marked:
         return longer[0]
 
     def _checked_leading_dim(self, leading_dim: SupportsIndex) -> int:
-        dim, rank = _integer(leading_dim, "leading_dim"), len(self.shape)
+        dim, rank = integer(leading_dim, "leading_dim"), len(self.shape)
         if not -rank <= dim < rank:
             raise DimError(f"leading_dim={dim} is out of range for {self._own}; it must be in [{-rank}, {rank})")
         if self.strides[dim] != 1:
@@ -169,13 +170,6 @@ class Marked:
             strides[dim] = inside
             inside *= self.shape[dim]
         return strides
-
-
-def _integer(value: SupportsIndex, name: str) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name}={value!r} is not an integer") from None
 
 
 def _name_dims(dims: list[int]) -> str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 import re
 import reprlib
 from collections.abc import Iterator
-from typing import NoReturn, TypeAlias
+from typing import NoReturn, SupportsIndex, TypeAlias
 
-from restride.layout.expression import Expression, Size, Symbol, known_divisor
+from restride.layout.expression import Expression, Size, Symbol, known_divisor, terms_of
 
 Nested: TypeAlias = "Size | tuple[Nested, ...]"
 
@@ -16,8 +17,15 @@ MAX_NESTING = 64
 MAX_TEXT_LENGTH = 10_000
 MAX_DIGITS = 40
 
-_TOKEN = re.compile(r"(?P<integer>_?-?[0-9]+)|\S|\Z")
+_TOKEN = re.compile(r"(?P<integer>_?-?[0-9]+)|Sw|\S|\Z")
 _CHARACTERS_QUOTED = 30
+
+
+def integer(value: SupportsIndex, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name}={reprlib.repr(value)} is not an integer") from None
 
 
 def flatten(nested: Nested) -> Iterator[Size]:
@@ -35,24 +43,32 @@ def format_nested(nested: Nested) -> str:
 
 
 def _format_dynamic(size: Expression) -> str:
-    wide = any(isinstance(factor, Symbol) and factor.bits == 64 for factors, _ in size.terms for factor in factors)
     divisor = known_divisor(size)
-    facts = [*(["i64"] if wide else []), *([f"div={divisor}"] if divisor > 1 else [])]
+    facts = [*(["i64"] if _is_wide(size) else []), *([f"div={divisor}"] if divisor > 1 else [])]
     return f"?{{{' '.join(facts)}}}" if facts else "?"
 
 
-def parse_notation(text: str) -> tuple[Nested, Nested]:
-    """The shape and the stride in `text`."""
+def _is_wide(size: Size) -> bool:
+    return any(
+        factor.bits == 64 if isinstance(factor, Symbol) else _is_wide(factor.left)
+        for factors, _ in terms_of(size)
+        for factor in factors
+    )
+
+
+def parse_notation(text: str) -> tuple[Nested, Nested, list[int]]:
+    """The shape and the stride in `text`; and if it is swizzled, the bits, the base, the shift and the offset."""
     if not isinstance(text, str):
         raise TypeError(f"text={reprlib.repr(text)} is not a string such as '(4,8):(8,1)'")
     if len(text) > MAX_TEXT_LENGTH:
         raise ValueError(f"the layout's text has {len(text):,} characters; the limit is {MAX_TEXT_LENGTH:,}")
     reader = _Reader(text)
+    swizzling = reader.swizzling()
     shape = reader.shape(depth=0)
     reader.expect(":", "':' and then the stride")
     stride = reader.stride(shape)
     reader.expect("", "the end")
-    return shape, stride
+    return shape, stride, swizzling
 
 
 class _Reader:
@@ -62,6 +78,22 @@ class _Reader:
         self.text = text
         self.tokens = _TOKEN.finditer(text)
         self.token = next(self.tokens)
+
+    def swizzling(self) -> list[int]:
+        """`Sw<3,4,3> o 0 o`, if that comes next. The Python DSL writes `S` for `Sw`, and the offset may be left out."""
+        if not (self.accept("Sw") or self.accept("S")):
+            return []
+        numbers = []
+        for before, name in zip("<,,", ("bits", "base", "shift")):
+            self.expect(before, f"'{before}' and then the swizzle's {name}")
+            numbers.append(self.integer(f"an integer, the swizzle's {name}"))
+        self.expect(">", "'>'")
+        self.expect("o", "'o' and then a layout")
+        if not self.text[self.token.end() :].lstrip().startswith("o"):
+            return [*numbers, 0]
+        numbers.append(self.integer("an integer, the offset"))
+        self.accept("o")
+        return numbers
 
     def shape(self, depth: int) -> Nested:
         if self.token.group() != "(":
