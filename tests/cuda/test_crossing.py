@@ -275,3 +275,22 @@ def test_a_graph_captures_the_padding_of_pinned_memory(lazy, values):
     assert not out.any()
     replay()
     assert out.tolist() == [3, *values, 3]
+
+
+def test_swizzled_layouts_stay_on_the_cpu(emulated):
+    on_host, layout = np.ones(64, np.float32), "Sw<1,2,3> o 64:1"
+    on_gpu = emulated.ndarray(np.zeros(64, np.float32))
+    for call in (
+        lambda: restride.view(on_gpu, layout),
+        lambda: restride.copyto(restride.view(on_host, layout), on_gpu),
+        lambda: restride.copyto(on_gpu, restride.view(on_host, layout)),
+    ):
+        with pytest.raises(ValueError, match="expected the CPU"):
+            call()
+    assert on_host.all() and not on_gpu.get().any()
+
+
+def test_a_slice_of_a_tensor_on_the_gpu(emulated):
+    on_gpu = emulated.ndarray(np.zeros((4, 8), np.float32))
+    restride.copyto(restride.layout.slice_(restride.from_dlpack(on_gpu), (2, None)), np.ones(8, np.float32))
+    assert on_gpu.get().sum(axis=1).tolist() == [0, 0, 8, 0]

@@ -106,6 +106,9 @@ class Value:
     def __or__(self, other: Number) -> Value:
         return self.binary("or", other)
 
+    def __xor__(self, other: Number) -> Value:
+        return self.binary("xor", other)
+
     def __invert__(self) -> Value:
         return self.binary("xor", -1)
 

@@ -11,7 +11,7 @@ from restride.arrays.dtypes import to_dtype
 from restride.layout.core import Layout
 from restride.locks import import_late
 from restride.ops.routes import Call, Probe
-from restride.ops.tensor import Tensor, from_dlpack
+from restride.ops.tensor import Tensor, from_dlpack, require_unswizzled
 from restride.plan.nesting import TooManyPartsError
 from restride.runtime import context as native
 from restride.runtime.admission import Admission, spread
@@ -27,6 +27,7 @@ class Kernel:
     """Call it with any array that `layout` admits. It never compiles again, and can be pickled."""
 
     def __init__(self, call: Call, example: Any) -> None:
+        require_unswizzled(example, "example", "compile")
         description = arrays.operand(example, "example").description
         if not isinstance(example, Tensor) and isinstance(description.strides, tuple):
             example = from_dlpack(example)
@@ -71,6 +72,7 @@ class Kernel:
             result = self._copy_view(self._context, array, out, change, arguments, dtype, scale, bias, None)
         if result is not None:
             return result
+        require_unswizzled(array, "array", "a compiled kernel")
         source = arrays.operand(array, "array")
         self._admission.require(source.description, source.address if self._admission.alignment > 1 else 0)
         context = self._context if self._copy_view else native.shared

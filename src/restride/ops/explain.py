@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from restride import arrays
 from restride.arrays.dtypes import to_dtype
 from restride.jit import cache
+from restride.ops.tensor import require_unswizzled
 from restride.plan.changes import unchanged
 from restride.plan.nesting import TooManyPartsError
 from restride.plan.plan import format_decisions
@@ -36,6 +37,8 @@ class CacheInfo(NamedTuple):
 
 def explain(input: Any, *, out: Any = None, target: str = "cpu", dtype: Any = None) -> Explanation:
     """Say how `contiguous(input, out=out, dtype=dtype)` would run, without running it."""
+    for name, given in ("input", input), ("out", out):
+        require_unswizzled(given, name, "explain")
     source = arrays.operand(input).description
     destination = None if out is None else arrays.operand(out, "out", write=True).description
     return explain_request(

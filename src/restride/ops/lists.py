@@ -6,10 +6,12 @@ from typing import Any
 from numpy import ndarray
 
 from restride.ops.arguments import integer
+from restride.ops.tensor import Tensor, unwrapped
 from restride.ops.torch.tracing import is_traced, must_record
 from restride.runtime import context as native
 from restride.runtime.calls import ArrayT, assign_now
 from restride.runtime.joins import join_now
+from restride.runtime.swizzled import assign_swizzled
 
 
 def copyto(dst: Any, src: Any, *, non_blocking: bool = False) -> None:
@@ -23,7 +25,14 @@ def copyto(dst: Any, src: Any, *, non_blocking: bool = False) -> None:
 
         calls.copyto((dst,), (src,))
     elif not native.copy_pairs(context := native.non_blocking if non_blocking else native.shared, (dst,), (src,), 0):
-        assign_now(context, (dst,), (src,))
+        if type(dst) is Tensor and (swizzled := dst._swizzled):
+            done = native.copy_swizzled(context.toolbox, swizzled.plans[True], swizzled.array, src)
+        elif type(src) is Tensor and (swizzled := src._swizzled):
+            done = native.copy_swizzled(context.toolbox, swizzled.plans[False], dst, swizzled.array)
+        else:
+            return assign_now(context, (dst,), (src,))
+        if not done:
+            assign_swizzled(context, [unwrapped(dst)], [unwrapped(src)], ("src", "dst"))
 
 
 def copyto_many(dsts: Sequence[Any], srcs: Sequence[Any], *, non_blocking: bool = False) -> None:
@@ -43,9 +52,14 @@ def copyto_many(dsts: Sequence[Any], srcs: Sequence[Any], *, non_blocking: bool 
 
         calls.copyto(dsts, srcs)
     elif dsts:
-        assign_now(
-            native.non_blocking if non_blocking else native.shared, tuple(dsts), tuple(srcs), ("srcs[{}]", "dsts[{}]")
-        )
+        context, written, read = native.non_blocking if non_blocking else native.shared, tuple(dsts), tuple(srcs)
+        if native.copy_pairs(context, written, read, 0):
+            return
+        names = "srcs[{}]", "dsts[{}]"
+        if any(type(side) is Tensor and side._swizzled for side in written + read):
+            assign_swizzled(context, list(map(unwrapped, dsts)), list(map(unwrapped, srcs)), names)
+        else:
+            assign_now(context, written, read, names)
 
 
 def cat(tensors: Sequence[ArrayT], dim: int = 0, *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:

@@ -67,10 +67,12 @@ class Transfer(NamedTuple):
             return [Plan(Nest((Loop(0, (*sizes, 0)),), (0, 0, 0)), *element)]
         # A conversion may be narrower than the dtypes, such as that of each half of a complex number.
         parts = Loop(source_dtype.itemsize // sizes[SOURCE], (*sizes, 0))
-        nests = (Nest((*loops, parts), offsets).normalised() for loops, offsets in self._nests())
+        nests = (Nest((*loops, parts), offsets).normalised() for loops, offsets in self.nests())
         return [Plan(Nest(loops or (parts,), offsets), *element) for loops, offsets in nests]
 
-    def _nests(self) -> list[Nest]:
+    def nests(self) -> list[Nest]:
+        """Over whole elements, and not normalised."""
+
         def along(access: Access, chosen: int | None) -> list[Size]:
             """The operand that is one coordinate of an array."""
             return access.view.addresses([int(dim == chosen) for dim in range(len(access.view.origin))])

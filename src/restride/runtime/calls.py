@@ -121,12 +121,12 @@ def assign_now(
         return
     destinations = [arrays.operand(dst, names[1].format(position), write=True) for position, dst in enumerate(dsts)]
     writes_host = any(destination.description.device == "cpu" for destination in destinations)
-    sources = [_source(*pair, names[0].format(at), writes_host) for at, pair in enumerate(zip(srcs, destinations))]
+    sources = [source_for(*pair, names[0].format(at), writes_host) for at, pair in enumerate(zip(srcs, destinations))]
     # A lazy bit is resolved into a temporary, or mended after the copy, which other pairs would not see in order.
     in_turn = len(dsts) > 1 and any(map(has_lazy_bit, dsts + srcs))
     if in_turn or not _assign_natively(destinations, sources):
         load_for_cuda("copy_pairs", *destinations, *sources)
-        tasks = list(map(_assignment, destinations, sources))
+        tasks = list(map(assignment, destinations, sources))
         for position, task in enumerate(tasks):
             try:
                 prepared[task.request]
@@ -142,7 +142,7 @@ def assign_now(
         destination.adapter.written(destination)
 
 
-def _source(src: Any, destination: Operand, name: str, writes_host: bool) -> Operand:
+def source_for(src: Any, destination: Operand, name: str, writes_host: bool) -> Operand:
     """A number is cast here and sent to the destination's device. So is a 0-d host array that cannot change first."""
     _, _, dtype, device = destination.description
     if is_number(src):
@@ -177,7 +177,7 @@ def _assign_natively(destinations: list[Operand], sources: list[Operand]) -> boo
     return whole is not None and bool(copy_pairs(native.shared, written, (whole,), 0))
 
 
-def _assignment(destination: Operand, source: Operand) -> Task:
+def assignment(destination: Operand, source: Operand) -> Task:
     target = destination.description
     request = Request(broadcast_to, (target.shape,), source.description, target, target.dtype, names=("src", "dst"))
     return Task(request, source, destination)

@@ -109,13 +109,14 @@ def _declining(*arguments: Any) -> Any:
 
 shared, non_blocking = Context(), Context(waits=False)
 # Until `load` has been called for one, it leaves every call to Python. So a program compiles only those that it uses.
-copy_view = copy_pairs = join = assemble = copy_indexed = _declining
+copy_view = copy_pairs = join = assemble = copy_indexed = copy_swizzled = _declining
 _MODULES = {
     "copy_view": "views",
     "copy_pairs": "lists",
     "join": "lists",
     "assemble": "assemble",
     "copy_indexed": "indexed",
+    "copy_swizzled": "swizzled",
 }
 # Each lets native code read a library's arrays, if the program has imported that by now.
 _connections: list[Callable[[], None]] = []

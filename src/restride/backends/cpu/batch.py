@@ -61,13 +61,21 @@ def earlier_schedule(batch: Batch, nest: Nest) -> Schedule:
 
 
 def append(batch: Batch, nest: Nest, schedule: Schedule) -> bool:
-    copy = cast(Copy, reserve(batch, Copy.NBYTES))
+    copy = append_scheduled(batch, schedule)
     if not copy:
         return False
-    copy.next, copy.schedule = NULL, schedule
     measure(nest, copy.read, copy.written)
     copy.source, copy.destination = nest.source, nest.destination
     copy.coefficient, copy.table = nest.coefficient, nest.table
+    return True
+
+
+def append_scheduled(batch: Batch, schedule: Schedule) -> Copy:
+    """The caller fills in the addresses that its driver reads."""
+    copy = cast(Copy, reserve(batch, Copy.NBYTES))
+    if not copy:
+        return NULL
+    copy.next, copy.schedule = NULL, schedule
     if batch.last:
         copy.first_block, batch.last.next = batch.last.end_block, copy
     else:
@@ -76,4 +84,4 @@ def append(batch: Batch, nest: Nest, schedule: Schedule) -> bool:
     copy.indexing, copy.end_block = batch.indexing, copy.first_block + chunks * schedule.block_count
     batch.last, batch.count = copy, batch.count + 1
     batch.work, batch.workspace = batch.work + schedule.work, max(batch.workspace, schedule.workspace)
-    return True
+    return copy

@@ -8,6 +8,7 @@ from restride.backends.cpu.flush import Flush, Flusher
 from restride.backends.cpu.records import Claim, Copy, Schedule, table_at
 from restride.jit.code import POINTER, VOID, Code, Value, Variable
 from restride.jit.native import pointer
+from restride.jit.record import Table
 from restride.jit.target import Target
 
 
@@ -71,9 +72,14 @@ def copy_block(
 
 
 def block_origin(schedule: Any, block: Value) -> list[Value]:
-    rest = Variable(block)
-    origin = [Variable(block.like(0)) for _ in range(3)]
-    with table_at(schedule.blocks, 6).each() as (count, extent, last_start, *strides):
+    return box_origin(table_at(schedule.blocks, 6), block)
+
+
+def box_origin(dims: Table, box: Value) -> list[Value]:
+    """Each operand's offset. A row has the number of boxes, their extent, where the last begins, and the strides."""
+    rest = Variable(box)
+    origin = [Variable(box.like(0)) for _ in range(dims.columns - 3)]
+    with dims.each() as (count, extent, last_start, *strides):
         start = (rest.get() % count * extent).minimum(last_start)
         rest.set(rest.get() // count)
         for offset, stride in zip(origin, strides):

@@ -11,15 +11,14 @@ from restride.arrays.operand import numpy_address
 from restride.backends.cpu.entry import load_builtin
 from restride.backends.cpu.launch import _address, default_toolbox
 from restride.backends.cpu.quantization.driver import JOB, load_driver
-from restride.backends.cpu.quantization.entry import launch_schedules, plan_copy
+from restride.backends.cpu.quantization.entry import launch_schedules
 from restride.backends.cpu.quantization.kernel import SCALE_LANES, TileKernel
 from restride.backends.cpu.quantization.tiles import Tiling, cut
-from restride.backends.cpu.records import Copy, Schedule
-from restride.backends.cpu.toolbox import Toolbox
+from restride.backends.cpu.records import Schedule
+from restride.backends.cpu.staging import STREAMED_RUN_BYTES, plan_staging, workspace_of
 from restride.backends.cpu.tuning import LANE, LINE, Tuning
 from restride.backends.cpu.vectors import previous_power_of_two
-from restride.backends.nest import pack_nest
-from restride.caches import Cache, cached
+from restride.caches import Cache
 from restride.jit.target import Target
 from restride.layout.rounding import ceil_div
 from restride.plan.conversion import find_conversion
@@ -29,11 +28,8 @@ from restride.plan.quantization import AMAX_BYTES, DATA, VALUES, Quantization, S
 
 # The values in one step of the kernel. With 16-byte vectors, more than half of this would spill registers.
 STEP_VALUES = 32
-# Shorter runs are streamed only if they are whole lines: a line that two tiles share goes to memory in parts.
-STREAMED_RUN_BYTES = 1024
 # A schedule's tables can take a few hundred kilobytes.
 _CACHED_JOBS = 128
-_NEVER = 1 << 60
 
 
 class _Part(NamedTuple):
@@ -100,7 +96,7 @@ class _Planner(NamedTuple):
         words |= {"run": loops[0].extent, "count": across.extent}
         copies = [self._staging(side) if tiling.staged[side] else None for side in (VALUES, DATA)]
         # The copies' own workspace comes first.
-        end = max([0, *(Schedule(numpy_address(copy) + Copy.NBYTES).workspace for copy in copies if copy is not None)])
+        end = max([0, *(workspace_of(copy) for copy in copies if copy is not None)])
         for side, name in ((VALUES, "values"), (DATA, "data")):
             end = ceil_div(end, LINE) * LINE
             words |= {f"{name}_copy": _address(copies[side]), f"{name}_scratch": end}
@@ -154,19 +150,7 @@ class _Planner(NamedTuple):
         nest = Nest(loops, (0, 0, 0)).normalised()
         nest = nest._replace(loops=nest.loops or (Loop(1, (source.itemsize, destination.itemsize, 0)),))
         plan = Plan(nest, source.itemsize, destination.itemsize, find_conversion(source, destination))
-        tools = _staging_toolbox(self.target, self.tuning, self.is_large, side == self.written)
-        return np.frombuffer(load_builtin(plan_copy)(tools, pack_nest(plan, 0, 0, 0)), np.int64).copy()
-
-
-@cached
-def _staging_toolbox(target: Target, tuning: bytes, is_large: bool, is_result: bool) -> Toolbox:
-    """Its schedules suit any addresses: it neither peels edges nor streams from registers."""
-    tuned = {name: getattr(Tuning.unpack(tuning), name) for name in Tuning.FIELDS}
-    tuned |= {"peeled_bytes": _NEVER, "line_tiles": 0, "line_run_bytes": _NEVER}
-    # The planner sees one tile, but whether to stream and how far to prefetch depends on the whole array.
-    tuned["stream_bytes"] = 0 if is_large and is_result else _NEVER
-    tuned["far_bytes"] = 0 if is_large and not is_result else _NEVER
-    return Toolbox(target, Tuning.pack(**tuned))
+        return plan_staging(plan, self.target, self.tuning, self.is_large, side == self.written)
 
 
 def _offsets(loops: Sequence[Loop]) -> list[list[int]]:
