@@ -41,8 +41,8 @@ _LINUX = {
 }
 OBJECT_TARGETS = tuple(_LINUX)
 # "strict" is the host too, with the code for a core that needs aligned words. UBSan then checks that they are.
-C_MACHINES = ("host", "strict", "xtensa")
-MACHINES = (*C_MACHINES, *OBJECT_TARGETS)
+_HOST_FLAGS = {"host": [], "strict": ["-DRESTRIDE_ALIGNED_ONLY"], "ssse3": ["-mssse3"]}
+MACHINES = ("host", "strict", "xtensa", *OBJECT_TARGETS)
 
 
 def run(program, *arguments):
@@ -127,7 +127,7 @@ def start_c(machine, folder, names):
     if machine == "xtensa":
         run("xtensa-lx106-elf-gcc", "-O2", "-ffreestanding", "-nostdlib", "-static", *common)
         return _started(tool("qemu-xtensa"), "-cpu", "lx106", program)
-    run("gcc", "-O0", *_SANITIZERS, *["-DRESTRIDE_ALIGNED_ONLY"] * (machine == "strict"), *common)
+    run("gcc", "-O0", *_SANITIZERS, *_HOST_FLAGS[machine], *common)
     return _started(program)
 
 
@@ -150,8 +150,14 @@ def start_objects(target, folder, objects, functions):
 
 def start(machine, folder, kernels):
     """Export `kernels` as kernel0, kernel1 and so on, and run them. Any object target's name is a machine too."""
-    names, target = [f"kernel{index}" for index in range(len(kernels))], "c" if machine in C_MACHINES else machine
+    names, in_c = [f"kernel{index}" for index in range(len(kernels))], machine in (*_HOST_FLAGS, "xtensa", "neon")
+    target = "c" if in_c else machine
     code = [kernel.export(folder, name, target)[0] for kernel, name in zip(kernels, names)]
-    if target == "c":
+    if machine == "neon":
+        for source in code:
+            flags = "--target=aarch64-none-elf", "-std=c99", "-pedantic", "-O2", "-ffreestanding", *WARNINGS
+            run("clang", *flags, "-c", source, "-o", source.with_suffix(".o"))
+        target, code = "aarch64", [source.with_suffix(".o") for source in code]
+    elif in_c:
         return start_c(machine, folder, names)
     return start_objects(target, folder, code, [name + suffix for name in names for suffix in ("", "_out_shape")])

@@ -2,12 +2,13 @@
 
 import functools
 import itertools
+import shutil
 from random import Random
 
 import numpy as np
 import pytest
 from embedded.exports import LONG_RUN, Trial, check_trials, compiled, packed, with_dynamic_dims
-from embedded.machines import MACHINES
+from embedded.machines import MACHINES, run
 
 import restride
 
@@ -123,6 +124,37 @@ def test_every_operation_with_static_and_dynamic_layouts(seed, machine, tmp_path
 @pytest.mark.parametrize("machine", MACHINES)
 def test_each_kernel_at_every_alignment_and_ranks_to_16(machine, tmp_path):
     check_trials(machine, tmp_path, share(chosen_trials(), machine, ["host", "strict", "xtensa", "aarch64"]))
+
+
+@functools.cache
+def vector_trials():
+    """Channels split, merged, reversed and repeated, steps and transpositions, for each width."""
+    random, trials = Random(LONG_RUN), []
+    for itemsize in (1, 2, 4, 8):
+        patterns = [((37, 50), permute(1, 0)), ((5, 70), Operation("flip", ((1,),), {}))]
+        patterns.append(((5, 1), Operation("expand_copy", ((-1, 100),), {})))
+        for channels in (2, 3, 4):
+            patterns += [((70, channels), permute(1, 0)), ((channels, 70), permute(1, 0))]
+            patterns += [((70, channels), Operation("flip", ((dim,),), {})) for dim in (0, 1)]
+            patterns.append(((5, 150), Operation("slice_copy", (1, 1, None, channels), {})))
+            patterns.append(((70, 1), Operation("expand_copy", ((-1, channels),), {})))
+            patterns.append(((70, 4), Operation("narrow_copy", (1, 4 - channels, channels - 1), {})))
+        chosen = patterns if LONG_RUN else random.sample(patterns, 6)
+        trials += [pattern_trial(itemsize, *pattern) for pattern in chosen]
+    return trials
+
+
+@pytest.mark.parametrize("machine", ["host", "ssse3", "neon"])
+def test_vector_extensions(machine, tmp_path):
+    if machine == "neon" and not shutil.which("clang"):
+        pytest.skip("clang is not installed")
+    check_trials(machine, tmp_path, vector_trials())
+
+
+def test_vectors_are_used_unless_they_are_turned_off(tmp_path):
+    source, _ = chosen_trials()[0].kernel.export(tmp_path, "copy")
+    assert "punpcklbw" in run("gcc", "-O1", "-S", "-o", "-", source)
+    assert "xmm" not in run("gcc", "-O1", "-S", "-o", "-", "-DRESTRIDE_VECTORS=0", source)
 
 
 def test_each_pattern_gets_its_kernel(tmp_path):

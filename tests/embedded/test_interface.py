@@ -164,4 +164,4 @@ def test_the_benchmark():
     result = CliRunner().invoke(app, ["bench", "embedded", "--quick", "--json"])
     assert result.exit_code == 0, result.output
     for row in json.loads(result.stdout)["results"]:
-        assert set(row["seconds"]) == {"portable", "exported"} and min(row["code bytes"].values()) > 0
+        assert set(row["seconds"]) == {"portable", "exported", "jit"} and min(row["code bytes"].values()) > 0

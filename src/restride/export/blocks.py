@@ -59,7 +59,7 @@ def source_window(block: BlockDims, itemsize: int) -> range:
 def cast_elements(program: Program, plan: Plan, place: Place, block: BlockDims) -> None:
     source = Kind(f"{program.name}_input", integers(plan.source_itemsize))
     destination = Kind(f"{program.name}_output", integers(plan.destination_itemsize))
-    for start, elements in _runs(place, block).items():
+    for start, elements in runs_of(place, block).items():
         for offset, element in elements.items():
             operands = (element.run + element.offset).load(source), element.coefficient
             program.assign((start + offset).load(destination), Term("cast", destination, operands))
@@ -92,7 +92,7 @@ def move_words(
 
     stores = [
         (start, elements, position)
-        for start, elements in _runs(place, block).items()
+        for start, elements in runs_of(place, block).items()
         for position in range(0, len(elements) * itemsize, store_unit)
     ]
     for first in range(0, len(stores), _BATCH):
@@ -103,7 +103,7 @@ def move_words(
 
 def move_vectors(program: Program, plan: Plan, place: Place, block: BlockDims, window: range) -> None:
     """Load `window` of each source run as one vector, and store each destination run as one."""
-    itemsize, runs = plan.source_itemsize, _runs(place, block)
+    itemsize, runs = plan.source_itemsize, runs_of(place, block)
     lanes = len(window) // itemsize
     starts = list(dict.fromkeys(element.run for elements in runs.values() for element in elements.values()))
     vectors = [
@@ -125,7 +125,7 @@ def move_vectors(program: Program, plan: Plan, place: Place, block: BlockDims, w
         program.assign(start.load(result.kind), result)
 
 
-def _runs(place: Place, block: BlockDims) -> dict[Term, dict[int, SourceElement]]:
+def runs_of(place: Place, block: BlockDims) -> dict[Term, dict[int, SourceElement]]:
     """For the start of each destination run, its elements by their offsets, in order."""
     runs: dict[Term, dict[int, SourceElement]] = {}
     for indices in itertools.product(*(range(extent) for extent, _ in reversed(block))):

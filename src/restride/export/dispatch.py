@@ -10,7 +10,8 @@ from typing import cast
 
 from restride.export.blocks import Place, Strides
 from restride.export.job import WORD, ExportJob, Machine, Status
-from restride.export.kernels import TABLE_LENGTH, TILE, Kernels
+from restride.export.kernels import TABLE_LENGTH, Kernels
+from restride.export.lanes import HAS_VECTORS
 from restride.export.patterns import (
     SHORT,
     CellPattern,
@@ -22,16 +23,11 @@ from restride.export.patterns import (
 )
 from restride.export.program import Program
 from restride.export.sizes import Sizes
+from restride.export.table import LoopTable
 from restride.export.terms import (
-    INDEX,
     LOOPS,
-    NOTHING,
-    UNSIGNED,
-    Number,
     Term,
     all_of,
-    any_of,
-    constant,
 )
 from restride.layout.expression import Size, known_divisor
 from restride.plan.nest import COEFFICIENT, ONCE, SOURCE, Loop
@@ -52,7 +48,7 @@ def write_copy(
     place = Place(*(program.let(name, start) for name, start in zip(Place._fields, starts)))
     loops, count = program.array("loops", LOOPS, loop_capacity(job)), program.variable("count", 0)
     kernels = Kernels(program, plan, machine, place, loops, count)
-    dispatch = _Dispatch(program, kernels, sizes, loops, count)
+    dispatch = _Dispatch(program, kernels, sizes, LoopTable(program, loops, count, kernels.varying))
 
     if plan.conversion:
         aligned = all_of(*map(machine.aligned, (plan.source_itemsize, plan.destination_itemsize), place[:2]))
@@ -63,7 +59,7 @@ def write_copy(
         with program.when(all_of(usual, aligned)):
             dispatch.specialised(usual_plan, pattern, machine)
     dispatch.fill(plan.loops)
-    with dispatch.branch(aligned.negated()):
+    with branch(program, aligned.negated()):
         kernels.bytewise()
     if not (pattern and pattern.in_line and usual.value):
         dispatch.general(plan, usual_plan)
@@ -71,15 +67,8 @@ def write_copy(
 
 
 class _Dispatch:
-    def __init__(self, program: Program, kernels: Kernels, sizes: Sizes, loops: Term, count: Term) -> None:
-        self._program, self._kernels, self._sizes, self._loops, self._count = program, kernels, sizes, loops, count
-        self._fields = ("extent", *Place._fields)[: 4 if kernels.varying else 3]
-
-    @contextmanager
-    def branch(self, condition: Term) -> Iterator[None]:
-        with self._program.when(condition):
-            yield
-            self._program.finish(Status.OK.term)
+    def __init__(self, program: Program, kernels: Kernels, sizes: Sizes, table: LoopTable) -> None:
+        self._program, self._kernels, self._sizes, self._table = program, kernels, sizes, table
 
     def specialised(self, plan: Plan, pattern: CellPattern, machine: Machine) -> None:
         sizes, kernels, itemsize = self._sizes, self._kernels, plan.source_itemsize
@@ -88,10 +77,10 @@ class _Dispatch:
             (run,) = pattern.cell
             extent = run.extent
             unit = 0 if plan.conversion else math.gcd(extent * itemsize, WORD)
-            with self.branch(kernels.can_move_words(unit) if unit > itemsize else all_of()):
+            with branch(self._program, kernels.can_move_words(unit) if unit > itemsize else all_of()):
                 step = Strides(itemsize, plan.destination_itemsize, run.coefficient)
-                self._choose_partner()
-                kernels.strided("_cells", [(extent, step)], unit, self._orient())
+                self._table.choose_partner()
+                kernels.strided("_cells", [(extent, step)], unit, self._table.orient())
             return
         line = pattern.others[0]
         spacing, cell_bytes = line.source, line.destination
@@ -112,7 +101,7 @@ class _Dispatch:
         self._program.finish(Status.OK.term)
 
     def general(self, plan: Plan, usual_plan: Plan) -> None:
-        program, kernels, loops, count = self._program, self._kernels, self._loops, self._count
+        program, kernels, loops = self._program, self._kernels, self._table.loops
         first, itemsize, extent = plan.loops[0], plan.source_itemsize, loops.at(0, "extent")
         is_long = isinstance(first.extent, int) and first.extent >= SHORT
 
@@ -127,109 +116,60 @@ class _Dispatch:
                 # Elements of one word that lie between those wanted are better taken by a transposition.
                 shared = any(isinstance(d.source, int) and 0 < abs(d.source) < abs(spacing) for d in usual_plan.loops)
                 if not shared or first.source == spacing == itemsize:
-                    with self.branch(all_of() if is_long and first.source == spacing else all_of(*matches)):
+                    with branch(program, all_of() if is_long and first.source == spacing else all_of(*matches)):
                         kernels.line("_rows" if spacing == itemsize else "_line", [], step)
 
         if len(plan.loops) > 2 and not is_long and not kernels.varying:
-            program.comment("Short loops are taken together, if that makes a long one.")
-            inner, length = program.variable("inner", 0), program.variable("length", 1)
-            following = loops.at(inner, "extent")
-            with program.repeat(all_of(inner < count, following < TABLE_LENGTH, length * following <= TABLE_LENGTH)):
-                program.assign(length, length * following)
-                program.assign(inner, inner + 1)
-            with self.branch(all_of(extent < SHORT, length >= 2 * SHORT)):
-                kernels.short_loops(inner)
+            try_short_loops(program, kernels, self._table)
 
         if len(plan.loops) > 2:
-            self._choose_partner()
-        lanes = kernels.tile_lanes
-        partners = [dim for dim in plan.loops[1:] if may_be(dim.source, itemsize) and may_reach(dim.extent, lanes)]
-        if lanes and partners and first.source != itemsize:
-            with self.branch(kernels.can_transpose()):
+            self._table.choose_partner()
+
+        def may_cross(lanes: int) -> bool:
+            partner = any(may_be(dim.source, itemsize) and may_reach(dim.extent, lanes) for dim in plan.loops[1:])
+            return lanes > 0 and partner and first.source != itemsize
+
+        if kernels.extended and may_cross(kernels.vector_tile_lanes):
+            with program.only_with(HAS_VECTORS), branch(program, kernels.can_transpose(in_vectors=True)):
+                kernels.transpose(in_vectors=True)
+        if may_cross(kernels.tile_lanes):
+            with branch(program, kernels.can_transpose()):
                 kernels.transpose()
-        kernels.strided("_strided", [], 0, self._orient())
+        kernels.strided("_strided", [], 0, self._table.orient())
 
     def fill(self, dims: Sequence[Loop], keep_first: bool = False) -> None:
-        program, loops, count = self._program, self._loops, self._count
-        fields = dict.fromkeys(self._fields, INDEX)
-
-        def write_set(loops: Term, dim: Term, *values: Term) -> None:
-            for field, value in zip(("index", *fields), (constant(0), *values)):
-                program.assign(loops.at(dim, field), value)
-
-        def write_append(loops: Term, count: Term, extent: Term, *strides: Term) -> None:
-            with program.when(extent.equals(1)):
-                program.finish(count)
-            last = loops.at(count - 1, "extent")
-            adjacent = (
-                (last.to(UNSIGNED) * loops.at(count - 1, field).to(UNSIGNED)).equals(stride.to(UNSIGNED))
-                for field, stride in zip(self._fields[1:], strides)
-            )
-            with program.when(all_of(count > 0, *adjacent)):
-                program.assign(last, last * extent)
-                program.finish(count)
-            program.run(set_loop(loops, count, extent, *strides))
-            program.finish(count + 1)
-
-        set_loop = program.define(
-            "_set", "Sets one loop.", NOTHING, {"loops": LOOPS, "dim": INDEX, **fields}, write_set
-        )
-        purpose = "Adds a loop around the others, or lengthens the last if the two are adjacent. Gives the new count."
-        append = program.define("_append", purpose, INDEX, {"loops": LOOPS, "count": INDEX, **fields}, write_append)
-
         def values(dim: Loop) -> list[Term]:
-            return [self._sizes(size) for size in (dim.extent, *dim.strides)[: len(fields)]]
+            return [self._sizes(size) for size in (dim.extent, *dim.strides)]
 
-        program.comment("The loops, innermost first: an extent, and strides in bytes. There are always at least two.")
-        program.run(set_loop(loops, 0, *values(dims[0] if keep_first else ONCE)))
-        program.run(set_loop(loops, 1, *values(ONCE)))
-        if not dims[keep_first:]:
-            program.assign(count, int(keep_first))
-        for position, dim in enumerate(dims[keep_first:]):
-            program.assign(count, append(loops, count if position else int(keep_first), *values(dim)))
-
-    def _swap(self, loops: Term, first: Number, second: Number) -> None:
-        program = self._program
-
-        def write(loops: Term, first: Term, second: Term) -> None:
-            for field in self._fields:
-                held = program.let(field, loops.at(first, field))
-                program.assign(loops.at(first, field), loops.at(second, field))
-                program.assign(loops.at(second, field), held)
-
-        parameters = {"loops": LOOPS, "first": INDEX, "second": INDEX}
-        program.run(program.define("_swap", "Exchanges two loops.", NOTHING, parameters, write)(loops, first, second))
-
-    def _choose_partner(self) -> None:
-        program = self._program
-
-        def write(loops: Term, count: Term) -> None:
-            best, short = program.variable("best", 1), program.let("narrow", loops.at(0, "extent") < SHORT)
-            with program.loop("dim", count, 2) as dim:
-                extent, longest = loops.at(dim, "extent"), loops.at(best, "extent")
-                by_length = program.let("by_length", all_of(short, any_of(extent < SHORT, longest < SHORT)))
-                distance = program.let("distance", loops.at(dim, "source").magnitude())
-                nearest = program.let("nearest", loops.at(best, "source").magnitude())
-                nearer = all_of(distance.differs(0), any_of(distance < nearest, nearest.equals(0)))
-                with program.when(by_length.select(extent > longest, program.let("nearer", nearer))):
-                    program.assign(best, dim)
-            self._swap(loops, 1, best)
-
-        purpose = "Makes the second loop the one that moves least in the source, but not a short one after a short one."
-        choose = program.define("_pair", purpose, NOTHING, {"loops": LOOPS, "count": INDEX}, write)
-        program.run(choose(self._loops, self._count))
-
-    def _orient(self) -> Term:
-        """Put the longer of two loops inside if the first is short, and give the width of a strip."""
-        program, loops = self._program, self._loops
-        columns, rows = loops.at(0, "extent"), loops.at(1, "extent")
-        program.comment("Tiles pay only if the source runs along the second loop. The longer loop goes inside.")
-        along, down = (
-            program.let(side, loops.at(dim, "source").magnitude()) for dim, side in enumerate(("along", "down"))
+        self._program.comment(
+            "The loops, innermost first: an extent, and strides in bytes. There are always at least two."
         )
-        crosses = all_of(rows > 1, down < along)
-        width = program.variable("width", crosses.select(constant(TILE), columns))
-        with program.when(all_of(columns < SHORT, rows > columns)):
-            self._swap(loops, 0, 1)
-            program.assign(width, 4 * TILE)
-        return width
+        self._table.set(0, values(dims[0] if keep_first else ONCE))
+        self._table.set(1, values(ONCE))
+        if not dims[keep_first:]:
+            self._program.assign(self._table.count, int(keep_first))
+        for position, dim in enumerate(dims[keep_first:]):
+            self._table.append(values(dim), None if position else int(keep_first))
+
+
+def try_short_loops(program: Program, kernels: Kernels, table: LoopTable, itemsize: int | None = None) -> None:
+    """Give `itemsize` if the destination may have gaps."""
+    loops = table.loops
+    program.comment("Short loops are taken together, if that makes a long one.")
+    inner, length = program.variable("inner", 0), program.variable("length", 1)
+    following = loops.at(inner, "extent")
+    fits = [inner < table.count, following < TABLE_LENGTH, length * following <= TABLE_LENGTH]
+    fits += [loops.at(inner, "destination").equals(length * itemsize)] if itemsize else []
+    with program.repeat(all_of(*fits)):
+        program.assign(length, length * following)
+        program.assign(inner, inner + 1)
+    with branch(program, all_of(loops.at(0, "extent") < SHORT, length >= 2 * SHORT)):
+        kernels.short_loops(inner)
+
+
+@contextmanager
+def branch(program: Program, condition: Term) -> Iterator[None]:
+    """A kernel's call, after which the copy is done."""
+    with program.when(condition):
+        yield
+        program.finish(Status.OK.term)

@@ -19,7 +19,7 @@ def generate(job: ExportJob, name: str, target: str, cpu: str | None) -> dict[st
             raise ValueError(f"cpu={cpu!r} is for object targets: with target='c', give it to your own compiler")
         casts.require_native(job)
         suffix, described = "c", "C99"
-        code = render_c(make_program(job, name, Machine()), job, banner(job, described)).encode()
+        code = render_c(make_program(job, name, Machine()), banner(job, described), job).encode()
     else:
         found = find_target(target, cpu)
         program = make_program(job, name, found.machine(casts=job.plan.conversion is not None))

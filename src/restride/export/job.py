@@ -51,7 +51,7 @@ class ExportJob:
 
 
 class Machine(NamedTuple):
-    """`any_alignment` is None for C, where the preprocessor settles that and the byte order."""
+    """`any_alignment` is None for C, where the preprocessor settles that, the byte order and vectors."""
 
     vector_bytes: int = 0
     any_alignment: bool | None = None
@@ -64,5 +64,9 @@ class Machine(NamedTuple):
         return Term("aligned", TRUTH, (address_bits(terms),), nbytes)
 
     @property
+    def is_c(self) -> bool:
+        return self.any_alignment is None
+
+    @property
     def little_endian(self) -> Term:
-        return Term("little_endian", TRUTH) if self.any_alignment is None else constant(1, TRUTH)
+        return Term("macro", TRUTH, (), "RESTRIDE_LITTLE_ENDIAN") if self.is_c else constant(1, TRUTH)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from restride.export import blocks
 from restride.export.blocks import BlockDims, Place, Strides
 from restride.export.job import WORD, Machine
+from restride.export.lanes import HAS_VECTORS, VECTOR_BYTES, vector_moves
 from restride.export.program import Program
 from restride.export.terms import (
     ADDRESS,
@@ -24,6 +25,7 @@ from restride.export.terms import (
     all_of,
     as_index,
     constant,
+    variable,
     word,
 )
 from restride.plan.nest import COEFFICIENT
@@ -34,18 +36,29 @@ TILE = 32
 # The most offsets that the kernel for short loops keeps. Each takes four bytes of stack.
 TABLE_LENGTH = 64
 _UNROLL = 4
+# As TILE, with vectors: the bytes along a side.
+_VECTOR_TILE_BYTES = 128
+
+
+def _memcpy(destination: Term, source: Term, nbytes: Term) -> Term:
+    return Term("call", NOTHING, (destination, source, nbytes), "memcpy")
 
 
 class Kernels:
     """Each method defines a kernel, and calls it at `place` on the first `count` of `loops`."""
 
-    def __init__(self, program: Program, plan: Plan, machine: Machine, place: Place, loops: Term, count: Term) -> None:
-        self._program, self._plan, self._machine = program, plan, machine
+    def __init__(
+        self, program: Program, plan: Plan, machine: Machine, place: Place, loops: Term, count: Term, label: str = ""
+    ) -> None:
+        """`label` keeps the names apart where one program has kernels for several widths."""
+        self._program, self._plan, self._machine, self._label = program, plan, machine, label
         self._arguments = place, loops, count
         self._itemsize = plan.source_itemsize
         self.varying = any(loop.coefficient != 0 for loop in plan.loops) or plan.nest.offsets[COEFFICIENT] != 0
         # Whether a block is rearranged in words, which only pays for narrow elements that are not cast.
         self._packs = not machine.vector_bytes and not plan.conversion and self._itemsize < WORD
+        # Whether there is code for C's vector extensions, in front of the plain code.
+        self.extended = machine.is_c and not plan.conversion
 
     @property
     def tile_lanes(self) -> int:
@@ -54,25 +67,30 @@ class Kernels:
             return max(4, min(8, self._machine.vector_bytes // self._itemsize))
         return 0 if self._plan.conversion or self._itemsize > WORD else 4
 
+    @property
+    def vector_tile_lanes(self) -> int:
+        return max(4, VECTOR_BYTES // self._itemsize)
+
     def step(self, loops: Term, dim: Number) -> Strides:
         return Strides(
             loops.at(dim, "source"), loops.at(dim, "destination"), loops.at(dim, "coefficient") if self.varying else 0
         )
 
-    def can_transpose(self) -> Term:
+    def can_transpose(self, in_vectors: bool = False) -> Term:
         place, loops, _ = self._arguments
-        extents = [loops.at(dim, "extent") for dim in (0, 1)]
-        fits = [loops.at(1, "source").equals(self._itemsize), *(extent >= self.tile_lanes for extent in extents)]
-        if not self._packs:
+        extents, lanes = [loops.at(dim, "extent") for dim in (0, 1)], self._side(in_vectors)
+        fits = [loops.at(1, "source").equals(self._itemsize), *(extent >= lanes for extent in extents)]
+        if in_vectors or not self._packs:
             return all_of(*fits)
         # The last square of a row or column moves back, so it too must begin on a word.
         ends = [extent * self._itemsize for extent in extents]
         strides = self._or_strides("source", (0,)), self._or_strides("destination", (1,))
         return all_of(*fits, self._machine.little_endian, self._machine.aligned(WORD, *place[:2], *ends, *strides))
 
-    def can_move_words(self, unit: int) -> Term:
-        place = self._arguments[0]
-        return self._machine.aligned(unit, *place[:2], self._or_strides("source", (0, 1)))
+    def can_move_words(self, unit: int, both_sides: bool = False) -> Term:
+        """Without `both_sides`, the destination's strides are known to be multiples of `unit`."""
+        strides = [self._or_strides(side, (0, 1)) for side in ("source", "destination")[: 1 + both_sides]]
+        return self._machine.aligned(unit, *self._arguments[0][:2], *strides)
 
     def line(self, suffix: str, cell: BlockDims, step: Strides) -> None:
         """Cells along the first loop, whose strides are the integers in `step`."""
@@ -87,6 +105,8 @@ class Kernels:
             length = program.let("length", loops.at(0, "extent"))
             with self._each(place, loops, count, 1):
                 index = program.variable("index", 0)
+                if self.extended:
+                    self._vector_bulk(place, own, step, index, length)
                 self._bulk(place, own, step, index, length)
                 with program.loop(index, length):
                     self._move(place.moved(index, step).named(program), own)
@@ -98,8 +118,9 @@ class Kernels:
             suffix, f"Lines of {what}, with a source stride of {stride} byte{'s' * (abs(stride) != 1)}.", write, extra
         )
 
-    def transpose(self) -> None:
-        program, lanes = self._program, self.tile_lanes
+    def transpose(self, in_vectors: bool = False) -> None:
+        program, lanes = self._program, self._side(in_vectors)
+        tile = _VECTOR_TILE_BYTES // self._itemsize if in_vectors else TILE
 
         def write(place: Place, loops: Term, count: Term) -> None:
             (columns, along), (rows, down) = self._plane(loops)
@@ -109,15 +130,20 @@ class Kernels:
             )
             with (
                 self._each(place, loops, count, 2),
-                self._strips("top", "bottom", rows, TILE) as (top, bottom),
-                self._strips("left", "right", columns, TILE) as (left, right),
-                self._squares("row", top, bottom, rows) as row,
-                self._squares("column", left, right, columns) as column,
+                self._strips("top", "bottom", rows, tile) as (top, bottom),
+                self._strips("left", "right", columns, tile) as (left, right),
+                self._squares("row", top, bottom, rows, lanes) as row,
+                self._squares("column", left, right, columns, lanes) as column,
             ):
                 corner = place.moved(row, down).moved(column, along).named(program)
-                self._move_wide(corner, [(lanes, along), (lanes, down)], range(lanes * self._itemsize))
+                square, window = [(lanes, along), (lanes, down)], range(lanes * self._itemsize)
+                if in_vectors:
+                    vector_moves(self._itemsize, corner, square, window)[-1].write(program)
+                else:
+                    self._move_wide(corner, square, window)
 
-        self._call("_transpose", f"Transposes the first two loops, {lanes} by {lanes} elements at a time.", write)
+        purpose = f"Transposes the first two loops, {lanes} by {lanes} elements at a time."
+        self._call("_vector" * in_vectors + "_transpose", purpose, write, needs=HAS_VECTORS if in_vectors else None)
 
     def strided(self, suffix: str, cell: BlockDims, unit: int, width: Term) -> None:
         """Any strides in the first two loops, in strips of `width`. A cell is contiguous, and aligned to `unit`."""
@@ -130,14 +156,7 @@ class Kernels:
                 self._move(place, block, unit)
 
         def write(place: Place, loops: Term, count: Term, width: Term) -> None:
-            (columns, along), (rows, down) = self._plane(loops)
-            with (
-                self._each(place, loops, count, 2),
-                self._strips("top", "bottom", rows, TILE) as (top, bottom),
-                self._strips("left", "right", columns, width) as (left, right),
-                program.loop("row", bottom, top) as row,
-            ):
-                start, column = place.moved(row, down).named(program, "row_"), program.variable("column", left)
+            with self._rows_of_tiles(place, loops, count, width) as (start, along, column, right):
                 if not cell:
                     with program.loop(column, right - (_UNROLL - 1), step=_UNROLL):
                         move(start.moved(column, along).named(program), [(_UNROLL, along)])
@@ -146,6 +165,33 @@ class Kernels:
 
         what = f"groups of {cell[0][0]} elements" if cell else "elements"
         self._call(suffix, f"Moves {what} with any strides, in tiles of the first two loops.", write, {"width": width})
+
+    def short_runs(self, least: int, nbytes: Term, width: Term) -> None:
+        """As `strided`, for runs of `least` bytes or more, and fewer than twice that."""
+        program = self._program
+
+        def write(place: Place, loops: Term, count: Term, nbytes: Term, width: Term) -> None:
+            with (
+                self._rows_of_tiles(place, loops, count, width) as (start, along, column, right),
+                program.loop(column, right),
+            ):
+                here = start.moved(column, along).named(program)
+                for offset in (constant(0), nbytes - least)[:least]:
+                    program.run(_memcpy(here.destination + offset, here.source + offset, constant(least)))
+
+        purpose = f"Moves runs of {least} to {2 * least - 1} bytes, as a head and a tail that may overlap."
+        self._call(f"_runs_from_{least}", purpose, write, {"bytes": nbytes, "width": width})
+
+    def long_runs(self, nbytes: Term) -> None:
+        program = self._program
+
+        def write(place: Place, loops: Term, count: Term, nbytes: Term) -> None:
+            (columns, along), _ = self._plane(loops)
+            with self._each(place, loops, count, 1), program.loop("column", columns) as column:
+                here = place.moved(column, along)
+                program.run(_memcpy(here.destination, here.source, nbytes))
+
+        self._call("_long_runs", "Leaves long runs to the C library, which knows the core.", write, {"bytes": nbytes})
 
     def short_loops(self, inner: Term) -> None:
         """The first `inner` loops, which are short, through a table of their source offsets."""
@@ -175,7 +221,12 @@ class Kernels:
         self._call("_bytewise", "For pointers that are not aligned even for one element.", write)
 
     def _call(
-        self, suffix: str, purpose: str, write: Callable[..., None], extra: dict[str, Term] | None = None
+        self,
+        suffix: str,
+        purpose: str,
+        write: Callable[..., None],
+        extra: dict[str, Term] | None = None,
+        needs: Term | None = None,
     ) -> None:
         place, loops, count = self._arguments
         passed = {**({"coefficient": place.coefficient} if self.varying else {}), **(extra or {})}
@@ -189,7 +240,8 @@ class Kernels:
             )
 
         parameters = {"source": SOURCE_POINTER, "destination": DESTINATION_POINTER, "loops": LOOPS, "count": INDEX}
-        kernel = self._program.define(suffix, purpose, NOTHING, parameters | dict.fromkeys(passed, INDEX), unpack)
+        parameters |= dict.fromkeys(passed, INDEX)
+        kernel = self._program.define(self._label + suffix, purpose, NOTHING, parameters, unpack, needs=needs)
         self._program.run(kernel(*place[:2], loops, count, *passed.values()))
 
     def _or_strides(self, side: str, dims: Sequence[int]) -> Term:
@@ -228,6 +280,21 @@ class Kernels:
             for position, stride in zip(place, step):
                 program.assign(position, position + stride)
 
+    @contextmanager
+    def _rows_of_tiles(
+        self, place: Place, loops: Term, count: Term, width: Term
+    ) -> Iterator[tuple[Place, Strides, Term, Term]]:
+        """Gives a row's start, the step along it, a counter at the tile's left edge, and its right edge."""
+        program = self._program
+        (columns, along), (rows, down) = self._plane(loops)
+        with (
+            self._each(place, loops, count, 2),
+            self._strips("top", "bottom", rows, TILE) as (top, bottom),
+            self._strips("left", "right", columns, width) as (left, right),
+            program.loop("row", bottom, top) as row,
+        ):
+            yield place.moved(row, down).named(program, "row_"), along, program.variable("column", left), right
+
     def _plane(self, loops: Term) -> list[tuple[Term, Strides]]:
         let = self._program.let
         return [
@@ -250,10 +317,45 @@ class Kernels:
             program.assign(start, stop)
 
     @contextmanager
-    def _squares(self, name: str, start: Term, stop: Term, extent: Term) -> Iterator[Term]:
+    def _squares(self, name: str, start: Term, stop: Term, extent: Term, lanes: int) -> Iterator[Term]:
         """Whole squares: the last one moves back instead of running over."""
-        with self._program.loop(f"next_{name}", stop, start, self.tile_lanes) as index:
-            yield self._program.let(name, index.minimum(extent - self.tile_lanes))
+        with self._program.loop(f"next_{name}", stop, start, lanes) as index:
+            yield self._program.let(name, index.minimum(extent - lanes))
+
+    def _side(self, in_vectors: bool) -> int:
+        return self.vector_tile_lanes if in_vectors else self.tile_lanes
+
+    def _window(self, cell: BlockDims, step: Strides, lanes: int) -> tuple[range, int]:
+        """The bytes to load for `lanes` cells, and whether they run on through a gap, as far as the next cell."""
+        stride = step.source
+        assert isinstance(stride, int)
+        needed = blocks.source_window([*cell, (lanes, step)], self._itemsize)
+        spare = max(0, lanes * abs(stride) - len(needed))
+        return range(needed.start - spare * (stride < 0), needed.stop + spare * (stride > 0)), int(spare > 0)
+
+    def _vector_bulk(self, place: Place, cell: BlockDims, step: Strides, index: Term, length: Term) -> None:
+        """As `_bulk`, with C's vector extensions. The last step moves back, which leaves at most one cell."""
+        program, count = self._program, VECTOR_BYTES // self._itemsize
+        size = math.prod(extent for extent, _ in cell)
+        # Rounds of zips need an even number of vectors.
+        stages = [4 * count, count] if not cell and step.source in (0, self._itemsize) else [count * (1 + size % 2)]
+        # With a stride of 0, the source pointer keeps its own name.
+        source = variable("from", SOURCE_POINTER) if step.source != 0 else place.source
+        here = Place(source, variable("to", DESTINATION_POINTER), place.coefficient)
+        for lanes in stages:
+            loaded, spare = self._window(cell, step, lanes)
+            for position, move in enumerate(vector_moves(self._itemsize, here, [*cell, (lanes, step)], loaded)):
+                with program.only_with(move.needs, otherwise=position > 0):
+                    if lanes != stages[-1]:
+                        with program.loop(index, length - (lanes - 1), step=lanes):
+                            place.moved(index, step).named(program)
+                            move.write(program)
+                        continue
+                    with program.when(length >= lanes + spare), program.repeat(index < length - spare):
+                        program.assign(index, index.minimum(length - (lanes + spare)))
+                        place.moved(index, step).named(program)
+                        move.write(program)
+                        program.assign(index, index + lanes)
 
     def _bulk(self, place: Place, cell: BlockDims, step: Strides, index: Term, length: Term) -> None:
         """Advance `index` along a line by several cells at a time, for as long as that is possible."""
@@ -261,17 +363,11 @@ class Kernels:
         assert isinstance(stride, int)
         stages = self._stages(math.prod(extent for extent, _ in cell), stride)
 
-        def window(lanes: int) -> tuple[range, int]:
-            """The bytes to load, and whether they run on through a gap, as far as the next cell."""
-            needed = blocks.source_window([*cell, (lanes, step)], self._itemsize)
-            spare = max(0, lanes * abs(stride) - len(needed))
-            return range(needed.start - spare * (stride < 0), needed.stop + spare * (stride > 0)), int(spare > 0)
-
         usable = aligned = all_of()
         if self._packs and stages:
             here = place.moved(index, step)
             far = [stride for _, steps in cell for stride in steps[:2] if isinstance(stride, Term)]
-            sources = [here.source.to(ADDRESS) + window(stages[0])[0].start % WORD] if stride else []
+            sources = [here.source.to(ADDRESS) + self._window(cell, step, stages[0])[0].start % WORD] if stride else []
             aligned = self._machine.aligned(WORD, *sources, here.destination, *far)
             usable = all_of(self._machine.little_endian, aligned) if cell or stride != self._itemsize else aligned
             with program.repeat(all_of(index < WORD - 1, index < length - 1, aligned.negated())):
@@ -279,7 +375,7 @@ class Kernels:
                 program.assign(index, index + 1)
         with program.when(usable):
             for lanes in stages:
-                loaded, spare = window(lanes)
+                loaded, spare = self._window(cell, step, lanes)
                 with program.loop(index, length - (lanes - 1 + spare), step=lanes):
                     self._move_wide(place.moved(index, step).named(program), [*cell, (lanes, step)], loaded)
 

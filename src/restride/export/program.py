@@ -29,6 +29,8 @@ class Function(NamedTuple):
     public: bool
     # The variables and functions that the body names, and does not declare.
     uses: set[str]
+    # A macro without which the function is left out.
+    needs: Term | None
 
 
 class Program:
@@ -56,6 +58,7 @@ class Program:
         parameters: dict[str, Kind],
         write: Callable[..., None],
         public: bool = False,
+        needs: Term | None = None,
     ) -> Callable[..., Term]:
         """Have `write` fill in a function, unless it exists already, and give a way to call it."""
         name = self.name + suffix
@@ -65,7 +68,7 @@ class Program:
                 write(*variables)
             _prune(body)
             _drop_unread(body, set(parameters) | set(_reads(body)))
-            self._functions[name] = Function(name, purpose, result, variables, body, public, _prune(body))
+            self._functions[name] = Function(name, purpose, result, variables, body, public, _prune(body), needs)
         return lambda *arguments: Term("call", result, tuple(map(as_index, arguments)), name)
 
     def table(self, suffix: str, values: Sequence[int]) -> Term:
@@ -106,6 +109,13 @@ class Program:
         elif condition.value:
             for statement in body:
                 self._add(statement)
+
+    @contextmanager
+    def only_with(self, macro: Term, otherwise: bool = False) -> Iterator[None]:
+        """A block for C's preprocessor to keep or drop. With `otherwise`, it is an alternative to the one before."""
+        with self._nested() as body:
+            yield
+        self._add(Statement("#elif" if otherwise else "#if", (macro,), body))
 
     @contextmanager
     def repeat(self, condition: Term) -> Iterator[None]:

@@ -5,61 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from restride.export import casts
 from restride.export.job import LIMIT, ExportJob, Status
+from restride.export.preludes import PRELUDE, VECTOR_PRELUDE
 from restride.export.program import Function, Program, Statement
-from restride.export.terms import COMPARISONS, DESTINATION_POINTER, LOOP_FIELDS, LOOPS, UNSIGNED, Kind, Term
+from restride.export.terms import COMPARISONS, DESTINATION_POINTER, LOOPS, UNSIGNED, Kind, Term
 from restride.export.wrapping import INDENT, wrap
-
-_PRELUDE = f"""\
-#ifndef RESTRIDE_PRELUDE
-#define RESTRIDE_PRELUDE
-
-/* Words are moved at any address where the core allows it. Define RESTRIDE_ALIGNED_ONLY to forbid that. */
-#if !defined(RESTRIDE_ALIGNED_ONLY) && defined(__GNUC__) && \\
-    (defined(__x86_64__) || defined(__i386__) || defined(__ARM_FEATURE_UNALIGNED))
-#define RESTRIDE_ANY_ALIGNMENT 1
-#define RESTRIDE_ACCESS __attribute__((__may_alias__, __aligned__(1)))
-#elif defined(__GNUC__)
-#define RESTRIDE_ANY_ALIGNMENT 0
-#define RESTRIDE_ACCESS __attribute__((__may_alias__))
-#else
-#define RESTRIDE_ANY_ALIGNMENT 0
-#define RESTRIDE_ACCESS
-#endif
-
-/* With constant sizes, GCC warns of overflow in loops for leftovers that it then finds are never entered. */
-#if defined(__GNUC__) && !defined(__clang__)
-#pragma GCC diagnostic ignored "-Waggressive-loop-optimizations"
-#endif
-
-/* A kernel's loops need all of the registers. */
-#ifdef __GNUC__
-#define RESTRIDE_NOINLINE __attribute__((__noinline__))
-#else
-#define RESTRIDE_NOINLINE
-#endif
-
-/* Elements are rearranged within words only if this is 1. */
-#ifndef RESTRIDE_LITTLE_ENDIAN
-#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
-#define RESTRIDE_LITTLE_ENDIAN 1
-#else
-#define RESTRIDE_LITTLE_ENDIAN 0
-#endif
-#endif
-
-#define ALIGNED(bits, bytes) (RESTRIDE_ANY_ALIGNMENT || ((bits) & ((bytes) - 1)) == 0)
-#define LOAD(type, address) (*(const type *)(const void *)(address))
-#define STORE(type, address) (*(type *)(void *)(address))
-
-typedef uint16_t RESTRIDE_ACCESS word16;
-typedef uint32_t RESTRIDE_ACCESS word32;
-
-/* One loop of a copy. Its strides are in bytes, and in rows of the table of scales and biases. */
-struct restride_loop {{
-    int32_t {", ".join(LOOP_FIELDS)};
-}};
-
-#endif"""
 
 # Lower binds tighter. Compilers ask for brackets between most other pairs, so those always get them.
 _LEVELS = {"*": 1, "+": 2, "-": 2, **dict.fromkeys(("<<", ">>", "&", "|"), 3), **dict.fromkeys(COMPARISONS, 4)}
@@ -67,17 +16,22 @@ _LEVELS |= {"&&": 5, "||": 5, "?": 6}
 _LIMITS = {LIMIT: "INT32_MAX", LIMIT // 2: "(INT32_MAX / 2)", -LIMIT: "-INT32_MAX", -LIMIT - 1: "INT32_MIN"}
 
 
-def render_c(program: Program, job: ExportJob, banner: str) -> str:
-    writer, functions = _CWriter(program.name, job), program.functions()
+def render_c(program: Program, banner: str, job: ExportJob | None = None, headers: Sequence[str] = ()) -> str:
+    """`job` describes the cast, if the program has one."""
+    writer, functions = _CWriter(program.name, bool(job and job.coefficients is not None)), program.functions()
     used = set().union(*(function.uses for function in functions))
     tables = [
         "\n".join(wrap(f"static const int32_t {name}[] = {{{', '.join(map(str, values))}}};", 0))
         for name, values in program.tables.items()
         if name in used
     ]
-    parts = [banner, f'#include "{program.name}.h"\n\n#include <stddef.h>\n#include <stdint.h>', _PRELUDE, *tables]
     bodies = [writer.function(function) for function in functions]
-    return "\n\n".join([*parts, *([casts.cast_function(program.name, job)] if writer.casts else []), *bodies]) + "\n"
+    includes = "\n".join(f"#include <{header}>" for header in ("stddef.h", "stdint.h", *headers))
+    parts = [banner, f'#include "{program.name}.h"', includes, PRELUDE, *[VECTOR_PRELUDE] * writer.vectors, *tables]
+    return (
+        "\n\n".join([*parts, *([casts.cast_function(program.name, job)] if job and writer.casts else []), *bodies])
+        + "\n"
+    )
 
 
 def _declaration(kind: Kind, name: object, constant: bool = False) -> str:
@@ -87,9 +41,9 @@ def _declaration(kind: Kind, name: object, constant: bool = False) -> str:
 
 
 class _CWriter:
-    def __init__(self, name: str, job: ExportJob) -> None:
-        self._name, self._affine = name, job.coefficients is not None
-        self.casts = False
+    def __init__(self, name: str, affine: bool) -> None:
+        self._name, self._affine = name, affine
+        self.casts = self.vectors = False
 
     def function(self, function: Function) -> str:
         parameters = ", ".join(_declaration(parameter.kind, parameter.detail) for parameter in function.parameters)
@@ -98,13 +52,20 @@ class _CWriter:
         head = f"{storage}{function.result.spelling} {function.name}({parameters})"
         unused = [f"{INDENT}(void){p.detail};" for p in function.parameters if p.detail not in function.uses]
         comment = [f"/* {function.purpose} */"] if function.purpose else []
-        return "\n".join([*comment, *wrap(head, 0), "{", *unused, *self._block(function.body, 1), "}"])
+        lines = [*comment, *wrap(head, 0), "{", *unused, *self._block(function.body, 1), "}"]
+        return "\n".join([f"#if {self._term(function.needs)}", *lines, "#endif"] if function.needs else lines)
 
     def _block(self, statements: Sequence[Statement], depth: int) -> Iterator[str]:
         for position, statement in enumerate(statements):
             line, body = self._statement(statement), statement.body
             if statement.operation == "comment" and position:
                 yield ""
+            if statement.operation in ("#if", "#elif"):
+                self.vectors = True
+                continued = any(following.operation == "#elif" for following in statements[position + 1 :][:1])
+                yield f"{statement.operation} {self._term(statement.terms[0])}"
+                yield from (*self._block(body, depth), *["#endif"] * (not continued))
+                continue
             if statement.operation == "if" and len(body) == 1 and body[0].operation in ("return", "assign"):
                 short = wrap(f"{line} {self._statement(body[0])}", depth)
                 if len(short) == 1:
@@ -153,12 +114,10 @@ class _CWriter:
                 return _LIMITS[term.value]
             case "constant":
                 return f"{term.value}{'u' * (term.kind == UNSIGNED)}"
-            case "variable":
+            case "variable" | "macro":
                 return str(term.detail)
             case "status":
                 return f"{self._name.upper()}_{Status(term.detail).name}"  # type: ignore[arg-type]
-            case "little_endian":
-                return "RESTRIDE_LITTLE_ENDIAN"
             case "aligned":
                 return f"ALIGNED({text(operands[0])}, {term.detail})"
             case "call":
@@ -166,6 +125,12 @@ class _CWriter:
             case "cast":
                 self.casts = True
                 return f"{self._name}_cast({', '.join(map(text, operands[: 1 + self._affine]))})"
+            case "shuffle":
+                lanes = str(term.detail)[1:-1]
+                return f"RESTRIDE_SHUFFLE({term.kind.spelling}, {', '.join(map(text, operands))}, {lanes})"
+            case "vector":
+                macro = f"RESTRIDE_{str(term.detail).upper()}{term.kind.type.element_bits}"
+                return f"{macro}({', '.join(map(text, operands))})"
             case "item":
                 return f"{text(operands[0])}[{text(operands[1])}]" + (f".{term.detail}" if term.detail else "")
             case "memory":
@@ -196,7 +161,9 @@ class _CWriter:
         return self._term(term) if _LEVELS.get(term.operation, 0) <= loosest else f"({self._term(term)})"
 
     def _memory(self, term: Term, macro: str) -> str:
-        type = {"uint16_t": "word16", "uint32_t": "word32"}.get(term.kind.spelling, term.kind.spelling)
+        type = {"uint16_t": "word16", "uint32_t": "word32", "uint64_t": "word64_t"}.get(
+            term.kind.spelling, term.kind.spelling
+        )
         address = self._term(term.operands[0])
         if type == "uint8_t" and (parts := re.fullmatch(r"(\w+)(?: \+ | (-) |$)(.*)", address)):
             return f"{parts[1]}[{parts[2] or ''}{parts[3] or 0}]"

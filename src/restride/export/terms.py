@@ -50,12 +50,12 @@ COMPARISONS: dict[str, Callable[[int, int], int]] = {
 
 
 def word(nbytes: int, lanes: int = 0) -> Kind:
-    return Kind(f"uint{8 * nbytes}_t", integers(nbytes, lanes))
+    return Kind(f"{'vector' if lanes else 'uint'}{8 * nbytes}_t", integers(nbytes, lanes))
 
 
 @dataclass(frozen=True)
 class Term:
-    """`detail` is a constant's value, the name of a variable, field or function, or a shuffle's lanes."""
+    """`detail` is a constant's value, the name of a variable, field, function or macro, or a shuffle's lanes."""
 
     operation: str
     kind: Kind

@@ -79,7 +79,7 @@ def embedded(
     quick: Annotated[bool, typer.Option("--quick", help="Three cases, timed briefly.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
-    """Time exported C beside a loop that computes an index for each element, both at -O2. CC names the compiler."""
+    """Time exported C beside the JIT, and a loop that computes an index for each element. CC builds both, at -O2."""
     with one_line_errors(), tempfile.TemporaryDirectory() as folder:
         rows = [_measure(case, Path(folder), 0.02 if quick else 0.3) for case in (_CASES[:3] if quick else _CASES)]
         machine = {**facts(), "compiler": _run(*_compiler(), "--version").partition("\n")[0]}
@@ -87,12 +87,12 @@ def embedded(
     if as_json:
         typer.echo(json.dumps({"machine": machine, "results": rows, "summary": {"geometric mean": mean}}, indent=2))
         return
-    headers = ("KB", "portable us", "exported us", "speedup", "C code", "Cortex-M4")
+    headers = ("KB", "portable us", "exported us", "JIT us", "speedup", "C code", "Cortex-M4")
     table = Table(Column("case", no_wrap=True), *(Column(h, justify="right") for h in headers), box=box.SIMPLE_HEAD)
     for row in rows:
         figures = row["bytes"] / 1e3, *(seconds * 1e6 for seconds in row["seconds"].values()), row["speedup"]
         table.add_row(row["name"], *(f"{figure:.1f}" for figure in figures), *map(str, row["code bytes"].values()))
-    table.add_row("geometric mean", "", "", "", f"{mean:.1f}", style="bold")
+    table.add_row("geometric mean", "", "", "", "", f"{mean:.1f}", style="bold")
     Console().print(table)
     typer.echo(f"Code sizes are in bytes. {machine['cpu']}, {machine['compiler']}. No real DSP has run this code.")
 
@@ -125,7 +125,7 @@ def _measure(case: _Case, folder: Path, budget: float) -> dict[str, Any]:
         out.fill(0)
         if call() != 0 or out.tobytes() != array.reshape(-1)[indices].tobytes():
             raise ValueError(f"the {name} code gave a wrong result for {case.name}")
-    seconds = time_in_turns(calls, budget)
+    seconds = time_in_turns({**calls, "jit": functools.partial(operation, array, *case.arguments, out=out)}, budget)
     return {
         "name": case.name,
         "bytes": out.nbytes,
