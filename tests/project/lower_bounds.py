@@ -10,6 +10,7 @@ def pins():
     """For everything that a user may install: to build, to run, and for each extra.
 
     torch is left out, because PyPI's builds bring gigabytes of CUDA. CONTRIBUTING.md says how to test its bound.
+    So is executorch, whose bound is what all the tests run on.
     """
     pyproject = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
     project = pyproject["project"]
@@ -17,7 +18,7 @@ def pins():
     for requirement in map(Requirement, [*pyproject["build-system"]["requires"], *project["dependencies"], *extras]):
         if not any(clause.operator == ">=" for clause in requirement.specifier):
             raise ValueError(f"{requirement} has no lower bound: expected one such as >=1.2")
-        if requirement.name != "torch":
+        if requirement.name not in ("torch", "executorch"):
             yield Requirement(str(requirement).replace(">=", "==", 1))
 
 

@@ -4,6 +4,7 @@ import typer
 
 from restride.cli.bench.command import bench
 from restride.cli.convert import convert
+from restride.cli.executorch import executorch
 from restride.cli.explain import explain
 from restride.cli.export import export
 from restride.cli.info import info
@@ -14,6 +15,7 @@ app = typer.Typer(
 )
 app.add_typer(bench, name="bench")
 app.command()(convert)
+app.command()(executorch)
 app.command()(explain)
 app.command()(export)
 app.command()(info)

@@ -1,0 +1,1 @@
+"""From an ExecuTorch program to a kernel library for its data-movement operators."""

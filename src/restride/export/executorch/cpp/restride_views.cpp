@@ -1,0 +1,194 @@
+// Written by restride.
+
+#include "restride_views.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace restride {
+namespace {
+
+// A turn and its inputs fit in L2.
+constexpr int64_t kTurnBytes = 64 << 10;
+
+// The most bytes that either side of one call may span. Tests lower it.
+#ifndef RESTRIDE_SPAN_LIMIT
+#define RESTRIDE_SPAN_LIMIT INT32_MAX
+#endif
+
+struct Loop {
+  int64_t extent, source, destination;
+};
+
+void move(const char* from, char* to, int64_t itemsize, Loop* loops, int count) {
+  int32_t dims[3 * RESTRIDE_COPY_MAX_RANK];
+  int64_t span = itemsize, widest = 0;
+  Loop* halved = nullptr;
+  for (int at = 0; at < count; at++) {
+    const Loop& loop = loops[at];
+    const int64_t reach = (loop.extent - 1) * std::max(std::abs(loop.source), loop.destination);
+    span += reach;
+    if (reach > widest) {
+      widest = reach;
+      halved = &loops[at];
+    }
+    dims[3 * at] = static_cast<int32_t>(loop.extent);
+    dims[3 * at + 1] = static_cast<int32_t>(loop.source);
+    dims[3 * at + 2] = static_cast<int32_t>(loop.destination);
+  }
+  if (span <= RESTRIDE_SPAN_LIMIT) {
+    restride_copy(from, to, static_cast<int32_t>(itemsize), dims, count);
+    return;
+  }
+  // The kernels count in 32 bits.
+  const int64_t extent = halved->extent, half = extent / 2;
+  halved->extent = half;
+  move(from, to, itemsize, loops, count);
+  halved->extent = extent - half;
+  move(from + half * halved->source, to + half * halved->destination, itemsize, loops, count);
+  halved->extent = extent;
+}
+
+using CastLine = void (*)(const char* from, char* to, const Loop& line);
+
+template <typename From, typename To>
+void cast_line(const char* from, char* to, const Loop& line) {
+  const From* source = reinterpret_cast<const From*>(from);
+  To* destination = reinterpret_cast<To*>(to);
+  const int64_t extent = line.extent, from_step = line.source / int64_t{sizeof(From)};
+  const int64_t to_step = line.destination / int64_t{sizeof(To)};
+  for (int64_t at = 0; at < extent; at++) {
+    destination[at * to_step] = static_cast<To>(source[at * from_step]);
+  }
+}
+
+void cast(CastLine line, const char* from, char* to, const Loop* loops, int count) {
+  if (count <= 1) {
+    line(from, to, count ? loops[0] : Loop{1, 0, 0});
+    return;
+  }
+  const Loop& outer = loops[count - 1];
+  for (int64_t at = 0; at < outer.extent; at++) {
+    cast(line, from + at * outer.source, to + at * outer.destination, loops, count - 1);
+  }
+}
+
+// Null, with a failure in the context, unless both are plain numbers.
+CastLine find_cast(KernelRuntimeContext& context, ScalarType from, ScalarType to) {
+  CastLine found = nullptr;
+  ET_SWITCH_REALHBBF16_TYPES(from, context, "restride::copy", From, [&] {
+    ET_SWITCH_REALHBBF16_TYPES(to, context, "restride::copy", To, [&] { found = cast_line<From, To>; });
+  });
+  return found;
+}
+
+}  // namespace
+
+View::View(const Tensor& tensor)
+    : data(static_cast<char*>(tensor.mutable_data_ptr())),
+      dtype(tensor.scalar_type()),
+      itemsize(tensor.element_size()),
+      rank(static_cast<int>(tensor.dim())) {
+  // The tensor's own strides have 32 bits, which a large one overflows.
+  const auto sizes = tensor.sizes();
+  const auto order = tensor.dim_order();
+  int64_t stride = itemsize;
+  for (int at = rank - 1; at >= 0; at--) {
+    const int dim = order.data() ? order[at] : at;
+    dims[dim] = {sizes[dim], stride};
+    stride *= sizes[dim];
+  }
+}
+
+View::View(const View& other) : data(other.data), dtype(other.dtype), itemsize(other.itemsize), rank(other.rank) {
+  std::copy_n(other.dims, rank, dims);
+}
+
+bool View::empty() const {
+  return std::any_of(dims, dims + rank, [](const Dim& dim) { return dim.extent == 0; });
+}
+
+void View::narrow(int dim, int64_t start, int64_t length, int64_t step) {
+  dims[dim].extent = length;
+  // An empty tensor may have no data, and a step that is never taken may be as large as int64_t holds.
+  if (!empty()) data += start * dims[dim].stride;
+  if (length > 1) dims[dim].stride *= step;
+}
+
+void View::insert(int dim, Dim inserted) {
+  std::copy_backward(dims + dim, dims + rank, dims + rank + 1);
+  dims[dim] = inserted;
+  rank++;
+}
+
+View::Dim View::remove(int dim) {
+  const Dim removed = dims[dim];
+  std::copy(dims + dim + 1, dims + rank, dims + dim);
+  rank--;
+  return removed;
+}
+
+void View::split(int dim, int64_t inner) {
+  insert(dim + 1, {inner, dims[dim].stride});
+  dims[dim] = {dims[dim].extent / inner, dims[dim].stride * inner};
+}
+
+void copy(KernelRuntimeContext& context, const View& from, const View& to) {
+  Loop loops[RESTRIDE_COPY_MAX_RANK];
+  int count = 0;
+  for (int dim = to.rank - 1; dim >= 0; dim--) {
+    const Loop loop = {to.dims[dim].extent, from.dims[dim].stride, to.dims[dim].stride};
+    if (loop.extent == 0) return;
+    if (loop.extent == 1) continue;
+    int at = count++;
+    for (; at > 0 && loops[at - 1].destination > loop.destination; at--) loops[at] = loops[at - 1];
+    loops[at] = loop;
+  }
+  if (from.dtype == to.dtype) {
+    move(from.data, to.data, to.itemsize, loops, count);
+  } else if (const CastLine line = find_cast(context, from.dtype, to.dtype)) {
+    cast(line, from.data, to.data, loops, count);
+  }
+}
+
+Turns::Turns(const View& result, int joined) : result_(result) {
+  const View::Dim inner = result.dims[joined];
+  if (inner.extent * inner.stride > kTurnBytes) return;
+  for (int dim = 0; dim < result.rank; dim++) {
+    const View::Dim outer = result.dims[dim];
+    if (outer.extent > 1 && outer.extent * outer.stride > kTurnBytes) {
+      cut_dims_[cuts_] = dim;
+      starts_[cuts_] = 0;
+      lengths_[cuts_++] = std::max<int64_t>(1, kTurnBytes / outer.stride);
+    }
+  }
+}
+
+bool Turns::next() {
+  for (int cut = cuts_ - 1; cut >= 0; cut--) {
+    starts_[cut] += lengths_[cut];
+    if (starts_[cut] < result_.dims[cut_dims_[cut]].extent) return true;
+    starts_[cut] = 0;
+  }
+  return false;
+}
+
+void Turns::place(KernelRuntimeContext& context, const View& part, const int64_t* origin) const {
+  View from(part), to(result_);
+  for (int dim = 0, cut = 0; dim < to.rank; dim++) {
+    int64_t start = std::max<int64_t>(origin[dim], 0);
+    int64_t stop = std::min(origin[dim] + from.dims[dim].extent, to.dims[dim].extent);
+    if (cut < cuts_ && cut_dims_[cut] == dim) {
+      start = std::max(start, starts_[cut]);
+      stop = std::min(stop, starts_[cut] + lengths_[cut]);
+      cut++;
+    }
+    if (start >= stop) return;
+    from.data += (start - origin[dim]) * from.dims[dim].stride;
+    to.data += start * to.dims[dim].stride;
+    to.dims[dim].extent = stop - start;
+  }
+  copy(context, from, to);
+}
+
+}  // namespace restride
