@@ -70,6 +70,9 @@ def _fit_along(draft: Draft, long: int, period_bytes: int) -> bool:
     while extent * min(vector_bytes, lowest_bit(period_bytes)) < vector_bytes and vector_bytes > LANE:
         vector_bytes >>= 1
     indices = vector_bytes // min(vector_bytes, lowest_bit(period_bytes))
+    # To merge rows, load a whole line of each. Fewer indices would fill the results too, but from short loads.
+    if is_network and step == draft.width and period_bytes == streams * step and extent * step >= LINE:
+        indices = LINE // draft.width
     vectors = indices * period_bytes // vector_bytes
     # A short flipped or repeated run that stands alone, like the edge of a padded row, suits no other vector kernel.
     is_edge = draft.contiguous == long + 1 and period_bytes == draft.width and -period_bytes <= step <= 0
