@@ -1,6 +1,6 @@
 """Times the kernels of `restride executorch` beside the portable ones, in ExecuTorch's runtime.
 
-    PYTHONPATH=tests python benchmarks/executorch_runtime.py [--model facebook/dinov2-small]
+    PYTHONPATH=tests python benchmarks/executorch_runtime.py [--threads 2] [--model facebook/dinov2-small]
 
 A method keeps the kernels that it was loaded with, so each is loaded once before the library and once after. Each
 repeats its call, which leaves out the cost of reaching the runtime from Python. A model needs `transformers`.
@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 import typer
 from executorch.exir import to_edge
+from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
 from executorch.runtime import Runtime
 from executorch_kernels.calls import case, dim_order_copy
 from executorch_kernels.programs import program_bytes
@@ -79,7 +80,9 @@ def cases():
 def exported_model(name):
     import transformers
 
-    model, image = transformers.AutoModel.from_pretrained(name).eval(), torch.randn(1, 3, 224, 224)
+    model = transformers.AutoModel.from_pretrained(name).eval()
+    # At any other size dinov2 permutes a tensor that is channels last, which the portable kernel refuses.
+    image = torch.randn(1, 3, model.config.image_size, model.config.image_size)
     return to_edge(torch.export.export(model, (image,), {"return_dict": False})).to_executorch().buffer, image
 
 
@@ -103,7 +106,8 @@ def time_both(methods, inputs, budget):
     return time_in_turns(calls, budget).values()
 
 
-def main(model: str | None = None) -> None:
+def main(model: str | None = None, threads: int = 1) -> None:
+    _unsafe_reset_threadpool(threads)
     if model:
         data, image = exported_model(model)
         (methods,), _programs = both_ways(data, ["forward"])

@@ -134,7 +134,7 @@ def random_cases(seed, count):
 
 
 def chosen_cases():
-    """What the random ones miss: results of several turns, inputs of other dtypes, and the most dims."""
+    """What the random ones miss: several turns or threads, inputs of other dtypes, and the most dims."""
     image, ramp = noise((2, 5, 90, 70), torch.float32), torch.arange(-60, 60).reshape(4, 30)
     order = list(range(0, 16, 2)) + list(range(1, 16, 2))
     return [
@@ -142,6 +142,7 @@ def chosen_cases():
         *(case("cat", [image, image[..., :3].contiguous(), image], -1, channels_last=last) for last in (False, True)),
         case("cat", [image, noise(image.shape, torch.float32, True)], 1, channels_last=True),
         case("cat", [ramp.float() / 3, ramp, ramp > 0, ramp.to(torch.bfloat16), ramp.to(torch.int8)], 1),
+        case("permute_copy", noise((3, 170, 190), torch.float32), [2, 1, 0]),
         case("cat", [ramp, ramp.to(torch.uint8)], 0),
         case("cat", [ramp, ramp[:3].contiguous()], 1),
         case("cat", [torch.empty(0, 3), torch.empty(0, 4)], 1),

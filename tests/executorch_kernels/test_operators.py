@@ -30,6 +30,11 @@ int __wrap_restride_copy(const void *src, void *dst, int32_t itemsize, const int
   copies++;
   return __real_restride_copy(src, dst, itemsize, dims, rank);
 }
+void *__real_memcpy(void *, const void *, unsigned long);
+void *__wrap_memcpy(void *dst, const void *src, unsigned long bytes) {
+  copies++;
+  return __real_memcpy(dst, src, bytes);
+}
 }
 """
 
@@ -84,7 +89,9 @@ def library(model, cases, tmp_path_factory):
     flags = "-O0 -Wall -Wextra -Werror -fsanitize=undefined -fno-sanitize-recover=all -DRESTRIDE_SPAN_LIMIT=40000"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CXX", tool("g++"))
-        patch.setenv("CXXFLAGS", f"{flags} -Wl,--wrap=restride_copy counter.cpp {os.environ.get('CXXFLAGS', '')}")
+        patch.setenv(
+            "CXXFLAGS", f"{flags} -Wl,--wrap=restride_copy,--wrap=memcpy counter.cpp {os.environ.get('CXXFLAGS', '')}"
+        )
         path = build(folder)
     loaded = ctypes.CDLL(str(path))
     # A second library with the same keys must not abort.

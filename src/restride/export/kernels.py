@@ -5,7 +5,7 @@ A cell is a few elements whose arrangement is compiled in, such as the channels 
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from restride.export import blocks
 from restride.export.blocks import BlockDims, Place, Strides
@@ -205,9 +205,19 @@ class Kernels:
                 with program.loop("index", total, length) as index:
                     program.assign(offsets.at(index), offsets.at(index - length) + loops.at(level, "source"))
                 program.assign(length, total)
-            with self._each(place, loops, count, inner), program.loop("index", length) as index:
+
+            def move(index: Term, stem: str) -> None:
                 element = place.moved(index, Strides(0, self._plan.destination_itemsize, 0))
-                self._move(element._replace(source=place.source + offsets.at(index)).named(program), [])
+                self._move(element._replace(source=place.source + offsets.at(index)).named(program, stem), [])
+
+            with self._each(place, loops, count, inner):
+                index = program.variable("at", 0)
+                if self._itemsize <= WORD and not self._plan.conversion:
+                    with program.loop(index, length - (_UNROLL - 1), step=_UNROLL):
+                        for ahead in range(_UNROLL):
+                            move(index + ahead, f"element{ahead}_")
+                with program.loop(index, length):
+                    move(index, "")
 
         self._call("_short_loops", "Takes several loops as one, through a table of offsets.", write, {"inner": inner})
 
@@ -346,16 +356,20 @@ class Kernels:
             loaded, spare = self._window(cell, step, lanes)
             for position, move in enumerate(vector_moves(self._itemsize, here, [*cell, (lanes, step)], loaded)):
                 with program.only_with(move.needs, otherwise=position > 0):
-                    if lanes != stages[-1]:
-                        with program.loop(index, length - (lanes - 1), step=lanes):
-                            place.moved(index, step).named(program)
-                            move.write(program)
-                        continue
-                    with program.when(length >= lanes + spare), program.repeat(index < length - spare):
-                        program.assign(index, index.minimum(length - (lanes + spare)))
+                    with (
+                        self._moving_back(index, length - spare, lanes) if lanes == stages[-1] else nullcontext(),
+                        program.loop(index, length - (lanes - 1 + spare), step=lanes),
+                    ):
                         place.moved(index, step).named(program)
                         move.write(program)
-                        program.assign(index, index + lanes)
+
+    @contextmanager
+    def _moving_back(self, index: Term, stop: Term, lanes: int) -> Iterator[None]:
+        """Enter a loop of whole steps a second time, for one step that ends at `stop`."""
+        program = self._program
+        with program.when(stop >= lanes), program.repeat(index < stop):
+            program.assign(index, index.minimum(stop - lanes))
+            yield
 
     def _bulk(self, place: Place, cell: BlockDims, step: Strides, index: Term, length: Term) -> None:
         """Advance `index` along a line by several cells at a time, for as long as that is possible."""

@@ -80,6 +80,7 @@ def embedded(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Time exported C beside the JIT, and a loop that computes an index for each element. CC builds both, at -O2."""
+    restride.set_num_threads(1)
     with one_line_errors(), tempfile.TemporaryDirectory() as folder:
         rows = [_measure(case, Path(folder), 0.02 if quick else 0.3) for case in (_CASES[:3] if quick else _CASES)]
         machine = {**facts(), "compiler": _run(*_compiler(), "--version").partition("\n")[0]}

@@ -142,7 +142,8 @@ def _elements(program: Program, width: int, place: Place, table: LoopTable) -> N
                 program.assign(loops.at(1, "extent"), 1)
                 cell = [(channels, Strides(width, loops.at(1, "destination"), 0))]
                 kernels.line(f"_split{channels}", cell, Strides(channels * width, width, 0))
-    try_line("_every_other", 2)
+    for step in _CHANNELS:
+        try_line(f"_step{step}", step)
     with program.only_with(HAS_VECTORS), branch(program, all_of(packed, kernels.can_transpose(in_vectors=True))):
         kernels.transpose(in_vectors=True)
     if kernels.tile_lanes:

@@ -63,12 +63,13 @@ def build(folder: Path) -> Path:
         command: list[str | Path] = [
             *compiler,
             *("-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-DC10_USING_CUSTOM_GENERATED_MACROS"),
-            # The package's runtime is built with its profiler, which changes the size of some classes.
-            "-DET_EVENT_TRACER_ENABLED",
+            # The package's runtime is built with threads, and with its profiler, which changes the size of some classes.
+            *("-DET_USE_THREADPOOL", "-DET_EVENT_TRACER_ENABLED"),
             *("-isystem", include, "-isystem", include / "executorch/runtime/core/portable_type/c10"),
             *shlex.split(os.environ.get("CXXFLAGS", "")),
             *("-x", "c++", f"{any_copy.NAME}.c", "restride_views.cpp", "restride_ops.cpp", "restride_register.cpp"),
-            *("-L", package / "lib", "-lexecutorch", "-Xlinker", "-rpath", "-Xlinker", package / "lib", "-o", built),
+            *("-L", package / "lib", "-lexecutorch", "-lexecutorch_threadpool"),
+            *("-Xlinker", "-rpath", "-Xlinker", package / "lib", "-o", built),
         ]
         try:
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")

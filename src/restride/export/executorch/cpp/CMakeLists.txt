@@ -14,7 +14,7 @@ if(NOT TARGET executorch_core)
   find_package(executorch CONFIG REQUIRED)
 endif()
 if(TARGET executorch_core)
-  target_link_libraries(restride_kernels PUBLIC executorch_core)
+  target_link_libraries(restride_kernels PUBLIC executorch_core $<TARGET_NAME_IF_EXISTS:extension_threadpool>)
 else()
   # The Python package describes itself with variables.
   target_include_directories(restride_kernels SYSTEM PUBLIC ${EXECUTORCH_INCLUDE_DIRS})

@@ -21,6 +21,10 @@ namespace restride::native {
 namespace {
 
 constexpr int kMaxRank = RESTRIDE_COPY_MAX_RANK - 2;
+// From this length on, an input's row of cat is worth a call of memcpy.
+constexpr int64_t kLongRowBytes = 256;
+// A padded result of this size is sooner filled whole than edge by edge.
+constexpr int64_t kSmallBytes = 2048;
 
 // Counts a negative index from the end, and says whether it is in range.
 bool wrap(int64_t& index, int64_t extent) {
@@ -90,6 +94,20 @@ bool joins(const Tensor& input, const View& result, int64_t joined) {
   if (input.dim() != result.rank) return false;
   for (int dim = 0; dim < result.rank; dim++) {
     if (dim != joined && input.size(dim) != result.dims[dim].extent) return false;
+  }
+  return true;
+}
+
+// Whether each input is rows of out's dtype, which memcpy can take in turn.
+bool lie_alike(ArrayRef<Tensor> inputs, const Tensor& out) {
+  const auto order = out.dim_order();
+  for (const Tensor& input : inputs) {
+    if (input.numel() == 0) continue;
+    if (input.scalar_type() != out.scalar_type()) return false;
+    const auto own = input.dim_order();
+    for (size_t at = 0; at < order.size(); at++) {
+      if (own[at] != order[at]) return false;
+    }
   }
   return true;
 }
@@ -215,8 +233,23 @@ Tensor& cat_out(Context& context, ArrayRef<Tensor> inputs, int64_t dim, Tensor& 
   const View result(out);
   if (result.empty()) return out;
 
-  int64_t origin[kMaxRank];
-  std::fill_n(origin, result.rank, 0);
+  const int64_t step = result.dims[dim].stride, row_bytes = result.dims[dim].extent * step;
+  const int64_t nbytes = out.numel() * result.itemsize;
+  const bool long_rows = row_bytes >= kLongRowBytes * static_cast<int64_t>(inputs.size());
+  if ((long_rows || nbytes <= kFewRows * row_bytes) && lie_alike(inputs, out)) {
+    char* to = result.data;
+    for (int64_t row = 0; to < result.data + nbytes; row++) {
+      for (const Tensor& input : inputs) {
+        if (input.numel() == 0) continue;
+        const int64_t length = input.size(dim) * step;
+        std::memcpy(to, static_cast<const char*>(input.const_data_ptr()) + row * length, length);
+        to += length;
+      }
+    }
+    return out;
+  }
+
+  int64_t origin[kMaxRank] = {};
   Turns turns(result, dim);
   do {
     origin[dim] = 0;
@@ -239,8 +272,7 @@ Tensor& constant_pad_nd_out(Context& context, const Tensor& in, Integers pad, co
   REQUIRE(!grows || store_scalar(context, value, out.scalar_type(), &element), "the value does not fit the dtype");
 
   View shape(source);
-  int64_t origin[kMaxRank];
-  std::fill_n(origin, rank, 0);
+  int64_t origin[kMaxRank] = {};
   for (size_t at = 0; at < pad.size(); at += 2) {
     const int dim = rank - 1 - static_cast<int>(at / 2);
     const int64_t before = pad[at], after = pad[at + 1], extent = source.dims[dim].extent;
@@ -254,6 +286,18 @@ Tensor& constant_pad_nd_out(Context& context, const Tensor& in, Integers pad, co
   if (result.empty()) return out;
   if (rank == 0) return copy_to(context, source, out);
 
+  if (out.numel() * result.itemsize <= kSmallBytes) {
+    // The constant goes everywhere first, a word at a time.
+    for (int64_t filled = result.itemsize; filled < 8; filled *= 2) {
+      std::memcpy(reinterpret_cast<char*>(&element) + filled, &element, filled);
+    }
+    const int64_t nbytes = out.numel() * result.itemsize, whole = nbytes / 8 * 8;
+    for (int64_t at = 0; at < whole; at += 8) std::memcpy(result.data + at, &element, 8);
+    std::memcpy(result.data + whole, &element, nbytes - whole);
+    if (!source.empty()) Turns(result, 0).place(context, source, origin);
+    return out;
+  }
+
   View constant(result);
   constant.data = reinterpret_cast<char*>(&element);
   int innermost = 0;
@@ -266,8 +310,7 @@ Tensor& constant_pad_nd_out(Context& context, const Tensor& in, Integers pad, co
     if (!source.empty()) turns.place(context, source, origin);
     // The edges along each dim reach as far as the input does in the dims before it, and all the way in the others.
     View edge(constant);
-    int64_t corner[kMaxRank];
-    std::fill_n(corner, rank, 0);
+    int64_t corner[kMaxRank] = {};
     for (int dim = 0; dim <= innermost; dim++) {
       const int64_t end = origin[dim] + source.dims[dim].extent;
       edge.dims[dim].extent = origin[dim];

@@ -2,14 +2,19 @@
 
 #include "restride_views.h"
 
+#include <executorch/runtime/kernel/thread_parallel_interface.h>
+
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 
 namespace restride {
 namespace {
 
 // A turn and its inputs fit in L2.
 constexpr int64_t kTurnBytes = 64 << 10;
+// The least that a thread is given: enough bytes to repay waking it, and enough steps to fill a tile.
+[[maybe_unused]] constexpr int64_t kThreadBytes = 128 << 10, kThreadSteps = 16;
 
 // The most bytes that either side of one call may span. Tests lower it.
 #ifndef RESTRIDE_SPAN_LIMIT
@@ -49,6 +54,30 @@ void move(const char* from, char* to, int64_t itemsize, Loop* loops, int count) 
   halved->extent = extent;
 }
 
+// With the runtime's threads, if it has them. They divide the outermost loop that is long enough.
+void share(const char* from, char* to, int64_t itemsize, Loop* loops, int count) {
+#ifdef ET_USE_THREADPOOL
+  int64_t nbytes = itemsize;
+  int divided = -1;
+  for (int at = 0; at < count; at++) {
+    nbytes *= loops[at].extent;
+    if (loops[at].extent >= 2 * kThreadSteps) divided = at;
+  }
+  if (divided >= 0 && nbytes >= 2 * kThreadBytes) {
+    const Loop whole = loops[divided];
+    const int64_t grain = std::max(kThreadSteps, whole.extent / (nbytes / kThreadBytes));
+    executorch::extension::parallel_for(0, whole.extent, grain, [&](int64_t start, int64_t stop) {
+      Loop own[RESTRIDE_COPY_MAX_RANK];
+      std::copy_n(loops, count, own);
+      own[divided].extent = stop - start;
+      move(from + start * whole.source, to + start * whole.destination, itemsize, own, count);
+    });
+    return;
+  }
+#endif
+  move(from, to, itemsize, loops, count);
+}
+
 using CastLine = void (*)(const char* from, char* to, const Loop& line);
 
 template <typename From, typename To>
@@ -83,26 +112,6 @@ CastLine find_cast(KernelRuntimeContext& context, ScalarType from, ScalarType to
 }
 
 }  // namespace
-
-View::View(const Tensor& tensor)
-    : data(static_cast<char*>(tensor.mutable_data_ptr())),
-      dtype(tensor.scalar_type()),
-      itemsize(tensor.element_size()),
-      rank(static_cast<int>(tensor.dim())) {
-  // The tensor's own strides have 32 bits, which a large one overflows.
-  const auto sizes = tensor.sizes();
-  const auto order = tensor.dim_order();
-  int64_t stride = itemsize;
-  for (int at = rank - 1; at >= 0; at--) {
-    const int dim = order.data() ? order[at] : at;
-    dims[dim] = {sizes[dim], stride};
-    stride *= sizes[dim];
-  }
-}
-
-View::View(const View& other) : data(other.data), dtype(other.dtype), itemsize(other.itemsize), rank(other.rank) {
-  std::copy_n(other.dims, rank, dims);
-}
 
 bool View::empty() const {
   return std::any_of(dims, dims + rank, [](const Dim& dim) { return dim.extent == 0; });
@@ -144,10 +153,17 @@ void copy(KernelRuntimeContext& context, const View& from, const View& to) {
     for (; at > 0 && loops[at - 1].destination > loop.destination; at--) loops[at] = loops[at - 1];
     loops[at] = loop;
   }
-  if (from.dtype == to.dtype) {
-    move(from.data, to.data, to.itemsize, loops, count);
-  } else if (const CastLine line = find_cast(context, from.dtype, to.dtype)) {
-    cast(line, from.data, to.data, loops, count);
+  if (from.dtype != to.dtype) {
+    if (const CastLine line = find_cast(context, from.dtype, to.dtype)) cast(line, from.data, to.data, loops, count);
+    return;
+  }
+  int first = 0;
+  int64_t run = to.itemsize;
+  while (first < count && loops[first].source == run && loops[first].destination == run) run *= loops[first++].extent;
+  const Loop rows = first < count ? loops[first] : Loop{1, 0, 0};
+  if (first + 1 < count || rows.extent > kFewRows) return share(from.data, to.data, to.itemsize, loops, count);
+  for (int64_t row = 0; row < rows.extent; row++) {
+    std::memcpy(to.data + row * rows.destination, from.data + row * rows.source, run);
   }
 }
 

@@ -12,6 +12,9 @@ using executorch::aten::ScalarType;
 using executorch::aten::Tensor;
 using executorch::runtime::KernelRuntimeContext;
 
+// Up to this many rows, calls of memcpy take less time than choosing a kernel.
+constexpr int64_t kFewRows = 8;
+
 // Strides are in bytes. They follow the tensor's dim order, so no operator needs to know that.
 struct View {
   struct Dim {
@@ -24,8 +27,26 @@ struct View {
   int rank;
   Dim dims[RESTRIDE_COPY_MAX_RANK];
 
-  explicit View(const Tensor& tensor);
-  View(const View& other);
+  explicit View(const Tensor& tensor)
+      : data(static_cast<char*>(tensor.mutable_data_ptr())),
+        dtype(tensor.scalar_type()),
+        itemsize(executorch::runtime::elementSize(dtype)),
+        rank(static_cast<int>(tensor.dim())) {
+    // The tensor's own strides have 32 bits, which a large one overflows.
+    const auto sizes = tensor.sizes();
+    const auto order = tensor.dim_order();
+    int64_t stride = itemsize;
+    for (int at = rank - 1; at >= 0; at--) {
+      const int dim = order.data() ? order[at] : at;
+      dims[dim] = {sizes[dim], stride};
+      stride *= sizes[dim];
+    }
+  }
+
+  View(const View& other) : data(other.data), dtype(other.dtype), itemsize(other.itemsize), rank(other.rank) {
+    for (int dim = 0; dim < rank; dim++) dims[dim] = other.dims[dim];
+  }
+
   bool empty() const;
   void narrow(int dim, int64_t start, int64_t length, int64_t step = 1);
   void insert(int dim, Dim inserted);
