@@ -1,6 +1,7 @@
 """Results that are put together from parts: padded, rolled, or made from a list of arrays.
 
-A placement says where one input goes. Like a change of view, it is written once, for every kind of number.
+A placement, such as `padded`, says where one input goes. Like a change of view, the same code runs on integers, traced
+integers and torch's symbols.
 """
 
 import itertools
@@ -106,7 +107,10 @@ def rolled(view: View, position: int, count: int, within: Any, shifts: Sequence[
 
 
 def rolled_in_memory(view: View, position: int, count: int, within: Any, shift: Any) -> Assembly:
-    """`rolled` without dims, in two long runs. They overrun the innermost dim, so both sides must be C-ordered."""
+    """`rolled` without dims, as two long runs along the innermost dim.
+
+    The runs go past that dim's extent and on through memory, so both arrays must be C-ordered.
+    """
     size: Any = product(view.extents)
     # A dim of extent 1 may have any stride, even in a C-ordered array.
     dim = next((dim for dim in reversed(range(view.rank)) if view.extents[dim] != 1), 0)
@@ -125,10 +129,14 @@ def _roll_dim(extent: Any, shift: Any) -> list[_Band]:
 def stacked(
     view: View, position: Any, count: int, within: Any, first: Sequence[int], text: str, lengths: Any, repeats: int
 ) -> Assembly:
-    """A pattern whose first dim is the list. `first` is the shape of the first input."""
+    """`rearrange`, or with `repeats` `repeat`, of a list that stands for the first dim of the pattern `text`.
+
+    `first` is the shape of the first input.
+    """
     if view.extents != tuple(first):
         raise ValueError(f"its shape is {view.extents}: expected {tuple(first)}, like the first array")
-    # The list is one more coordinate of the input, until the axes that walk along it have been pinned.
+    # Treat the position in the list as one more coordinate of the input. Then fix the axes that walk along it at
+    # `position`, which leaves this input's part.
     listed = view.rank
     stack = View((Axis(count, ((listed, 1),)), *view.axes), (*view.origin, 0))
     source = (patterns.repeat if repeats else patterns.rearrange)(stack, text, lengths)
@@ -155,6 +163,7 @@ def collated(
 
 
 def _crossed(view: View, shape: Sequence[Any], bands: list[list[_Band]]) -> list[Part]:
+    """A part for each way to choose one band along every dim."""
     _limit_parts(math.prod(map(len, bands)))
     return [_part(view, shape, box) for box in itertools.product(*bands)]
 
@@ -173,7 +182,10 @@ def _part(source: View, shape: Sequence[Any], box: Sequence[_Band]) -> Part:
 
 
 def _fills_around(whole: View, body: Sequence[tuple[Any, Any]]) -> list[Part]:
-    """`body` has a start and a length for each dim. The outer dims come first, and so get the longest runs."""
+    """The fills that cover `whole` outside `body`, which has a start and a length for each dim.
+
+    Outer dims are filled first, across the full width of the inner ones, which gives the longest runs.
+    """
     fills = []
     for dim, (start, length) in enumerate(body):
         for first, count in ((0, start), (start + length, whole.extents[dim] - start - length)):
@@ -183,7 +195,7 @@ def _fills_around(whole: View, body: Sequence[tuple[Any, Any]]) -> list[Part]:
     return fills
 
 
-# By name, as the programs that torch exports have them.
+# A custom op of torch cannot take a function, so it takes a placement's name. Exported programs store these names.
 PLACEMENTS: dict[str, Placement] = {placement.__name__: placement for placement in (padded, rolled, stacked, collated)}
 
 

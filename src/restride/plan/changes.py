@@ -127,5 +127,5 @@ def _divide(view: View, dim: int, divisor: int, what: str) -> tuple[View, Size]:
 
 
 def given_view(whole: View, view: View) -> View:
-    """For a caller that has worked the view out already."""
+    """The change of view for a caller that has worked out `view` already."""
     return view

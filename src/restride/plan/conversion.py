@@ -7,7 +7,7 @@ import numpy as np
 
 FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
 FLOAT8S = tuple(map(np.dtype, (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)))
-# The complex type for each type of part. Only recent versions of ml_dtypes have the narrowest.
+# The complex type for each type of real part. Only recent versions of ml_dtypes have complex32.
 _COMPLEX: dict[np.dtype, np.dtype] = {np.dtype("f4"): np.dtype("c8"), np.dtype("f8"): np.dtype("c16")}
 _COMPLEX |= {np.dtype(np.float16): np.dtype(ml_dtypes.complex32)} if hasattr(ml_dtypes, "complex32") else {}
 _PARTS = {whole: part for part, whole in _COMPLEX.items()}

@@ -1,4 +1,4 @@
-"""The quantised formats. One is a row of `FORMATS`: the generated code of every backend follows from it."""
+"""The quantised formats. Each is a row of `FORMATS`, from which every backend generates its code."""
 
 from typing import NamedTuple
 
@@ -24,14 +24,18 @@ LEAST_AMAX = 1e-4
 
 
 class Format(NamedTuple):
-    """A float32 scale maps a block's amax to `largest`. An E8M0 scale maps it to the same exponent as `largest`."""
+    """How a block is stored, given its amax: the largest magnitude in it.
+
+    A float32 scale maps the amax to `largest`. An E8M0 scale, a power of two, maps it to the same exponent as
+    `largest`.
+    """
 
     data_dtype: np.dtype
-    # None for an integer.
+    # The type of a quantised value, or None for an integer.
     element: Minifloat | None
     largest: float
     scale_dtype: np.dtype
-    # The elements of the last dim that share a scale, if the format fixes that.
+    # How many elements of the last dim share a scale, if the format fixes that.
     block: int | None = None
 
     @property

@@ -35,14 +35,17 @@ class Walk(NamedTuple):
 
 
 class Digit(NamedTuple):
-    """One of the dims that an entry counts through, as a number is written in digits."""
+    """One of several dims that are indexed as if merged. With extents (4, 10), entry 23 has the digits 2 and 3."""
 
     extent: int
     stride: int
 
 
 class Gather(NamedTuple):
-    """`item` copies between the first places of the two arrays. `row_step` leads to the next item's scale and bias."""
+    """`item` is the copy of one item, at entry 0 on both sides. `walks` are the source's and the destination's.
+
+    `row_step` is the distance from one item to the next in the table of scales and biases.
+    """
 
     item: Transfer
     items: int
@@ -50,11 +53,14 @@ class Gather(NamedTuple):
     row_step: int
 
     def extent(self, side: int) -> int:
-        """How many places an entry chooses among."""
+        """The product of the indexed dims' extents in the source (`side` 0) or the destination (1)."""
         return math.prod(digit.extent for digit in self.digits(side))
 
     def digits(self, side: int, storage: Storage | None = None) -> list[Digit]:
-        """Fastest first, and at least one. Dims that continue each other in memory make one, which saves a division."""
+        """The indexed dims of a side, fastest first, and at least one.
+
+        Dims that continue each other in memory become one digit, which saves a division.
+        """
         storage = storage or (self.item.source, self.item.destination)[side].storage
         digits: list[Digit] = []
         for dim in reversed(self.walks[side].dims):
@@ -69,7 +75,7 @@ class Gather(NamedTuple):
 def make_gather(
     sides: list[tuple[Storage, Indexed, Entries | None]], count: int, affine: Affine | None = None
 ) -> Gather:
-    """From the source's side and the destination's. `affine` is against the shape of the items together."""
+    """`sides` are the source's and the destination's. `affine` has a step for each dim of `Indexed.copied_shape`."""
     accesses, walks = [], []
     for storage, indexed, entries in sides:
         dims, whole = indexed.dims if storage.shape else (), View.whole(storage.shape)

@@ -8,7 +8,10 @@ from restride.plan.view import View
 
 
 class Indexed(NamedTuple):
-    """An array of `shape` whose `dims` are indexed as if merged, in that order, at the place of the first."""
+    """An array of `shape` whose `dims` are indexed as if merged, in that order, into one dim where `dims[0]` is.
+
+    With shape (A, B, C) and dims (2, 0), an entry chooses among C * A items, and a copy of n items has shape (B, n).
+    """
 
     shape: tuple[Any, ...]
     dims: tuple[int, ...]
@@ -28,12 +31,12 @@ class Indexed(NamedTuple):
 
     # Not a property, whose list torch 2.10's compiler cannot iterate over.
     def kept(self) -> list[int]:
-        """The array's dim for each of the copy's. The first of `dims` stands for them all."""
+        """For each dim of `copied_shape`, the array's dim. `dims[0]` stands for all of `dims`."""
         return [dim for dim in range(len(self.shape)) if dim not in self.dims[1:]]
 
     @property
     def place(self) -> int:
-        """The dim of the copy along which the items lie."""
+        """The dim of `copied_shape` along which the items lie."""
         return self.kept().index(self.dims[0])
 
     def copied_shape(self, count: Any) -> tuple[Any, ...]:
@@ -41,7 +44,7 @@ class Indexed(NamedTuple):
 
 
 def select_shape(shape: Sequence[Any], dim: int | tuple[int, ...], count: Any) -> tuple[Any, ...]:
-    """That of `index_select`'s result."""
+    """The shape of `index_select`'s result."""
     copied = Indexed.of(shape, dim).copied_shape(count)
     if not shape and count != 1:
         raise ValueError(f"index has {count} entries: expected one, for a 0-d input")
@@ -49,7 +52,7 @@ def select_shape(shape: Sequence[Any], dim: int | tuple[int, ...], count: Any) -
 
 
 def scatter_source(written: Indexed, shape: Sequence[Any], count: Any, has_index: bool) -> Indexed:
-    """How `index_copyto` reads a `src` of `shape`. With an index of its own, it may have the dims of `dst`."""
+    """How `index_copyto` reads a `src` of `shape`. With a `src_index` (`has_index`), it may have the rank of `dst`."""
     shape = tuple(shape) or (1,)
     merges = has_index and len(shape) == len(written.shape)
     read, wanted = Indexed(shape, written.dims if merges else (written.place,)), written.copied_shape(count)

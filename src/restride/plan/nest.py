@@ -91,7 +91,10 @@ class Nest(NamedTuple):
         return Nest(tuple(loops), self.offsets)
 
     def in_units(self, itemsize: int, unit: int) -> Nest:
-        """The same copy of `itemsize`-byte elements, in elements of `unit` bytes. That may be wider if they adjoin."""
+        """The same copy of `itemsize`-byte elements, in elements of `unit` bytes.
+
+        `unit` may exceed `itemsize` where neighbouring elements are contiguous on both sides.
+        """
         run, *outer = Nest((Loop(itemsize, (1, 1, 0)), *self.loops), self.offsets).merged().loops or (ONCE,)
         if run.strides != (1, 1, 0):  # single bytes that do not adjoin
             return self.merged()

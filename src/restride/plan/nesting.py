@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 
 from restride.plan.nest import Loop, Nest
 
-# Only storage that disagrees with a view at many levels needs more. A temporary is then quicker than planning them.
+# Only a view that cuts across the tiles at many levels of nesting needs more parts. A copy through a temporary is then
+# quicker than planning them.
 MAX_PARTS = 4096
 
 
@@ -63,6 +64,7 @@ def _without_carries(nests: list[Nest], base: int) -> Iterator[Nest]:
 
 
 def _split(nest: Nest, digit: Nest, base: int) -> list[Nest]:
+    """Cut `nest` towards parts that do not wrap around. `digit` has the same loops, over `coordinate % base`."""
     moving = sorted((extent, at, step) for at, (extent, (step,)) in enumerate(digit.loops) if step and extent > 1)
     for extent, position, step in moving:
         # After a whole period the digit is back where it was, so a loop over periods leaves it alone.

@@ -18,7 +18,10 @@ _NUMBER = re.compile(r"[1-9][0-9]{0,18}")
 
 
 class Pattern(NamedTuple):
-    """For each side, the axis names that make each dim. A `1` has none. A bare ellipsis is ELLIPSIS, not a tuple."""
+    """For each side of the arrow, the axis names that make each dim.
+
+    `(h p) 1 ...` gives `(("h", "p"), (), ELLIPSIS)`: a bare ellipsis is not in a tuple, since it is not one dim.
+    """
 
     inputs: tuple[tuple[str, ...] | str, ...]
     outputs: tuple[tuple[str, ...] | str, ...]
@@ -30,7 +33,7 @@ class Pattern(NamedTuple):
 
 @cached
 def parse_pattern(text: str, repeats: bool = False) -> Pattern:
-    """With `repeats` the right side may have new axes. A number there is named like "2 at 14", with its position."""
+    """With `repeats` the right side may have new axes. An axis `2` at position 14 gets the unique name "2 at 14"."""
     if len(text) > MAX_PATTERN_LENGTH:
         raise ValueError(f"pattern has {len(text)} characters: expected at most {MAX_PATTERN_LENGTH}")
     try:

@@ -11,7 +11,10 @@ from restride.plan.storage import Access
 
 
 class Affine(NamedTuple):
-    """Asks for `x * scale + bias`. `row_steps` say how far a step along each dim of the result moves in their table."""
+    """Asks for `x * scale + bias`, with the two taken from a table that has a row for each pair.
+
+    `row_steps` say how many rows a step along each dim of the result moves.
+    """
 
     row_steps: tuple[int, ...]
     on_device: bool = False
@@ -44,7 +47,7 @@ def format_decisions(decisions: dict[str, str]) -> str:
 
 
 class Transfer(NamedTuple):
-    """What a backend is handed: a checked copy between two views with the same extents, apart from their storage."""
+    """What a backend is handed: a checked copy between two views with the same extents, each with its storage."""
 
     source: Access
     destination: Access
@@ -56,7 +59,7 @@ class Transfer(NamedTuple):
         return self.destination.storage.shape
 
     def plans(self) -> list[Plan]:
-        """One plan, or for part of a nested dim several, which write different elements."""
+        """One plan, or several if a view takes only part of a nested dim. They write different elements."""
         source_dtype, destination_dtype = self.source.storage.dtype, self.destination.storage.dtype
         conversion = find_conversion(source_dtype, destination_dtype, self.affine is not None)
         if conversion and self.affine:
@@ -71,10 +74,10 @@ class Transfer(NamedTuple):
         return [Plan(Nest(loops or (parts,), offsets), *element) for loops, offsets in nests]
 
     def nests(self) -> list[Nest]:
-        """Over whole elements, and not normalised."""
+        """The nests that the plans start from: not normalised, and with complex numbers not yet cut in halves."""
 
         def along(access: Access, chosen: int | None) -> list[Size]:
-            """The operand that is one coordinate of an array."""
+            """The offset and strides of an operand that counts the coordinate along dim `chosen`. All 0 for None."""
             return access.view.addresses([int(dim == chosen) for dim in range(len(access.view.origin))])
 
         columns, coordinates, nested = [], [], []

@@ -12,20 +12,22 @@ from restride.plan.conversion import FLOATS
 from restride.plan.formats import FLOAT32, Format
 from restride.plan.nest import Loop, Nest
 
-# The operands: the floats, their quantised form, the scales, and a C-ordered float32 temporary with each block's amax.
-# A backend has that only when blocks are too large to measure and encode in one visit.
+# The operands: the floats, their quantised form, the scales, and a C-ordered float32 temporary with each block's amax
+# (largest magnitude). A backend allocates the temporary only for blocks that are too large to measure and encode in one
+# visit.
 VALUES, DATA, SCALE, AMAX = range(4)
 AMAX_BYTES = 4
 # Each dim that ends in a partial block doubles the number of nests.
 MAX_RAGGED_DIMS = 8
 
 Shape = tuple[int, ...]
-# What a kernel does. "quantize" is "measure" and "encode" in one visit; apart, those two meet in a temporary.
+# What a kernel does. "measure" writes each block's amax to the temporary, and "encode" reads it from there. "quantize"
+# does both in one visit, without the temporary.
 Stage = Literal["quantize", "measure", "encode", "dequantize"]
 
 
 def block_extents(format: Format, block: Sequence[int] | None, rank: int) -> Shape:
-    """An extent for every dim, or -1 for the whole of it."""
+    """The block's extent along every dim, in which -1 is the whole dim."""
     if format.block:
         if rank == 0:
             raise ValueError(f"this format has blocks of {format.block} along the last dim: expected at least one dim")
@@ -78,7 +80,7 @@ class Quantization(NamedTuple):
     format: Format
     # False to dequantise.
     encodes: bool
-    # Those of the values.
+    # The dtype and shape of the floats, not of their quantised form.
     dtype: np.dtype
     shape: Shape
     block: Shape
@@ -90,13 +92,14 @@ class Quantization(NamedTuple):
 
     @property
     def packed_stride(self) -> int:
-        """Between the values that share a byte of the data."""
+        """The distance in bytes between two floats that are packed into one byte of the data, or 0 if none are."""
         return self.strides[VALUES][-1] if self.format.per_byte > 1 else 0
 
     def nests(self) -> list[Nest]:
-        """One for each shape of block, in the values' order. An element is a byte of the data.
+        """A nest for each shape of block, whole or partial, with its loops in the order of the floats in memory.
 
-        If several values share that, the first loop is the one along them, even if it runs once.
+        An element is a byte of the data. If several floats are packed into one, the first loop is the one along the
+        last dim, even if it runs once.
         """
         counts = scale_shape(self.shape, self.block)
         choices = [self._along(dim, AMAX_BYTES * math.prod(counts[dim + 1 :])) for dim in range(len(self.shape))]

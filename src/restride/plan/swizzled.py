@@ -15,7 +15,7 @@ from restride.plan.plan import Plan, Transfer
 from restride.plan.storage import Access, Storage
 from restride.plan.view import View
 
-# The operands of its nests. The array's offsets count bytes, and the buffer's count elements.
+# The operands of a `SwizzledCopy`'s nests. The array's offsets count bytes, and the buffer's count elements.
 ARRAY, BUFFER = range(2)
 
 
@@ -64,7 +64,10 @@ class SwizzledCopy(NamedTuple):
         return find_conversion(self.dtypes[self.sides[0]], self.dtypes[self.sides[1]]) is not None
 
     def unswizzled(self, extents: Sequence[int], array_strides: Sequence[int], strides: Sequence[int]) -> Plan:
-        """The same kind of copy on one box, with memory of `strides` bytes in the buffer's place."""
+        """An ordinary copy of a box of `extents`, with the same direction and dtypes.
+
+        In place of the buffer it has unswizzled memory, with `strides` in bytes.
+        """
         shape, steps = tuple(extents), (tuple(array_strides), tuple(strides))
         source, destination = (
             Access(View.whole(shape), Storage(shape, Layout(shape, steps[side]), self.dtypes[side]))
