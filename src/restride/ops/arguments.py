@@ -8,7 +8,7 @@ from restride.plan.pattern import parse_pattern
 
 
 def integer(value: SupportsIndex, name: str) -> int:
-    # `index` would fix the value of a size that is being traced. To Dynamo the type of one is int.
+    # `index` would turn a size that is being traced into a constant. Under Dynamo, `type` of such a size gives int.
     if type(value) is int or type(value).__name__ in ("SymInt", "TracedInteger"):
         return value  # type: ignore[return-value]
     try:

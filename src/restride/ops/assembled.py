@@ -89,7 +89,8 @@ def collate(
         raise TypeError(f"{next(iter(axis_lengths))}= is not a keyword of collate, and there is no pattern to name it")
     lengths = () if pattern is None else pattern_lengths(pattern, axis_lengths)
     if pattern is not None:
-        # A default cannot be told from a value that was passed, and 0 is no length of an axis that is split.
+        # `value=0` may be just the default, and would be no length to split an axis by, so it is not taken as
+        # ambiguous.
         keywords = {"size": size, "value": None if type(value) is int and value == 0 else value, "out": out}
         refuse_ambiguous_keywords(pattern, "collate", **keywords, dtype=dtype, scale=scale, bias=bias)
     arguments = pattern, lengths, None if size is None else _one_or_more(size, "size")
@@ -124,7 +125,7 @@ def _one_or_more(given: Any, name: str) -> tuple[int, ...]:
 
 
 def _is_flat(array: Any) -> bool:
-    """Whether it has several dims, is C-ordered and on the CPU, and need not be recorded."""
+    """Whether `rolled_in_memory` applies: several dims, C order, on the CPU, and neither autograd nor a tracer."""
     if type(array) is ndarray:
         return array.ndim > 1 and array.flags.c_contiguous
     torch = sys.modules.get("torch")

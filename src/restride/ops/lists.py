@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from restride.ops.arguments import integer
+from restride.ops.arguments import integer, require_list
 from restride.ops.tensor import Tensor, unwrapped
 from restride.ops.torch.tracing import is_traced, must_record
 from restride.runtime import context as native
@@ -43,8 +43,8 @@ def copyto_many(dsts: Sequence[Any], srcs: Sequence[Any], *, non_blocking: bool 
     >>> pages.tolist()
     [[3, 4], [0, 0], [1, 2]]
     """
-    _require_list(dsts, "dsts")
-    _require_list(srcs, "srcs")
+    require_list(dsts, "dsts")
+    require_list(srcs, "srcs")
     if len(dsts) != len(srcs):
         raise ValueError(f"dsts has {len(dsts)} arrays and srcs has {len(srcs)}: expected one source for each")
     if dsts and is_traced(dsts[0]):
@@ -73,11 +73,9 @@ def stack(tensors: Sequence[ArrayT], dim: int = 0, *, out: ArrayT | None = None,
 
 
 def _join(tensors: Sequence[ArrayT], dim: int, new_dim: bool, out: ArrayT | None, dtype: Any) -> ArrayT:
-    _require_list(tensors, "tensors")
-    if not tensors:
-        raise ValueError("tensors is empty: expected at least one array")
+    require_list(tensors, "tensors", may_be_empty=False)
     dim = integer(dim, "dim")
-    # The builtin declines a tensor that needs a gradient, and finds one sooner than Python could.
+    # Try the builtin before `must_record`: it declines a tensor that needs a gradient, and checks faster than Python.
     result: ArrayT | None = None
     if not is_traced(tensors[0]):
         result = native.join(native.shared, tensors, dim, new_dim, out, dtype, None)
@@ -88,8 +86,3 @@ def _join(tensors: Sequence[ArrayT], dim: int, new_dim: bool, out: ArrayT | None
 
         return calls.join(tensors, dim, new_dim, out, dtype)  # type: ignore[no-any-return]
     return join_now(tensors, dim, new_dim, out, dtype)  # type: ignore[no-any-return]
-
-
-def _require_list(given: object, name: str) -> None:
-    if not isinstance(given, (list, tuple)):
-        raise TypeError(f"{name} is a {type(given).__name__}: expected a list or tuple of arrays")

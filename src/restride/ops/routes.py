@@ -18,7 +18,7 @@ class Probe:
     """Given one of these as its input, an operation returns its `Call` and copies nothing."""
 
     def __array__(self, *arguments: Any, **keywords: Any) -> ndarray:
-        """Any other function comes here, when it tries to read the elements."""
+        """Refuse a function that is not restride's, such as `np.transpose`, when it tries to read the elements."""
         raise TypeError("this function cannot be compiled: expected one operation that copies a view of one array")
 
 
@@ -51,7 +51,7 @@ def materialize(
     is_scaled = scale is not None or bias is not None
     if is_scaled and out is not None and dtype is None:
         dtype = dtype_of(out)
-    # The builtin declines an input that needs a gradient, and finds one sooner than Python could.
+    # An unscaled call skips `must_record`: the builtin declines an input that needs a gradient, and checks faster.
     if type(input) is ndarray or not (must_record(input, (scale, bias)) if is_scaled else is_traced(input)):
         result = native.copy_view(native.shared, input, out, operation, arguments, dtype, scale, bias, None)
         if result is not None:

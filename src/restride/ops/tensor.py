@@ -81,7 +81,7 @@ class Tensor:
         return plain
 
     def _through(self, layout: Layout, offset: Size) -> Tensor:
-        """The algebra gives only offsets that this tensor has."""
+        """This tensor through a layout that the algebra derived from its own, and which is therefore within bounds."""
         if self._swizzled:
             return view(self._array, self.layout._through(layout, offset))
         if not is_static(layout) or not isinstance(offset, int):

@@ -1,4 +1,4 @@
-"""The arrays that a dynamic layout admits: checking one, and making a spread of them to compile for."""
+"""The arrays that a dynamic layout admits: checking one, and making a range of examples to compile for."""
 
 import math
 from collections.abc import Iterator
@@ -10,9 +10,11 @@ from restride.layout.expression import Size, evaluate, known_divisor
 from restride.layout.rounding import ceil_div
 
 _INT32_MAX = (1 << 31) - 1
-# Between them these reach each class of kernel: channels, the tile sizes, and the widths of a folded element.
+# Extents to try for a dynamic dim. Together they call for each class of kernel: channels, the tile sizes, and the
+# widths of a folded element.
 _SHORT_EXTENTS = (2, 3, 4, 8, 13, 40)
-# Array sizes that are written directly, through scratch (as powers of two), and by streaming.
+# Bytes in an example, and what is added to its power-of-two extents. The CPU writes these three directly, through
+# scratch, and by streaming.
 _SIZES = ((1 << 20, 3), (1 << 22, 0), (1 << 26, 3))
 
 

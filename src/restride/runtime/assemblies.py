@@ -1,4 +1,4 @@
-"""Carrying out a placement from `plan/assembly.py`: natively where the builtin takes it, and else a task a part."""
+"""Carrying out a placement from `plan/assembly.py`: by the builtin if it accepts, or else as a task for each part."""
 
 import math
 from collections.abc import Hashable, Sequence

@@ -34,13 +34,16 @@ def as_ndarrays(operands: Sequence[Operand], write: bool = False) -> tuple[np.nd
 
 
 def load_for_cuda(name: str, *operands: Operand | None) -> None:
-    """If one of them is on a CUDA device, get a builtin ready for the next such call."""
+    """If an operand is on a CUDA device, load the builtin `name`, so that the next such call need not come here."""
     if any(operand and operand.description.device.startswith("cuda") for operand in operands):
         native.load(name)
 
 
 class Allocator:
-    """Makes a result in the library of `like`. A builtin that was given NumPy's views calls it for another."""
+    """Makes a result in the library of `like`, such as torch.
+
+    A builtin that was given NumPy views of that library's arrays calls this, or it would allocate a NumPy array.
+    """
 
     def __init__(self, like: Operand) -> None:
         self._like = like
@@ -84,6 +87,7 @@ def copy_described(
     bias: Any,
     available: Hashable = None,
 ) -> Any:
+    """Carry out a call that the builtin has declined. `available` is as in `Request`."""
     destination = None if out is None else arrays.operand(out, "out", write=True)
     read, written = as_ndarrays([source]), as_ndarrays([destination], write=True) if destination else (None,)
     if read and written:
@@ -122,7 +126,8 @@ def assign_now(
     destinations = [arrays.operand(dst, names[1].format(position), write=True) for position, dst in enumerate(dsts)]
     writes_host = any(destination.description.device == "cpu" for destination in destinations)
     sources = [source_for(*pair, names[0].format(at), writes_host) for at, pair in enumerate(zip(srcs, destinations))]
-    # A lazy bit is resolved into a temporary, or mended after the copy, which other pairs would not see in order.
+    # torch's lazy conjugate or negative bit is resolved into a temporary before a source is read, and applied to a
+    # destination after the copy. One launch would then lose the order of the pairs.
     in_turn = len(dsts) > 1 and any(map(has_lazy_bit, dsts + srcs))
     if in_turn or not _assign_natively(destinations, sources):
         load_for_cuda("copy_pairs", *destinations, *sources)
@@ -136,14 +141,18 @@ def assign_now(
             for dst, src in zip(dsts, srcs):
                 assign_now(native.shared, (dst,), (src,))
             return
-        # Mending a lazy bit afterwards needs the copy to have ended.
+        # A destination's lazy bit can be applied only once the copy has ended.
         run_anywhere(tasks, waits=context.waits or any(map(has_lazy_bit, dsts)))
     for destination in destinations:
         destination.adapter.written(destination)
 
 
 def source_for(src: Any, destination: Operand, name: str, writes_host: bool) -> Operand:
-    """A number is cast here and sent to the destination's device. So is a 0-d host array that cannot change first."""
+    """The operand to read for `src`. `writes_host` says whether any pair of the call writes to the host.
+
+    A number is cast here and becomes a constant on the destination's device. So does a 0-d host array that is bound for
+    a device, if nothing can change it before the copy runs.
+    """
     _, _, dtype, device = destination.description
     if is_number(src):
         require_plain_bits(dtype, "dst")
@@ -160,7 +169,7 @@ def source_for(src: Any, destination: Operand, name: str, writes_host: bool) -> 
 
 
 def is_number(given: Any) -> bool:
-    """Python's own, which have no dtype. NumPy's float64 and complex128 are subclasses of them."""
+    """Whether it is one of Python's numbers, which have no dtype. NumPy's float64 and complex128 only subclass them."""
     return isinstance(given, (int, float, complex)) and not isinstance(given, np.generic)
 
 

@@ -29,7 +29,7 @@ class OnDevice(NamedTuple):
 
 
 def read_coefficients(scale: Any, bias: Any, device: str = "cpu") -> Coefficients | None:
-    """Any that is on `device`, if that is a CUDA one, is left there."""
+    """The scale and the bias as NumPy arrays. One that is on `device`, if that is a CUDA device, stays there."""
     if scale is None and bias is None:
         return None
 
@@ -60,7 +60,7 @@ def find_affine(scale_shape: tuple[int, ...], bias_shape: tuple[int, ...], resul
 
 
 def table_shape(coefficients: Coefficients) -> tuple[int, ...]:
-    """The shape that the two broadcast to."""
+    """The shape that the scale and the bias broadcast to."""
     extents = zip_longest(*(given.shape[::-1] for given in coefficients), fillvalue=1)
     return tuple([second if first == 1 else first for first, second in extents][::-1])
 

@@ -22,10 +22,12 @@ _LAUNCHER = "restride.backends.cuda.launcher"
 
 
 class Context:
-    """`admit(description, address)` may refuse an input by raising. The sizes that it compares are traced too.
+    """What a builtin looks up, or asks Python for: recipes, conversions and GPU launchers.
 
-    `kernels` limits a GPU as `toolbox` may limit the CPU. Unless it `waits`, a copy between a GPU and pinned memory is
-    only queued.
+    A compiled `Kernel` has a context of its own. Its `toolbox` has the CPU kernels that it may use, and `kernels` the
+    GPU's. Its `admit(description, address)` raises to refuse an input, and is traced into the recipe.
+
+    Unless the context `waits`, a copy between a GPU and pinned memory is only queued.
     """
 
     def __init__(
@@ -40,7 +42,11 @@ class Context:
         self.launchers = Cache(lambda ordinal: import_late(_LAUNCHER).launcher_for(f"cuda:{ordinal}", kernels))
 
     def learn(self, key: tuple[Any, ...], arguments: tuple[Hashable, ...], rank: int, gpu: int, inputs: bytes) -> bytes:
-        """The recipe under `key`, extended to a call that it does not cover. It is empty if that call is refused."""
+        """The recipe under `key`, extended to a call that it does not cover, or empty if that call is refused.
+
+        `native/follow.py` calls this. `key` begins with the change and the dtype. `gpu` is the device's ordinal plus 1,
+        or 0 for the CPU. `inputs` are int64s: the address, shape, strides and integer arguments.
+        """
 
         def traced(numbers: Iterator[int]) -> list[Any]:
             address, *sizes = (next(numbers) for _ in range(1 + 2 * rank))
@@ -58,7 +64,11 @@ class Context:
 
 
 def outline(change: Change, arguments: Any, source: Any) -> list[Any]:
-    """The first element's offset, the number of axes, the result's rank and shape, and then each axis."""
+    """A recipe's outputs, for native code to read.
+
+    They are the first element's offset, the number of axes, the result's rank and shape, and then an `OutlineAxis` for
+    each axis.
+    """
     view: View | Assembly = change(View.whole(source.shape), *arguments)
     if isinstance(view, Assembly):
         return _outline_assembly(view, source.strides)
@@ -83,7 +93,10 @@ def _outline_assembly(assembly: Assembly, strides: Any) -> list[Any]:
 
 
 def _find_element(key: tuple[np.dtype, Any, bool]) -> tuple[bytes, np.dtype | None] | None:
-    """A native `Element`, and the dtype that `wanted` names. If it is one itself, each call's own object is used."""
+    """The bytes of a native `Element`, and the result's dtype. None leaves the call to Python.
+
+    The dtype is None if `wanted` is a NumPy dtype already: the caller's own object is then used, with its metadata.
+    """
     source, wanted, affine = key
     # Other ways to name a dtype may change their meaning.
     if not isinstance(wanted, str | type | np.dtype | getattr(sys.modules.get("torch"), "dtype", str)):
@@ -108,7 +121,8 @@ def _declining(*arguments: Any) -> Any:
 
 
 shared, non_blocking = Context(), Context(waits=False)
-# Until `load` has been called for one, it leaves every call to Python. So a program compiles only those that it uses.
+# Each builtin starts as a stub that declines every call, until `load` replaces it. So a program compiles only the
+# builtins that it uses.
 copy_view = copy_pairs = join = assemble = copy_indexed = copy_swizzled = _declining
 _MODULES = {
     "copy_view": "views",
@@ -123,7 +137,7 @@ _connections: list[Callable[[], None]] = []
 
 
 def load(name: str) -> Callable[..., Any]:
-    """One of the builtins."""
+    """The builtin called `name`, which is compiled if this is its first use."""
     if globals()[name] is _declining:
         _load(name)
     for connect in _connections:

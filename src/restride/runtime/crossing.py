@@ -20,13 +20,16 @@ from restride.runtime.staging import Task, allocate_and_run, are_independent, pl
 
 
 def run_anywhere(tasks: Sequence[Task], known_apart: bool = False, waits: bool = True) -> None:
-    """As `staging.run`, for tasks in any places. Unless it `waits`, what touches only pinned memory is just queued."""
+    """As `staging.run`, but a task may cross between the host and a device.
+
+    Unless it `waits`, a copy between a GPU and pinned memory is only queued.
+    """
     places = {_places_of(task) for task in tasks}
     if len(places) == 1 and len(set(*places)) == 1:
         run(tasks, known_apart)
         return
     for task in tasks:
-        prepared[task.request]
+        prepared[task.request]  # raises any refusal before anything is written
     if len(tasks) > 1 and not (known_apart or are_independent(tasks)):
         # The host must not touch what an earlier task has only queued.
         for task in tasks:
@@ -36,7 +39,7 @@ def run_anywhere(tasks: Sequence[Task], known_apart: bool = False, waits: bool =
     mapped = [_mapped(task) for task in tasks]
     direct = sorted(filter(None, mapped), key=_places_of)
     relayed = sorted((task for task, its_own in zip(tasks, mapped) if not its_own), key=_places_of)
-    # These come first, because they may be refused during a graph's capture.
+    # Relayed tasks come first: they may be refused during a CUDA graph's capture, and nothing should be queued by then.
     for (source_device, _), group in itertools.groupby(relayed, _places_of):
         _relay(list(group), source_device == "cpu", known_apart or len(tasks) > 1)
     for (device, _), group in itertools.groupby(direct, _places_of):
@@ -59,7 +62,10 @@ def map_to(host: Operand, like: Operand) -> Operand | None:
 
 
 class _Mapped(Operand):
-    """Its owner is the device's array, which its adapter allocates beside. `host` is the array whose memory it is."""
+    """The memory of the array `host`, as a device's kernels see it.
+
+    Its owner and adapter are those of an array on that device, so that temporaries are allocated there.
+    """
 
     host: Operand
 
@@ -69,7 +75,7 @@ class _Mapped(Operand):
 
 
 def settle(operands: Sequence[Operand], waits: bool, device: str) -> None:
-    """After launches on these, wait for those that `map_to` made, or else keep their memory alive."""
+    """Call after the launches. For the operands from `map_to`: wait for the device, or else keep their memory alive."""
     if mapped := [operand for operand in operands if isinstance(operand, _Mapped)]:
         bridge_for(device).settle([each.handle for each in mapped], [each.host for each in mapped], waits, device)
 
@@ -82,7 +88,7 @@ def _mapped(task: Task) -> Task | None:
     if len(set(_places_of(task))) > 1:
         uploads = source.description.device == "cpu"
         read, written = (map_to(source, destination), destination) if uploads else (source, map_to(destination, source))
-        # A compiled kernel's own are for the CPU.
+        # The kernels that `restride.compile` loaded for a host array are the CPU's, and this copy runs on the device.
         request = request._replace(available=None) if uploads else request
     if not (read and written):
         return None

@@ -15,14 +15,14 @@ from restride.plan.gather import Entries, Gather, make_gather
 from restride.plan.indexed import Indexed
 from restride.runtime.coefficients import Coefficients, OnDevice, coefficient_table, find_affine
 from restride.runtime.request import storage_of
-from restride.runtime.staging import device_table
+from restride.runtime.staging import device_table, field_of
 
 # The entry that the host writes for an item which is to be skipped.
 _SKIPPED = -1
 
 
 class Side(NamedTuple):
-    """`entries` is None where the items simply follow one another."""
+    """The source or the destination. `entries` is its index, or None where the items simply follow one another."""
 
     operand: Operand
     indexed: Indexed
@@ -58,7 +58,7 @@ def run_on_gpu(read: Side, written: Side, ignored: int | None, coefficients: Coe
 
     operands, device = [read.operand, written.operand], written.operand.description.device
     # The gaps of a structured dtype may be another view's fields.
-    fields = [[_field(whole, part) for whole in operands] for part in field_ranges(dtype) if part and has_gaps(dtype)]
+    fields = [[field_of(whole, part) for whole in operands] for part in field_ranges(dtype) if part and has_gaps(dtype)]
     for pair in fields if has_gaps(dtype) else [operands]:
         described = (operand.description for operand in pair)
         job = _gather(*zip(described, (read.indexed, written.indexed), entries), count=count, affine=affine)
@@ -81,7 +81,10 @@ def _entries_of(index: Operand | None, ignored: int | None) -> Entries | None:
 
 
 def _resolve_on_host(sides: tuple[Side, Side], ignored: int | None) -> dict[int, np.ndarray]:
-    """The host's indices, by side, without negative entries. An item that a later one would overwrite is skipped."""
+    """The indices that are on the host, with negative entries wrapped. Key 0 is the source's, and 1 the destination's.
+
+    An item that is ignored, or that a later one would overwrite, gets the entry `_SKIPPED`.
+    """
     found = {
         at: side.entries.to_numpy().reshape(-1).astype(np.int64)
         for at, side in enumerate(sides)
@@ -91,7 +94,8 @@ def _resolve_on_host(sides: tuple[Side, Side], ignored: int | None) -> dict[int,
         return {}
     kept = np.logical_and.reduce([entries != ignored for entries in found.values()])
     found = {at: np.where(entries < 0, entries + sides[at].indexed.extent, entries) for at, entries in found.items()}
-    # Only the device knows which items an index that lives there skips.
+    # An earlier duplicate is dropped only if the later one is sure to be copied. With a source index on the device, the
+    # host cannot tell which items are ignored.
     if 1 in found and (ignored is None or 0 in found or not sides[0].entries):
         latest_first = np.flatnonzero(kept)[::-1]
         kept = np.zeros_like(kept)
@@ -100,11 +104,6 @@ def _resolve_on_host(sides: tuple[Side, Side], ignored: int | None) -> dict[int,
         at: np.where(kept, entries, _SKIPPED).astype(np.int32 if sides[at].indexed.extent < 1 << 31 else np.int64)
         for at, entries in found.items()
     }
-
-
-def _field(whole: Operand, part: range) -> Operand:
-    description = whole.description._replace(dtype=np.dtype(f"V{len(part)}"))
-    return whole._replace(description=description, handle=whole.adapter.shifted(whole, part.start))
 
 
 def _scratch(operands: list[Operand], nbytes: int) -> Operand | None:

@@ -104,7 +104,7 @@ def index_array(entries: Any, name: str) -> np.ndarray:
 
 
 def _read_index(index: Any, name: str, route: Route) -> Operand:
-    """A strided int32 or int64 array, on the CPU or on the route's device. The host needs that of a relayed copy."""
+    """A strided int32 or int64 array, on the CPU or on the route's device. For a relayed copy, always on the CPU."""
     if isinstance(index, int):
         raise TypeError(f"{name} is {index}: expected an array or a list of integers")
     operand = arrays.operand(index_array(index, name) if isinstance(index, list | tuple | range) else index, name)
@@ -139,7 +139,7 @@ def _check_elements(
 
 
 def _check_ranges(sides: list[tuple[Side, str]], ignored: int | None) -> None:
-    """Of the indices that are on the CPU."""
+    """Check the indices that are on the CPU. A GPU checks its own as it copies."""
     found = [
         (side.entries.to_numpy().reshape(-1), side.indexed, name)
         for side, name in sides

@@ -24,7 +24,10 @@ from restride.runtime.staging import Task, are_apart, copy_between, snapshot
 
 
 class Route(NamedTuple):
-    """`device` is the GPU that takes part, if one does. `mapped` is the host's array there, if kernels reach it."""
+    """Where a copy runs. `device` is the GPU that takes part, or "cpu". It `crosses` if just one array is on the host.
+
+    `mapped` is that array as an operand on the GPU, if kernels can reach its memory.
+    """
 
     device: str
     crosses: bool
@@ -44,7 +47,7 @@ def find_route(source: Operand, destination: Operand) -> Route:
 def run_items(
     route: Route, read: Side, written: Side, ignored: int | None, coefficients: Coefficients | None, waits: bool = True
 ) -> None:
-    """The entries that are on the host are in range. If the copy is relayed, all of them are there."""
+    """The caller has checked the indices that are on the host. If the copy is relayed, both indices are there."""
     uploads = read.operand.description.device == "cpu"
     if route.is_relayed:
         _relay_items(read, written, ignored, coefficients_on_host(coefficients), uploads)
@@ -62,7 +65,7 @@ def run_items(
 
 
 def _run_in_one_place(read: Side, written: Side, ignored: int | None, coefficients: Coefficients | None) -> None:
-    """Take the copy apart until it is between walkable arrays that do not overlap."""
+    """Run a copy within one device, through temporaries for any array that is not walkable or that overlaps."""
     destination = written.operand
 
     def apart(operand: Operand) -> Operand:
@@ -117,14 +120,18 @@ def _relay_items(
         positions = positions[its_entries[positions] != ignored] if side.entries else positions
     if not (positions.size and math.prod(written.indexed.copied_shape(1)) * written.operand.description.dtype.itemsize):
         return
-    # Managed memory can be both the host's array and the device's. An index may lie in the destination, and is copied.
+    # CUDA's managed memory can be both the host's array and the device's, so the two may overlap. So may an index and
+    # the destination, which is why the entries are copied.
     read = read if are_apart(read.operand, written.operand) else read._replace(operand=snapshot(read.operand))
     items = _Items(read, written, [each[positions] for each in entries], positions, coefficients)
     relay(items.loads, (written if uploads else read).operand, uploads)
 
 
 class _Items(NamedTuple):
-    """`entries` are each side's for the items at `positions` of the index, which are those that are not ignored."""
+    """The items of a relayed copy that are not ignored.
+
+    `positions` are their places in the index, and `entries` their entries in the source and in the destination.
+    """
 
     read: Side
     written: Side
@@ -178,7 +185,7 @@ class _Items(NamedTuple):
         source, destination = self.read.operand, self.written.operand
         coefficients = self._coefficients_for(slice(item, item + 1))
         if coefficients:
-            # They are to broadcast against the destination itself.
+            # Give the scale and the bias a dim of 1 for each merged dim, to broadcast against the whole destination.
             kept, rank = self.written.indexed.kept(), len(destination.description.shape)
             merged = tuple(dim for dim in range(rank) if dim not in kept)
             coefficients = cast(

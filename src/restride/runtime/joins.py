@@ -19,9 +19,9 @@ from restride.runtime.request import Request, check_destination, check_device
 from restride.runtime.staging import Task, are_apart, plain_task, snapshot
 
 # An input, where it starts along the joined dim, and its extent there: None if it lacks that dim.
-_Part = tuple[Operand, int, int | None]
-# The parts, the joined dim counted from the front, and the result's shape.
-_Placement = tuple[list[_Part], int, tuple[int, ...]]
+_Input = tuple[Operand, int, int | None]
+# The inputs, the joined dim counted from the front, and the result's shape.
+_Joined = tuple[list[_Input], int, tuple[int, ...]]
 
 
 def join_now(tensors: Sequence[Any], dim: int, new_dim: bool, out: Any, dtype: Any) -> Any:
@@ -49,13 +49,13 @@ def join_now(tensors: Sequence[Any], dim: int, new_dim: bool, out: Any, dtype: A
     return finish(destination, out) if destination else allocator.publish()
 
 
-def _cat(sources: list[Operand], dim: int) -> _Placement:
+def _cat(sources: list[Operand], dim: int) -> _Joined:
     # As in torch, an array of shape (0,) goes with anything.
     joined = {position: source for position, source in enumerate(sources) if source.description.shape != (0,)}
     model = next(iter(joined.values()), sources[0]).description
     dim = _wrap(dim, len(model.shape), model)
     before, after = model.shape[:dim], model.shape[dim + 1 :]
-    parts: list[_Part] = []
+    parts: list[_Input] = []
     total = 0
     for position, source in joined.items():
         shape = source.description.shape
@@ -66,13 +66,13 @@ def _cat(sources: list[Operand], dim: int) -> _Placement:
     return parts, dim, (*before, total, *after)
 
 
-def _stack(sources: list[Operand], dim: int) -> _Placement:
+def _stack(sources: list[Operand], dim: int) -> _Joined:
     model = sources[0].description
     dim = _wrap(dim, len(model.shape) + 1, model)
     for position, source in enumerate(sources):
         if source.description.shape != model.shape:
             raise ValueError(f"tensors[{position}] has shape {source.description.shape}: expected {model.shape}")
-    parts: list[_Part] = [(source, position, None) for position, source in enumerate(sources)]
+    parts: list[_Input] = [(source, position, None) for position, source in enumerate(sources)]
     return parts, dim, (*model.shape[:dim], len(sources), *model.shape[dim:])
 
 
@@ -102,7 +102,8 @@ def _wrap(dim: int, rank: int, model: Description) -> int:
 
 def _task(destination: Operand, dim: int, source: Operand, start: int, length: int | None) -> Task:
     _, strides, dtype, device = whole = destination.description
-    # Where a handle can move, parts of one shape share one plan.
+    # Describe the part as an array of its own, so that parts of one shape share one plan. A Vulkan handle cannot point
+    # inside its buffer, and needs a view instead.
     if (
         isinstance(strides, tuple)
         and (handle := destination.adapter.shifted(destination, start * strides[dim])) is not None

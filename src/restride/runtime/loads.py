@@ -24,18 +24,19 @@ from restride.runtime.staging import Task, run
 _ALIGNMENT = 16
 
 
-class _Part(NamedTuple):
-    """A view of an array."""
-
+class _ArrayView(NamedTuple):
     operand: Operand
     view: View
 
 
 class _Slab(NamedTuple):
-    """In the buffer it has elements of `dtype`, `steps` apart. The sender casts if `dtype` is the destination's."""
+    """A box of a copy. In the buffer it has elements of `dtype`, `steps` apart along each axis.
 
-    source: _Part
-    destination: _Part
+    The side that fills the buffer casts if `dtype` is the destination's. Otherwise the side that empties it does.
+    """
+
+    source: _ArrayView
+    destination: _ArrayView
     coefficients: Coefficients | None
     dtype: np.dtype
     steps: tuple[int, ...]
@@ -43,7 +44,7 @@ class _Slab(NamedTuple):
 
     @property
     def stored_extents(self) -> tuple[Any, ...]:
-        """An axis that only repeats the source crosses once."""
+        """The extents in the buffer. An axis that only repeats the source, as in a broadcast, is stored once."""
         return tuple([extent if step else 1 for extent, step in zip(self.source.view.extents, self.steps)])
 
     @property
@@ -60,15 +61,15 @@ class _Slab(NamedTuple):
         stored = self._in(buffer, start, self.source.view.extents)
         return _task(stored, self.destination, None if self.sender_scales else self.coefficients, are_along=False)
 
-    def _in(self, buffer: Operand, start: int, extents: Sequence[Any]) -> _Part:
+    def _in(self, buffer: Operand, start: int, extents: Sequence[Any]) -> _ArrayView:
         size, (nbytes,), device = self.dtype.itemsize, buffer.description.shape, buffer.description.device
         flat = buffer._replace(description=Description((nbytes // size,), (size,), self.dtype, device))
         axes = tuple([Axis(extent, ((0, step),) if step else ()) for extent, step in zip(extents, self.steps)])
-        return _Part(flat, View(axes, (start // size,)))
+        return _ArrayView(flat, View(axes, (start // size,)))
 
 
 def loads_of(tasks: Sequence[Task], capacity: int) -> Iterator[Load]:
-    """For tasks that all go one way, and that write nothing which any of them touches again."""
+    """Loads of up to `capacity` bytes. The tasks are all uploads or all downloads, and are independent."""
     placed: list[tuple[_Slab, int]] = []
     used = 0
     for slab in (slab for task in tasks for slab in _slabs(task, capacity)):
@@ -91,7 +92,10 @@ def _load(placed: list[tuple[_Slab, int]], nbytes: int) -> Load:
 
 
 def crossing_dtype(source: Description, destination: Description, is_scaled: bool) -> tuple[np.dtype, bool]:
-    """What crosses, and whether the sender casts to that. The narrower crosses, if the device can do either cast."""
+    """The dtype in the buffer, and whether the sender applies the scale and the bias.
+
+    The narrower dtype crosses, unless the device lacks some casts: then the host does the casting.
+    """
     uploads = source.device == "cpu"
     sender_casts = uploads
     if bridge_for((destination if uploads else source).device).HAS_EVERY_CAST:
@@ -103,7 +107,7 @@ def crossing_dtype(source: Description, destination: Description, is_scaled: boo
 def _slabs(task: Task, capacity: int) -> Iterator[_Slab]:
     request, source, destination, coefficients, _ = task
     transfer = check(request)
-    sides = _Part(source, transfer.source.view), _Part(destination, transfer.destination.view)
+    sides = _ArrayView(source, transfer.source.view), _ArrayView(destination, transfer.destination.view)
     extents: Sequence[Any] = sides[0].view.extents
     dtype, sender_scales = crossing_dtype(source.description, destination.description, coefficients is not None)
     if 0 in extents or not dtype.itemsize:
@@ -138,13 +142,13 @@ def _box(view: View, starts: Sequence[int], extents: Sequence[int]) -> View:
     return view.with_axes(view.axes)
 
 
-def _strides_of(part: _Part) -> list[Any] | None:
+def _strides_of(part: _ArrayView) -> list[Any] | None:
     strides = part.operand.description.strides
     return part.view.addresses(strides)[1:] if isinstance(strides, tuple) else None
 
 
-def _as_array(part: _Part) -> Operand | None:
-    """The view as an array of its own, where a handle can move. Then slabs of one shape share one plan."""
+def _as_array(part: _ArrayView) -> Operand | None:
+    """The view as an array of its own, so that slabs of one shape share one plan. None for nested storage or Vulkan."""
     operand, view = part
     _, strides, dtype, device = operand.description
     if not isinstance(strides, tuple):
@@ -156,7 +160,7 @@ def _as_array(part: _Part) -> Operand | None:
     return operand._replace(description=Description(view.extents, tuple(steps), dtype, device), handle=handle)  # type: ignore[arg-type]
 
 
-def _task(source: _Part, destination: _Part, coefficients: Coefficients | None, are_along: bool) -> Task:
+def _task(source: _ArrayView, destination: _ArrayView, coefficients: Coefficients | None, are_along: bool) -> Task:
     """The coefficients broadcast against the destination's view if they `are_along` it, and else against its array."""
     read, written = _as_array(source), _as_array(destination)
     if written and not are_along:
@@ -174,8 +178,8 @@ def _task(source: _Part, destination: _Part, coefficients: Coefficients | None, 
     return Task(request, read or source.operand, target, coefficients)
 
 
-def _along(coefficients: Coefficients | None, destination: _Part) -> Coefficients | None:
-    """Those for a part of the destination, to broadcast against its view."""
+def _along(coefficients: Coefficients | None, destination: _ArrayView) -> Coefficients | None:
+    """From a scale and a bias for the whole destination array, ones that broadcast against its view."""
 
     def viewed(values: np.ndarray) -> np.ndarray:
         whole = np.broadcast_to(values, destination.operand.description.shape)

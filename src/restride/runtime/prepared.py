@@ -12,7 +12,10 @@ from restride.runtime.request import Request, check
 
 
 class Prepared(NamedTuple):
-    """The result's shape, and what the backend's `launch` takes: None if the copy needs a temporary, or crosses."""
+    """The result's shape, and what the backend's `launch` takes.
+
+    `for_backend` is None if the copy needs a temporary, or crosses between the host and a device.
+    """
 
     shape: tuple[int, ...]
     for_backend: Any

@@ -91,7 +91,7 @@ def dequantize_now(data: Any, scale: Any, name: str, block: Shape | None, dtype:
 def _run(
     backend: QuantizingBackend, format: Format, block: Shape, inputs: list[Operand], outputs: list[Operand]
 ) -> None:
-    """Nested storage, an output in another place, and an input that an output overlaps, go through temporaries."""
+    """Nested storage, an output on another device, and an input that an output overlaps, go through temporaries."""
     read = [
         side if _is_strided(side) and all(are_apart(side, output) for output in outputs) else snapshot(side)
         for side in inputs

@@ -13,7 +13,10 @@ from restride.locks import import_late
 
 
 class Load(NamedTuple):
-    """What a buffer carries at one time. Each function is given the buffer, as an array of bytes on its own side."""
+    """What a buffer carries at one time. `send` fills the buffer and `receive` empties it.
+
+    Each is given the buffer as an array of bytes, on the host or on the device as it needs.
+    """
 
     nbytes: int
     send: Callable[[Operand], None]
@@ -39,7 +42,7 @@ def relay(loads: Callable[[int], Iterable[Load]], like: Operand, uploads: bool) 
             if not uploads:
                 buffer.download(load.nbytes)
                 arriving.append((load, buffer))
-            # The device now has the next load to work on meanwhile.
+            # Empty the oldest buffer only now, so that the device fills the other one meanwhile.
             if len(arriving) == len(buffers):
                 _receive(*arriving.pop(0))
         for load, buffer in arriving:

@@ -39,7 +39,7 @@ class Request(NamedTuple):
 
     @property
     def result_dtype(self) -> np.dtype:
-        """This request's own object. That of an equal request in a cache may have other metadata."""
+        """The dtype object of this very request. An equal request in a cache may hold a dtype with other metadata."""
         return self.source.dtype if self.dtype is None else self.dtype
 
 

@@ -15,8 +15,9 @@ from restride.runtime.coefficients import Coefficients, OnDevice, coefficient_ta
 from restride.runtime.prepared import backend_for, prepared
 from restride.runtime.request import Request
 
-# A CUDA launch takes a few hundred scales from the host. A table that is this many times as long as the scale and the
-# bias together, such as that of a column and a row, takes fewer launches if it is spread out on the device.
+# A CUDA launch carries only a few hundred scales from the host. A column of scales and a row of biases make a far
+# longer table than the two together. From this ratio on, uploading the two and building the table on the device takes
+# fewer launches.
 _SPREAD_ON_DEVICE = 8
 
 
@@ -27,7 +28,7 @@ class Task(NamedTuple):
     source: Operand
     destination: Operand
     coefficients: Coefficients | None = None
-    # Their table, once it has been made on the device.
+    # The table of `coefficients`, once it has been made on the device.
     table: Operand | None = None
 
 
@@ -123,14 +124,17 @@ def device_table(coefficients: Coefficients, like: Operand, working: np.dtype) -
 
 
 def _uploaded(values: np.ndarray, like: Operand, dtype: np.dtype) -> Operand:
-    """Host values on the device of `like`. They travel as biases: any byte times -0.0, plus a bias, is that bias."""
+    """Host values on the device of `like`.
+
+    They travel as the biases of a launch, which needs no transfer: any byte times -0.0, plus a bias, is that bias.
+    """
     byte = like.adapter.allocate(like, (), np.dtype(np.uint8))
     request = Request(broadcast_to, (values.shape,), byte.description, None, dtype, ((), values.shape))
     return allocate_and_run(request, byte, (np.array(-0.0), values))
 
 
 def are_apart(first: Operand, second: Operand) -> bool:
-    """Whether two arrays share no memory. The host and a CUDA device count addresses alike."""
+    """Whether two arrays share no memory. The host and a CUDA device have one address space, so their spans compare."""
     spans = ((side.adapter.span(side), True) for side in (first, second))
     return _spans_are_apart(spans) or not first.adapter.may_overlap(first, second)
 
@@ -155,17 +159,17 @@ def _spans_are_apart(spans: Iterable[tuple[tuple[int, int], bool]]) -> bool:
     return True
 
 
+def field_of(whole: Operand, stretch: range) -> Operand:
+    """The bytes `stretch` of each element, as an array of opaque elements."""
+    description = whole.description._replace(dtype=np.dtype(f"V{len(stretch)}"))
+    return whole._replace(description=description, handle=whole.adapter.shifted(whole, stretch.start))
+
+
 def _copy_fields(request: Request, source: Operand, destination: Operand) -> None:
     """Leave the gaps of a structured dtype alone: they may be another view's fields."""
     if source.adapter.may_overlap(source, destination):
         source = snapshot(source)
     for stretch in field_ranges(destination.description.dtype):
-        read, written = (
-            whole._replace(
-                description=whole.description._replace(dtype=np.dtype(f"V{len(stretch)}")),
-                handle=whole.adapter.shifted(whole, stretch.start),
-            )
-            for whole in (source, destination)
-        )
+        read, written = field_of(source, stretch), field_of(destination, stretch)
         part = request._replace(source=read.description, destination=written.description, dtype=None, available=None)
         run([Task(part, read, written)], known_apart=True)

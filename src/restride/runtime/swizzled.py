@@ -25,7 +25,8 @@ from restride.runtime.context import Context
 from restride.runtime.request import Request, check
 from restride.runtime.staging import run
 
-# The plans that the builtin tries for one storage and direction, and those that are kept at all. One can take 500 KB.
+# How many plans the builtin tries for one storage and direction, and how many are cached in all. A plan can take 500
+# KB.
 _RECENT_PLANS, _CACHED = 4, 64
 
 
@@ -44,7 +45,7 @@ class SwizzledStorage(NamedTuple):
 
 
 class Swizzled:
-    """A buffer and its storage. `plans` has those of the last few reads, and of the last few writes."""
+    """A buffer and its storage. `plans[False]` has the plans of the last few reads, and `plans[True]` of writes."""
 
     def __init__(self, array: Any, storage: SwizzledStorage) -> None:
         self.array, self.storage, self.plans = array, storage, _recent_plans[storage]
@@ -65,7 +66,10 @@ class Swizzled:
 
 
 def read_out(source: Swizzled, name: str) -> Operand:
-    """Its values in a C-ordered temporary. Results that are made like this are of the buffer's library."""
+    """The values of `source` in a C-ordered temporary.
+
+    It keeps the buffer's adapter, so a result that is allocated like it is of the buffer's library.
+    """
     buffer, temporary = source.buffer(name, write=False), _empty_like(source.storage.unswizzled)
     assign_swizzled(native.shared, [temporary.handle], [source], (name, "result"))
     return buffer._replace(description=temporary.description, handle=temporary.handle)
@@ -142,7 +146,7 @@ def _copy_if_apart(swizzled: Swizzled, buffer: Operand, array: Operand, writes_b
     spans = _span((storage.length,), (storage.step,), storage.buffer.dtype), _span(*array.description[:3])
     sizes = [np.array(side.shape + side.strides, np.int64) for side in (src, dst)]
     schedules = np.array([numpy_address(part.schedule) for part in parts], np.int64)
-    # The words of a `Planned`, and then all that they point to.
+    # The words of a `Planned` in `native/swizzled.py`. The plan also holds all that they point to, to keep it alive.
     words = [
         word
         for side, its_sizes, span in zip((src, dst), sizes, spans[::-way])

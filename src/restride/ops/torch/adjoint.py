@@ -17,7 +17,11 @@ from restride.runtime.staging import Task, run
 
 
 class _Reach(NamedTuple):
-    """How a view meets its array. `repeated` are the axes that stay in place, and `overlaps` is about the others."""
+    """How often a view reads each element of its array.
+
+    `repeated` are the axes that do not move, as in `expand_copy`. The view `overlaps` if the other axes may reach an
+    element twice, as in `unfold_copy`.
+    """
 
     extents: tuple[int, ...]
     repeated: tuple[int, ...]

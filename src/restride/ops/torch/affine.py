@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 class Like(NamedTuple):
-    """What a gradient has in common with its tensor, which need not be kept for that."""
+    """What a gradient must match in its tensor, so that the tensor itself need not be kept for the backward pass."""
 
     shape: Sequence[int]
     dtype: torch.dtype
@@ -43,7 +43,7 @@ def scaled(grad: Tensor, scale: Tensor | None) -> Tensor:
 def coefficient_gradients(
     grad: Tensor, moved: Callable[[torch.dtype], Tensor], wanted: Sequence[bool], scale: Like, bias: Like
 ) -> tuple[Tensor | None, Tensor | None]:
-    """For the last two arguments of an op."""
+    """The gradients of `scale` and `bias`, which are the last two arguments of an op and the last two of `wanted`."""
     working = working_dtype(grad.dtype)
     return (
         scale.reduce(grad.to(working) * moved(working).conj()) if wanted[-2] else None,
@@ -54,7 +54,10 @@ def coefficient_gradients(
 def total_tangent(
     result: Tensor, of_input: Tensor | None, moved: Callable[[torch.dtype], Tensor], of_scale: Any, of_bias: Any
 ) -> Tensor:
-    """`of_input` is the share of the input's tangent, already moved and scaled. The others are tangents, or None."""
+    """The result's tangent. `of_input` is the input's tangent, already moved and scaled.
+
+    `of_scale` and `of_bias` are the tangents of those arguments. Any of the three may be None.
+    """
     if of_input is not None and of_scale is None and of_bias is None:
         return of_input
     working = working_dtype(result.dtype)

@@ -167,7 +167,10 @@ class _Parts(Rules):
 
 
 def _viewed(tensor: Tensor, view: Any) -> tuple[Tensor, list[int]]:
-    """An axis that repeats gets extent 1. One that runs backwards, which torch cannot express, is turned and listed."""
+    """`view` of `tensor`, and the axes that the caller must flip, since torch has no negative strides.
+
+    An axis that only repeats gets extent 1.
+    """
     offset, *strides = view.addresses(tensor.stride())
     shape = [extent if steps else 1 for extent, steps in view.axes]
     reversed_axes = [at for at, stride in enumerate(strides) if stride < 0]

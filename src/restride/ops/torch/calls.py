@@ -146,7 +146,8 @@ def _dtype_name(given: Any) -> str:
     return str(to_torch(to_dtype(given))).removeprefix("torch.")
 
 
-# Dynamo calls it instead of tracing it. This is all that `assume_constant_result` does, after importing Dynamo.
+# Makes Dynamo call `_dtype_name` instead of tracing it. `torch.compiler.assume_constant_result` sets the same flag, but
+# imports Dynamo.
 _dtype_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 

@@ -39,7 +39,7 @@ def _for_a_batch(change: str, form: str, values: Sequence[int]) -> tuple[str, st
 
 
 def check_result(source: torch.dtype, dtype: torch.dtype, shape: Sequence[Any], scale: Any, bias: Any) -> None:
-    """What a real call would refuse, for a fake one."""
+    """Raise, in a call on fake tensors, the errors about casts, scales and biases that a real call would."""
     is_affine = scale is not None or bias is not None
     find_conversion(from_torch(source), from_torch(dtype), is_affine)
     if is_affine:

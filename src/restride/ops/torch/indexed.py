@@ -61,7 +61,8 @@ class _IndexSelect(Rules):
         scale, bias = (affine.batched_coefficient(*pair, len(shape)) for pair in zip(given, batched[-2:]))
         if batched[2] is None and shape:
             return index_select(input, [dim + 1 for dim in indexed.dims], index, dtype, scale, bias)
-        # The batch becomes the outermost of the indexed dims. An entry that is out of range has to stay so.
+        # The batch becomes the outermost of the indexed dims. An entry that is out of range must stay out of range, and
+        # not reach into the next item of the batch.
         extent, entries = indexed.extent, _entries(indices, input).view(size, count)
         starts = torch.arange(size, device=input.device)[:, None] * extent
         entries = torch.where(entries < 0, entries + extent, entries)

@@ -29,7 +29,7 @@ def _fake_quantize(input: Tensor, format: str, block: Any) -> tuple[Tensor, Tens
 
 @torch.library.custom_op("restride::quantize_into", mutates_args=("data", "scale"))
 def quantize_into(input: Tensor, format: str, block: Sequence[int] | None, data: Tensor, scale: Tensor) -> None:
-    """With `out`. Inductor could not copy an E8M0 scale there from the result of `quantize`, even into bytes."""
+    """`quantize` with `out=`. It is an op of its own because Inductor cannot copy an E8M0 scale, even into bytes."""
     quantize_now(input, format, None if block is None else tuple(block), (data, scale))
 
 

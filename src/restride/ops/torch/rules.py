@@ -19,10 +19,10 @@ _LIBRARY = torch.library.Library("restride", "DEF")  # type: ignore[no-untyped-c
 
 
 class Rules:
-    """Static methods, for an op with one result. Its first argument may be a list of tensors, and no other.
+    """The static methods that define an op with one result. Only its first argument may be a list of tensors.
 
-    `arguments` stands for those of `run`, whose annotations are the schema. `tangents`, `dims` and the result of
-    `backward` have an entry for each of them: a list for a list, and None where there is nothing.
+    Below, `arguments` are the arguments of `run`, whose annotations are the op's schema. `tangents`, `dims` and the
+    result of `backward` have an entry for each argument: a list for a list, and None where there is nothing.
     """
 
     # run(*arguments) gives the result, and fake(*arguments) an empty tensor like it.
@@ -78,7 +78,7 @@ def is_differentiable(dtype: torch.dtype) -> bool:
 class _Call(NamedTuple):
     rules: type[Rules]
     send_on: Callable[..., Tensor]
-    # That of the first argument if it is a list, which autograd has to be given item by item.
+    # The length of the first argument if that is a list. Autograd has to be given its tensors one by one.
     length: int | None
     is_grad_enabled: bool
     is_forward_grad_enabled: bool

@@ -12,7 +12,7 @@ from restride.runtime.request import Change
 
 
 class TracedSize(StandIn):
-    """With these a change of view is its own shape rule. What it decides from one becomes a guard of the graph."""
+    """A `SymInt` that a change of view can run on, to give its result's shape. Comparisons become graph guards."""
 
     def __init__(self, size: torch.SymInt) -> None:
         self.size = size
