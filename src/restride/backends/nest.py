@@ -11,9 +11,9 @@ from restride.locks import locked
 from restride.plan.conversion import Conversion
 from restride.plan.plan import Plan
 
-# Each loop runs at least twice, so more could not fit in memory.
+# Each loop runs at least twice, so an array with more loops could not fit in memory.
 MAX_LOOPS = 64
-# By the numbers that native code knows them by.
+# Native code names a conversion by its position in this list. `number_of` adds to it.
 conversions: list[Conversion | None] = [None]
 
 
@@ -48,7 +48,7 @@ class Nest(Struct):
     destination: int
     coefficient: int
     table: int
-    # From here on, all that a schedule depends on.
+    # The fields from here on, at offset `GEOMETRY`, are all that a schedule depends on.
     element: Annotated[Element, Inline()]
     rank: int
     loops: Annotated[Array[Loop], Inline(MAX_LOOPS)]
@@ -80,7 +80,7 @@ def start_nest(nest: Nest, element: Element, source: int, destination: int) -> N
 
 
 def add_loop(nest: Nest, extent: int, source: int, destination: int, coefficient: int) -> None:
-    """Add it going forwards through the destination, in order of that stride. No loop of the nest may be empty."""
+    """Insert a loop, turned to run forwards in the destination and sorted by that stride. `extent` must not be 0."""
     if extent == 1:
         return
     if destination < 0:
@@ -133,7 +133,7 @@ def measure(nest: Nest, read: Span, written: Span) -> bool:
 
 
 def are_untangled(stretches: Array[Stretch], count: int) -> bool:
-    """Whether no stretch that is written meets any other. It sorts them."""
+    """Whether no stretch that is written meets any other. Sorts `stretches` in place."""
     c.qsort(address(stretches), count, Stretch.NBYTES, address(_by_start))
     touched_end, written_end = 0, 0
     for position in range(count):

@@ -14,9 +14,9 @@ from restride.plan.quantization import Quantization
 
 
 class Copy(NamedTuple):
-    """One item of a launch: what `prepare` gave, the operands' handles, and a row of scale and bias for each index.
+    """One copy of a launch: what `prepare` gave, the operands' handles, and the table of scales and biases.
 
-    That table is a NumPy array, or a handle if the transfer says that it is on the device.
+    The table is a NumPy array, or a handle if the transfer says that it is on the device.
     """
 
     prepared: Any
@@ -35,7 +35,10 @@ class Backend(Protocol):
         """Run the copies, in any order or all at once. None of them writes an element that any reads or writes."""
 
     def preload(self, transfers: Sequence[Transfer], device: str) -> Hashable:
-        """Compile for these and for any like them. `prepare` compiles nothing when given the result as `available`."""
+        """Compile for `transfers`, and for other sizes of the first. Gives an `available` for `prepare`.
+
+        With that, `prepare` compiles nothing.
+        """
 
     def describe(self, transfer: Transfer, device: str) -> tuple[dict[str, str], Callable[[], str]]:
         """The decisions that a launch would take, and a function that gives the generated code."""
@@ -59,7 +62,7 @@ class GatheringBackend(Protocol):
         """Queue the copy. `handles` and `indices` are the source's and the destination's, and `table` is as in `Copy`.
 
         An index is None, a handle, or a C-ordered NumPy array. An item with an entry out of range is skipped, and a
-        later call reports it. `allocate` gives so many bytes from the arrays' own library, if that can allocate.
+        later call reports it. `allocate(nbytes)` gives memory from the arrays' library, or None if it cannot.
         """
 
 
@@ -67,7 +70,7 @@ class QuantizingBackend(Protocol):
     """The module `restride.backends.<kind>.quantization.launch`, which a kind of device need not have."""
 
     def run(self, job: Quantization, handles: Sequence[Any], device: str, allocate: Callable[[int], Any]) -> None:
-        """`handles` are the values, the data and the scale, which are apart. `allocate` gives one on so many bytes."""
+        """`handles` are the values, the data and the scale, which do not overlap. `allocate(nbytes)` gives a handle."""
 
 
 class Buffer(Protocol):
@@ -79,13 +82,14 @@ class Buffer(Protocol):
         """Wait until the device is done with it, and give its bytes: to write, or after a download, to read."""
 
     def for_device(self, like: Any, uploaded: int) -> AbstractContextManager[Any]:
-        """Gives a handle, for launches beside the handle `like`.
+        """Gives a handle on the buffer, for use in the same launches as the handle `like`.
 
-        They may read the first `uploaded` bytes that the host wrote. If that is 0, they write what the host then reads.
+        The launches may read the first `uploaded` bytes that the host wrote. If `uploaded` is 0, they write what the
+        host then reads.
         """
 
     def download(self, nbytes: int) -> None:
-        """Start bringing so many of the bytes that the device wrote to the host."""
+        """Start bringing the first `nbytes` that the device wrote to the host."""
 
 
 class Bridge(Protocol):
@@ -95,7 +99,10 @@ class Bridge(Protocol):
     HAS_EVERY_CAST: bool
 
     def map(self, address: int, span: tuple[int, int], like: Any, device: str) -> Any:
-        """A handle on host memory, for launches beside the handle `like`; or None if kernels cannot reach it."""
+        """A handle on host memory, for use in the same launches as the handle `like`.
+
+        None if kernels cannot reach it.
+        """
 
     def settle(self, handles: Sequence[Any], hosts: Sequence[object], waits: bool, device: str) -> None:
         """After launches on handles from `map`: wait for them, or else keep `hosts` alive until they end."""

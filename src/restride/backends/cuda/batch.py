@@ -34,7 +34,8 @@ class Entry(Struct):
 
 class Head(Struct):
     moves: Int32
-    # The mover's position among the kernel's, and in the upper half, the bytes of the loops.
+    # The low 16 bits are the mover's position in `BatchKernel.movers`, and the high 16 the size of the `FormLoop`s in
+    # bytes.
     mover_and_length: Int32
 
 
@@ -51,7 +52,7 @@ class Mover(NamedTuple):
     element: ElementKind
     lanes: int = 1
     is_aligned: bool = True
-    # Whether the source's pointer is not one, but `PATTERN_BYTES` of data to write again and again.
+    # Whether the entry holds, in place of a source pointer, `PATTERN_BYTES` of data to write again and again.
     fills: bool = False
 
     def load(self, pointer: Value) -> list[registers.Byte]:
@@ -128,7 +129,7 @@ def as_member(problem: Problem) -> Member | None:
 
 
 def position_of(mover: Mover) -> int:
-    """Among the plain movers, or among those of its own cast."""
+    """The mover's position among `PLAIN_MOVERS`, or if it casts, among the movers of that cast."""
     return (_casting_movers(mover.element) if mover.element.conversion else PLAIN_MOVERS).index(mover)
 
 
@@ -176,7 +177,7 @@ def _locate(block: Block, indices: Sequence[Value], start: Value, nbytes: Value)
     places = [[Variable(block.code.word(0)) for _ in (SOURCE, DESTINATION)] for _ in indices]
     with block.code.loop(start + nbytes, start=start, step=FormLoop.NBYTES) as offset:
         *strides, extent, multiplier = _read(block, offset, I64, I64, I32, I32)
-        # Working the shift out leaves room in the table for more copies.
+        # The divisor's shift is computed here and not stored, which leaves room in the table for more copies.
         shift = extent.like(32) - (extent - 1).intrinsic("ctlz", block.code.constant(BIT, 0))
         for rest, place in zip(rests, places):
             quotient, steps = divide_by(rest.get(), extent, multiplier, shift)

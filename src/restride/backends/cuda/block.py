@@ -39,7 +39,10 @@ class Block:
 
     @contextmanager
     def each_share(self, count: Value, per_thread: int) -> Iterator[list[Value]]:
-        """Share `count` items among the grid. Gives the `per_thread` items that the block's first thread takes next."""
+        """Generates a grid-stride loop over `count` items, of which each thread takes `per_thread` at a time.
+
+        Gives the items of the block's first thread. Each other thread adds its own index to them.
+        """
         per_block = tuning.THREADS * per_thread
         start, step = (blocks.resize(count.type.element_bits) * per_block for blocks in (self.index, self.count))
         with self.code.loop(count, start=start, step=step) as first:

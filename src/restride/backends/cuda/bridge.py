@@ -28,7 +28,10 @@ def settle(handles: Sequence[DevicePointer], hosts: Sequence[object], waits: boo
 
 
 def _stream_of(pointer: DevicePointer) -> int:
-    """One that comes after every launch on the pointer. Where its library's is unknown, the host has waited."""
+    """A stream that comes after every launch on `pointer`.
+
+    If its library's stream is unknown, the host has already waited for those launches, so any stream will do.
+    """
     return LEGACY_STREAM if pointer.stream is None else pointer.stream
 
 

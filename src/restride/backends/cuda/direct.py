@@ -29,13 +29,14 @@ from restride.plan.nest import COEFFICIENT, DESTINATION, ONCE, SOURCE, Loop
 _MAX_STATIC_STRIDE = 64
 
 _Coordinates = tuple[int, ...]
-# The coordinates along the dims whose strides come at run time, and the offset that the other dims add.
+# Where an element of a box lies: its coordinates along the dims whose strides come at run time, and the offset that the
+# other dims add. Elements with the same such coordinates are a "run".
 _Place = tuple[_Coordinates, int]
 
 
 @dataclass(frozen=True)
 class Direct:
-    """In `box`, a stride of None comes at run time, and keeps its side's alignment."""
+    """In `box`, a stride of None is passed at run time, and is a multiple of `load_bytes` or `store_bytes`."""
 
     element: ElementKind
     box: tuple[Loop, ...]
@@ -130,7 +131,7 @@ class Direct:
         return origin
 
     def _places(self, operand: int) -> dict[_Coordinates, _Place]:
-        """Where each element is, from the lowest on."""
+        """The place of each element of a box, by its coordinates. Offsets count from the lowest address."""
         strides = [dim.strides[operand] for dim in self.box]
         lowest = _lowest(self.box, operand)
         return {
@@ -177,7 +178,7 @@ def _store_dealt_out(
         turned = (position + position // math.lcm(count, team)) % team if count % 2 == 0 else position % team
         return slots + (position - position % team + turned) * tuning.VECTOR
 
-    # No offset is as low as this.
+    # Marks a box that is not copied. No real offset is as low as this.
     nowhere = -(1 << 8 * nbytes - 1)
     (starts + block.thread * nbytes).store(start if is_copied is None else is_copied.select(start, nowhere), nbytes)
     for position, vector in enumerate(vectors):
@@ -195,7 +196,10 @@ def _store_dealt_out(
 
 
 class Boxes(NamedTuple):
-    """`body` in boxes: `inner` are the loops within one, and the first starts at `source` and `destination`."""
+    """The part `body` of a copy, cut into boxes. `inner` are the loops within a box, and `outer` those between.
+
+    `source` and `destination` are the lowest addresses of the first box.
+    """
 
     kernel: Direct
     body: Problem
@@ -212,7 +216,7 @@ class Boxes(NamedTuple):
 def fit_boxes(
     problem: Problem, whole: Sequence[int], most_loaded: int = tuning.VECTOR, most_stored: int = tuning.VECTOR
 ) -> tuple[Boxes, list[Problem]]:
-    """The boxes with the widest accesses that hold all of the dims `whole`, and the ends that they leave."""
+    """The boxes with the widest accesses that hold the dims `whole` entirely, and the leftover ends of the copy."""
     for load_bytes, store_bytes in _widths(problem.element):
         if load_bytes > most_loaded or store_bytes > most_stored:
             continue
@@ -256,7 +260,7 @@ def direct_launch(kernel: Direct, problem: Problem, outer: Sequence[Loop], inner
 
 
 def _widths(element: ElementKind) -> Iterator[tuple[int, int]]:
-    """Bytes to a load and to a store, from the fewest accesses on. A narrow store costs more than a narrow load."""
+    """Pairs of a load's and a store's width, cheapest first. A narrow store costs more than a narrow load."""
     loads = [1 << power for power in range(element.widest_load.bit_length())]
     stores = [1 << power for power in range(tuning.VECTOR.bit_length())]
     yield from sorted(
@@ -294,6 +298,7 @@ def _fits(sizes: Sequence[int], problem: Problem, load_bytes: int, store_bytes: 
 
 
 def _static(stride: int, width: int) -> int | None:
+    """The stride to build into the kernel, or None if it keeps accesses of `width` aligned and can be a parameter."""
     return operator.index(stride) if stride % width or stride == 0 else None
 
 

@@ -46,7 +46,7 @@ class BoundKernel(NamedTuple):
 
     def __call__(self, stream: int, source: int, destination: int, table: bytes = b"") -> None:
         """Needs its device's context. The driver copies the parameters, `table` too, before it returns."""
-        # Pointers to the four parameters, and then the first two themselves.
+        # Pointers to the four parameters (source, destination, words and table), and then the values of the first two.
         aligned = array("Q", table)
         parameters = array("Q", (0, 0, self.words.buffer_info()[0], aligned.buffer_info()[0], source, destination))
         start = parameters.buffer_info()[0]
@@ -118,11 +118,11 @@ def in_order(gpu: CudaDevice, pointers: Sequence[DevicePointer]) -> Iterator[int
         yield stream
         for other in others:
             order_streams(stream, other)
-        finish_for_strangers(stream, pointers)
+        wait_if_stream_unknown(stream, pointers)
 
 
-def finish_for_strangers(stream: int, pointers: Sequence[DevicePointer]) -> None:
-    """DLPack cannot make a producer's stream wait. Unless that stream is known, the host waits in its place."""
+def wait_if_stream_unknown(stream: int, pointers: Sequence[DevicePointer]) -> None:
+    """Wait on the host if an array's library has a stream that is unknown, since DLPack cannot make that one wait."""
     if any(pointer.stream is None for pointer in pointers) and not is_capturing(stream):
         call("cuStreamSynchronize", stream)
 
@@ -163,7 +163,7 @@ def order_streams(earlier: int, later: int) -> None:
 
 @contextmanager
 def despite_capture() -> Iterator[None]:
-    """While a graph is being captured, the driver refuses calls that a replay might miss. It need not repeat these."""
+    """Allow calls that a graph need not replay, such as loading a kernel. The driver refuses those during a capture."""
     relaxed = bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     previous = call("cuThreadExchangeStreamCaptureMode", relaxed)
     try:

@@ -11,7 +11,7 @@ from restride.plan.plan import Plan
 
 
 def as_members(plan: Plan) -> Iterator[Member]:
-    """Each one's source is the byte of the constant at which its pattern begins."""
+    """The members that carry out a fill. The source offset of each is where in the constant its pattern begins."""
     # As a copy of the destination onto itself, the fill merges and widens as far as the destination allows.
     loops = tuple(Loop(loop.extent, (loop.destination, loop.destination, 0)) for loop in plan.loops)
     start, size = plan.nest.offsets[DESTINATION], plan.destination_itemsize
@@ -20,7 +20,7 @@ def as_members(plan: Plan) -> Iterator[Member]:
 
 
 def _at_vectors(problem: Problem) -> list[Problem]:
-    """Long rows, as their whole aligned vectors and their two ends."""
+    """Cut long rows into their whole aligned vectors and their two ends. Other fills stay as they are."""
     (row, *outer), size = problem.loops or (ONCE,), problem.element.destination_bytes
     start = problem.nest.offsets[DESTINATION]
     is_regular = alignment_of(tuning.VECTOR, start) % size == 0 and all(

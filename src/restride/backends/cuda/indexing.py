@@ -31,7 +31,7 @@ def divisor_words(name: str, divisor: int, bits: int) -> dict[str, int]:
 
 
 def divide(block: Block, index: Value, name: str) -> tuple[Value, Value]:
-    """By what `divisor_words` was given under `name`."""
+    """The quotient and remainder of `index` by the divisor that the launch passes as `divisor_words(name, ...)`."""
     return divide_by(index, *(block.word(f"{name}.{part}", index.type) for part in ("extent", "multiplier", "shift")))
 
 

@@ -34,7 +34,8 @@ class _Prepared(NamedTuple):
 def prepare(transfer: Transfer, device: str, available: Collection[KernelSpec] | None) -> _Prepared:
     plans = [plan for plan in transfer.plans() if plan.nest.size]
     for plan in plans if available is not None else ():
-        # If the worst alignment needs a temporary, say so now: a launch cannot.
+        # Schedule for the worst alignment. If that raises `TooManyPartsError`, the runtime can still use a temporary,
+        # which it could not at the launch.
         make_schedule(plan, 1, 1, available)
     return _Prepared(plans, available)
 
@@ -78,7 +79,7 @@ def describe(transfer: Transfer, device: str) -> tuple[dict[str, str], Callable[
 
 
 def _aligned_schedule(transfer: Transfer) -> list[Launch]:
-    """For arrays whose lowest byte is on a 16-byte boundary, as it is straight from a GPU's allocator."""
+    """The launches if each array's lowest byte is on a 16-byte boundary, as it is straight from a GPU's allocator."""
     source, destination = (
         -sum(min(0, evaluate((extent - 1) * stride)) for extent, stride in leaves(access.storage.layout))
         for access in (transfer.source, transfer.destination)

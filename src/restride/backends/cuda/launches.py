@@ -1,4 +1,4 @@
-"""From a job's numbers to its launches' numbers. This is the function that a launcher traces into recipes."""
+"""The function that a `Launcher` traces into recipes: from a job's addresses and sizes to its launches, as integers."""
 
 from collections.abc import Collection, Iterator
 from typing import Annotated
@@ -38,9 +38,9 @@ class Record(Struct):
     word_count: int
     source: int
     destination: int
-    # For a member, its moves.
+    # For a member of a batch, the number of its moves instead.
     blocks: int
-    # For a member, its mover's position.
+    # Where the launch's part of the job's table begins, in bytes. For a member, its mover's position instead.
     table_start: int
     # The bytes of the job's table that the launch takes, or -1 if it takes their address.
     table_bytes: int
@@ -50,16 +50,17 @@ class Record(Struct):
 def records_for(
     gpu: CudaDevice, available: Collection[KernelSpec] | None, key: RecipeKey, numbers: Iterator[int]
 ) -> list[int]:
-    """The address of a word that must be 0 for the job to run, or else 0; the number of `Record`s; and those.
+    """A recipe's outputs: the address of a flag or 0, the number of `Record`s, and then the records.
 
-    `numbers` are a nest's three offsets, its loops, and the job's own numbers.
+    The flag is `Report.flag`. While it is set the job is declined, so that Python raises the pending error. `numbers`
+    are a nest's three offsets, its loops, and `Job.numbers`.
     """
     offsets = next(numbers), next(numbers), next(numbers)
     if key.kind == UPLOAD:
         nbytes = next(numbers)
         return [0, 1, int(gpu.load(Upload())), 1, 0, offsets[DESTINATION], 1, 0, nbytes, nbytes]
     loops = [Loop(next(numbers), (next(numbers), next(numbers), next(numbers))) for _ in range(key.rank)]
-    element, obstacle = key.element, 0
+    element, flag = key.element, 0
     conversion = conversions[element.conversion]
     plan = Plan(Nest(tuple(loops), offsets), element.source_size, element.destination_size, conversion)
     row_bytes = 2 * conversion.working_dtype.itemsize if conversion and conversion.affine else 0
@@ -75,18 +76,22 @@ def records_for(
         records = list(map(_as_record, fills.as_members(plan)))
     elif key.kind == ITEMS:
         job, addresses = read_items(plan, key, numbers)
-        obstacle, addresses["report"] = report_of(gpu).flag, report_of(gpu).on_device
+        flag, addresses["report"] = report_of(gpu).flag, report_of(gpu).on_device
         records = [own(launch, addresses) for launch in schedule_items(job)]
     # `preload` does not compile the batch's kernel.
     elif key.kind == MEMBER and available is None and not row_bytes and (member := batch.as_member(as_problem(plan))):
         records = [_as_record(member)]
     else:
         records = [own(launch, {}) for launch in make_schedule(plan, available=available)]
-    return [obstacle, len(records), *(number for record in records for number in record)]
+    return [flag, len(records), *(number for record in records for number in record)]
 
 
 def read_items(plan: Plan, key: RecipeKey, numbers: Iterator[int]) -> tuple[ItemCopies, dict[str, int]]:
-    """The count, whether an entry is ignored, and which; then each side's index, its step, and its digits."""
+    """The copies of a job of `ITEMS`, and the addresses of its indices.
+
+    `numbers` are the count of items, whether any entry is ignored, and which. Then come, for each side, the address of
+    its index, the stride of that, and an extent and a stride for each digit.
+    """
     count, ignores, ignored = next(numbers), next(numbers), next(numbers)
     sides, addresses = [], {}
     for side, form in enumerate([key.forms[SOURCE], key.forms[DESTINATION]]):

@@ -33,7 +33,7 @@ def locate(gpu: driver.CudaDevice, low: int, high: int) -> Mapping | None:
 
 
 def settle(gpu: driver.CudaDevice, stream: int, hosts: Sequence[object], waits: bool) -> None:
-    """After queueing work on `hosts`, wait for it or else keep them alive. A graph's are the caller's to keep."""
+    """After queueing work on `hosts`, wait for it or else keep them alive. Under graph capture, the user must."""
     with gpu:
         if driver.is_capturing(stream):
             return
@@ -51,8 +51,8 @@ class _Loans:
         self._open: dict[int, list[tuple[Any, Sequence[object]]]] = {}
 
     def update(self, stream: int, hosts: Sequence[object] | None) -> None:
-        """Let go of those that the device is done with, and add `hosts`."""
-        # An array's finaliser may call back here, so they are dropped after the lock.
+        """Let go of the arrays that the device is done with, and hold `hosts` until the work now on `stream` ends."""
+        # An array's finaliser may call back here, so `ended` keeps the arrays alive until the lock is released.
         ended = []
         with self._lock, driver.despite_capture():
             for its_stream, loans in list(self._open.items()):

@@ -1,7 +1,7 @@
 """A copy as the kernels' planners see it, and the launches that they make of it.
 
-The planners are traced into recipes (`jit/recipes.py`), so their sizes may only pass for integers. Whatever goes into a
-kernel's description is first made a real one with `operator.index`, and the recipe then has a branch for each value.
+The planners are traced into recipes (`jit/recipes.py`), so a size may be a `TracedInteger`. Whatever goes into a
+kernel's description is first made an int with `operator.index`, and the recipe then has a branch for each value.
 """
 
 from functools import reduce
@@ -17,7 +17,7 @@ from restride.plan.nest import COEFFICIENT, DESTINATION, ONCE, SOURCE, Loop, Nes
 
 
 def alignment_of(widest: int, *numbers: int) -> int:
-    """The largest power of two, up to the power `widest`, that divides them all."""
+    """The largest power of two that divides all of `numbers`, up to `widest`, which is a power of two itself."""
     combined = reduce(or_, numbers, widest)
     return index(combined & -combined)
 
@@ -51,7 +51,7 @@ class Problem(NamedTuple):
         return self.nest.loops
 
     def alignment(self, operand: int) -> int:
-        """Of every element."""
+        """The alignment that every element of `operand` has, up to a vector's."""
         return alignment_of(tuning.VECTOR, self.nest.offsets[operand], *(loop.strides[operand] for loop in self.loops))
 
     def part(self, dim: int, start: int, stop: int) -> "Problem":
@@ -67,7 +67,7 @@ class Problem(NamedTuple):
         return Problem(in_bytes.in_units(1, unit), ElementKind(unit, unit, None))
 
     def index_bits(self, *counts: int) -> int:
-        """The width for this copy's offsets, and for indices up to each of `counts`."""
+        """32 or 64: the bits needed for this copy's offsets, and for indices up to each of `counts`."""
         spans = (high - low + tuning.MAX_BOX_BYTES for low, high in map(self.nest.span, (SOURCE, DESTINATION)))
         are_few = all(count <= tuning.MAX_32_BIT_COUNT for count in counts)
         return 32 if are_few and all(span <= tuning.MAX_32_BIT_SPAN for span in spans) else 64

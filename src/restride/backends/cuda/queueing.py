@@ -1,6 +1,6 @@
 """Queueing a `Work`, in native code: each job's recipe gives its launches, and the driver is called directly.
 
-Python, in the shape of a `Launcher`, is called only to trace a new kind of job, and about host memory.
+It calls a `Launcher`, in Python, only for a new kind of job, for copies that touch host memory, and to raise an error.
 """
 
 from typing import Annotated, cast
@@ -28,7 +28,7 @@ from restride.jit.structs import WORD, Array, Inline, Struct
 _DRIVER, _LEARN, _BATCH_KERNEL, _LOCATE, _SETTLE, _FAIL = (
     python_object(name, name) for name in ("driver", "learn", "batch_kernel", "locate", "settle", "fail")
 )
-# A nest's offsets and loops, and two indices.
+# The most inputs of a recipe: a nest's offsets and loops, and the description of two indices.
 _MAX_INPUTS = 16 + 8 * MAX_LOOPS
 _TABLE_WORDS = max(tuning.TABLE_BYTES, tuning.UPLOAD_BYTES) // WORD
 _BATCH_WORDS = tuning.BATCH_TABLE_BYTES // WORD
@@ -42,7 +42,7 @@ _STATUS = (1 << 32) - 1
 class _Queue(Struct):
     driver: Driver
     stream: int
-    # That of the first call into the driver that failed.
+    # The status of the first call into the driver that failed, or 0.
     status: int
     # The batch's kernel, and its conversions in order.
     function: int
@@ -113,7 +113,10 @@ def _ask(arena: Arena, launcher: Object, method: Object, first: Object, second: 
 
 
 def _map_hosts(arena: Arena, work: Work, launcher: Object) -> Object:
-    """Change host addresses to the device's. Gives a list of those arrays, None if none, or 0 if one is pageable."""
+    """Change the jobs' host addresses to the device's.
+
+    Gives a list of the host arrays, None if there are none, or 0 if one is not pinned.
+    """
     job, hosts, mapping, read, written = work.first, address(c.NONE), local(_Mapping), local(Span), local(Span)
     mapping.low = mapping.high = 0
     while job:
@@ -125,7 +128,7 @@ def _map_hosts(arena: Arena, work: Work, launcher: Object) -> Object:
             measure(job.nest, read, written)
             span = read if job.host_source else written
             _reach_items(job, span, job.host_destination != 0)
-            # The blocks of one pool lie in one allocation.
+            # Views of one pinned array share a mapping, so ask only if the last one does not cover this span.
             if span.low < mapping.low or span.high > mapping.high:
                 packed = keep(arena, c.PyBytes_FromStringAndSize(address(span), Span.NBYTES))
                 found = _ask(arena, launcher, _LOCATE, packed, 0, 0) if packed else 0
@@ -140,6 +143,7 @@ def _map_hosts(arena: Arena, work: Work, launcher: Object) -> Object:
 
 def _reach_items(job: Job, span: Span, side: int) -> None:
     """Widen the span of a side's first item to all that its entries may name."""
+    # Where this side's digits begin in the numbers that `launches.read_items` describes.
     first = 5 + side * (2 + 2 * job.forms[0].rank)
     for digit in range(job.forms[side].rank):
         reach = (job.numbers[first + 2 * digit] - 1) * job.numbers[first + 2 * digit + 1]
@@ -219,7 +223,8 @@ def _launch_all(queue: _Queue, work: Work) -> None:
         record = _first_record(job)
         for _ in range(job.launches[1]):
             if record.function:
-                # The driver reads a whole table, so the job's own will not do.
+                # The driver reads a table of full size, which the job's may not be, so its rows are copied here. For a
+                # table on the device, the kernel takes just this address.
                 rows[0] = job.nest.table + record.table_start
                 if record.table_bytes > 0:
                     c.memcpy(address(rows), rows[0], record.table_bytes)

@@ -13,14 +13,17 @@ from restride.plan.nest import COEFFICIENT, DESTINATION, SOURCE, Nest
 from restride.plan.nesting import TooManyPartsError
 from restride.plan.plan import Plan
 
-# The words of more dims would not fit beside a table, and no GPU holds 2^40 elements.
+# The parameters for more dims would not fit beside a table of scales, and no GPU holds 2^40 elements.
 _MAX_RANK = 40
 
 
 def make_schedule(
     plan: Plan, source: int = 0, destination: int = 0, available: Collection[KernelSpec] | None = None
 ) -> list[Launch]:
-    """The launches' addresses count from where `source` and `destination` do. With `available`, only those are used."""
+    """The launches for `plan`, with `source` and `destination` added to its offsets.
+
+    With `available`, only those kernels are used.
+    """
     if plan.nest.size == 0:
         return []
     problem = as_problem(plan, source, destination)
@@ -91,7 +94,10 @@ def _has_misaligned_rows(problem: Problem) -> bool:
 
 
 def dims_passed_over(problem: Problem) -> list[int]:
-    """The dims that share the source's sectors, but that a warp following the destination would not move along."""
+    """The dims that are near-contiguous in the source, but too far out in the destination for a warp to move along.
+
+    Unless a box or a tile takes them in, each sector of the source is loaded for only a part of its bytes.
+    """
     loops, (source_bytes, destination_bytes, _) = problem.loops, problem.element
     if not loops or (abs(loops[0].source) <= source_bytes and loops[0].extent * source_bytes >= tuning.SECTOR):
         return []

@@ -70,7 +70,7 @@ class Tile:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """In elements."""
+        """The tile's width along x and height along y, in elements."""
         width, cells = self.team // self.team_rows * self.load_lanes, self.team
         while width * cells * self.cell_bytes < tuning.TILE_BYTES:
             width, cells = (width, 2 * cells) if cells * self.packed <= width else (2 * width, cells)
@@ -100,7 +100,10 @@ class Tile:
             block.barrier()
 
     def _tabulate(self, block: Block, axis: str, start: Value, which: int, rank: int, lanes: int) -> _Table:
-        """Places past the matrix's edge repeat its last vector, so that loads need no branches."""
+        """Fill the tables of offsets for one axis of the tile: x if `which` is 0, and y if it is 1.
+
+        Places past the matrix's edge repeat its last vector, so that loads need no branches.
+        """
         length, nbytes = self.shape[which], self.bits // 8
         operands = (SOURCE, DESTINATION, COEFFICIENT) if self.table_bytes else (SOURCE, DESTINATION)
         tables = [block.shared(f"{axis}_offsets{operand}", length * nbytes) for operand in operands]
@@ -180,7 +183,11 @@ def fit_tile(problem: Problem) -> Launch:
 
 
 def _axes(loops: Sequence[Loop]) -> tuple[list[Loop], list[Loop]]:
-    """The shorter axis takes its side's next dim. Once both are long, x takes the rest, as the slower of the two."""
+    """Deal the loops to x and y.
+
+    Whichever is shorter takes the next: x the source's fastest, y the destination's. Once y is long, x takes all the
+    rest.
+    """
     left = list(loops)
     x: list[Loop] = []
     y: list[Loop] = []
@@ -204,7 +211,8 @@ def _share(long: list[Loop], short: list[Loop]) -> None:
         return
     unit = alignment_of(tuning.VECTOR, kept)
     for factor in _FACTORS:
-        # It is 0 or 1. Arithmetic in place of an `if` spares the recipe a branch for every set of factors.
+        # 1 if the factor divides what is kept and leaves it long, or else 0. An `if` would give the recipe a branch for
+        # every set of factors.
         is_taken = smaller(kept // (factor * least), 1 - smaller(kept % (factor * unit), 1))
         kept //= 1 + is_taken * (factor - 1)
     if kept < last.extent:

@@ -32,7 +32,7 @@ LONG_AXIS = 512
 # Scales and biases travel among the kernel's parameters, which hold 4 KB in all.
 TABLE_BYTES = 2048
 
-# The table of a batch takes the rest of them.
+# A batch has no scales, so its table takes all of the 4 KB that its other parameters leave.
 BATCH_TABLE_BYTES = 4064
 # From this size on, a copy that a batch cannot move in whole vectors loses more there than a launch of its own costs.
 OWN_LAUNCH_BYTES = 1 << 20
@@ -46,5 +46,6 @@ OWN_KERNEL_BYTES = 2 << 10
 # Host data reaches the device in kernels' parameters, this much to a launch. Past this many launches the driver's own
 # copy is quicker, though it may make the host wait.
 UPLOAD_BYTES, MAX_UPLOAD_LAUNCHES = 4064, 8
-# Each of the two pinned buffers for pageable memory. Larger ones need less of Python, and start the link later.
+# Each of the two pinned buffers for pageable memory. Larger ones need fewer Python calls, but the GPU waits longer for
+# the first.
 BUFFER_BYTES = 4 << 20

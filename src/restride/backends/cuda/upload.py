@@ -40,7 +40,7 @@ def uploaded(
         return
     pieces = [array.tobytes().ljust(round_up(array.nbytes, WORD), b"\0") for array in arrays]
     data = b"".join(pieces)
-    # Its library may reuse the memory as soon as this lets go of it, but only for later work on the same stream.
+    # The arrays' library may reuse `scratch` once this function drops it, but only for later work on the same stream.
     scratch = allocate(len(data))
     stream = scratch.handle.stream if scratch else driver.choose_stream(pointers)
     with gpu:

@@ -1,4 +1,4 @@
-"""The copies of one launch on a GPU, as native code lists them. The builtins need no more of this backend."""
+"""The copies of one launch on a GPU, as native code lists them. It is all of this backend that the builtins import."""
 
 from typing import Annotated, cast
 
@@ -22,7 +22,7 @@ class IndexForm(Struct):
 
 
 class Job(Struct):
-    """The source of a `FILL` is its constant, on the host. So is a table, unless its conversion says otherwise."""
+    """A `FILL`'s source is its constant, on the host. A table of scales is there too, unless `table_on_device`."""
 
     next: "Job"
     kind: int
@@ -35,7 +35,7 @@ class Job(Struct):
     number_count: int
     # The outputs of its recipe.
     launches: Array[int]
-    # It ends after its last loop.
+    # Only the loops that the nest has are allocated, so this field must come last.
     nest: Annotated[Nest, Inline()]
 
 
@@ -67,7 +67,7 @@ def start_work(work: Work) -> None:
 
 
 def add_job(arena: Arena, work: Work, kind: int, nest: Nest) -> Job:
-    """For a normalised nest that is not empty."""
+    """Append a job with a copy of `nest`, which must be normalised and not empty. NULL if memory runs out."""
     nbytes = FIRST_LOOP + nest.rank * Loop.NBYTES
     job = cast(Job, reserve(arena, _NEST + nbytes))
     if job:

@@ -1,4 +1,4 @@
-"""Vulkan's side of `Bridge`. Shaders cannot reach host memory, so the queue copies to and from a buffer of theirs."""
+"""Vulkan's side of `Bridge`. Shaders cannot reach host memory, so the queue copies through a buffer on the device."""
 
 import threading
 from collections.abc import Iterator, Sequence

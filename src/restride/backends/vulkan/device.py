@@ -53,7 +53,7 @@ class VulkanDevice:
         return self._wgpu
 
     def pipelines(self, family: ShaderFamily) -> dict[Shader, Any]:
-        """Sizes decide which shader runs, so a family's are built together, and no later size has to wait."""
+        """The pipeline of each shader in `family`. All are built at once, so that no later size has to wait for one."""
         if family not in self._families:
             with _lock:
                 if family not in self._families:

@@ -31,7 +31,7 @@ from restride.plan.plan import Transfer
 BINDING_ALIGNMENT = 256
 
 
-class Route(NamedTuple):
+class _ShaderChoice(NamedTuple):
     """The first of `families` runs this copy. Other sizes may need the others, so all are built together."""
 
     nests: list[Nest]
@@ -62,17 +62,21 @@ class UnboundDispatch(NamedTuple):
 
 
 class Dispatcher:
-    """Only the destination itself says whether it is a texture, and where its padding is. Scheduling waits for it."""
+    """A prepared copy.
+
+    It is scheduled at the launch, since only the destination's `Memory` says whether it is a texture, and where its
+    padding is.
+    """
 
     def __init__(self, transfer: Transfer, device: VulkanDevice) -> None:
         self._transfer, self._device = transfer, device
         self._expected = _expected_packed_dim(transfer)
-        self._route = _route(transfer, self._expected)
+        self._choice = _choose_shaders(transfer, self._expected)
         # By the destination's packed dim and size. Only the latest is kept, because each holds a buffer.
         self._unbound: dict[tuple[int | None, int], list[UnboundDispatch]] = {}
 
     def dispatches(self, source: Memory, destination: Memory, coefficients: Any = None) -> list[Dispatch]:
-        if not self._route.nests:
+        if not self._choice.nests:
             return []
         key = destination.packed_dim, destination.nbytes
         if (unbound := self._unbound.get(key)) is None:
@@ -84,7 +88,7 @@ class Dispatcher:
     def _schedule(self, packed_dim: int | None, nbytes: int) -> list[UnboundDispatch]:
         device = self._device
         nests, source, destination, families = (
-            self._route if packed_dim == self._expected else _route(self._transfer, packed_dim)
+            self._choice if packed_dim == self._expected else _choose_shaders(self._transfer, packed_dim)
         )
         if packed_dim is None:
             destination = destination._replace(length=ceil_div(nbytes, destination.unit_bytes))
@@ -125,16 +129,16 @@ def launch(copies: Sequence[Copy], device: str) -> None:
 def preload(transfers: Sequence[Transfer], device: str) -> Hashable:
     """No size changes a shader, so the first transfer stands for all. `out` may be a buffer or a texture."""
     transfer = transfers[0]
-    families = _route(transfer, None).families
+    families = _choose_shaders(transfer, None).families
     if fits_a_texture(transfer.shape, transfer.destination.storage.dtype):
-        families += _route(transfer, -1).families
+        families += _choose_shaders(transfer, -1).families
     for family in families:
         open_device(device).pipelines(family)
     return tuple(families)
 
 
 def describe(transfer: Transfer, device: str) -> tuple[dict[str, str], Callable[[], str]]:
-    nests, source, destination, (family, *_) = _route(transfer, _expected_packed_dim(transfer))
+    nests, source, destination, (family, *_) = _choose_shaders(transfer, _expected_packed_dim(transfer))
     if not nests:
         return {"kernel": "none: there is nothing to copy"}, str
     schedules = [make_schedule(nest, source, destination) for nest in nests]
@@ -154,7 +158,7 @@ def describe(transfer: Transfer, device: str) -> tuple[dict[str, str], Callable[
 
 
 def _expected_packed_dim(transfer: Transfer) -> int | None:
-    """The destination's own, or for a new result the source's."""
+    """The destination's packed dim. A result that is yet to be allocated will get the source's."""
     _, layout, dtype = transfer.destination.storage
     if packed_dim_of(layout) or isinstance(layout, BufferLayout) or not fits_a_texture(transfer.shape, dtype):
         return packed_dim_of(layout)
@@ -162,7 +166,7 @@ def _expected_packed_dim(transfer: Transfer) -> int | None:
     return packed_dim_of(transfer.source.storage.layout) if layout.shape == transfer.shape else None
 
 
-def _route(transfer: Transfer, packed_dim: int | None) -> Route:
+def _choose_shaders(transfer: Transfer, packed_dim: int | None) -> _ShaderChoice:
     dtype = transfer.destination.storage.dtype
     conversion = find_conversion(transfer.source.storage.dtype, dtype, transfer.affine is not None)
     # The conversion of a complex number is that of its halves, which would hide what was asked for.
@@ -179,7 +183,7 @@ def _route(transfer: Transfer, packed_dim: int | None) -> Route:
         length = ceil_div(math.prod(transfer.shape) * dtype.itemsize, unit)
     else:
         length = as_nchw(transfer.shape)[packed_dim]
-    return Route(nests, Side(source_unit, source_packed_dim), Side(unit, packed_dim, length), families)
+    return _ShaderChoice(nests, Side(source_unit, source_packed_dim), Side(unit, packed_dim, length), families)
 
 
 def window_of(nest: Nest, operand: int, side: Side) -> tuple[int, dict[str, int]]:

@@ -32,7 +32,10 @@ class Side(NamedTuple):
 
 
 def coordinates(address: int) -> list[int]:
-    """Of a place or a stride: along the buffer or the packed dim, and then a texture's other two in x, y, z order."""
+    """The three fields of an address or a stride.
+
+    The first runs along the buffer or the packed dim. The others are a texture's other two dims, in x, y, z order.
+    """
     fields = []
     for _ in range(3):
         address, lowest = divmod(address + _FIELD // 2, _FIELD)
@@ -115,7 +118,7 @@ def halves(nest: Nest, position: int) -> list[Nest]:
 def _rows_apart(nest: Nest) -> list[Nest]:
     """Texels have no atomics, so rows that could meet in one go to different dispatches.
 
-    Only a cut or part of a nested dim makes such rows.
+    Such rows arise only from cutting a large copy, or from a view of part of a nested dim.
     """
     row_loops = count_row_loops(nest)
     # The last unit that the loops so far reach along the packed dim, counted from the start of the first texel.
@@ -129,6 +132,7 @@ def _rows_apart(nest: Nest) -> list[Nest]:
 
 
 def with_strides(access: Access, packed_dim: int | None) -> Access:
+    """`access` with a texture's nested layout replaced by plain strides, in the addresses that `coordinates` reads."""
     if packed_dim is None:
         return access
     shape, _, dtype = access.storage

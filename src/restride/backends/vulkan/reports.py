@@ -6,7 +6,7 @@ from restride.backends.vulkan.device import VulkanDevice
 from restride.caches import cached
 from restride.plan.gather import bad_entry_error
 
-# The struct `Report`: the extent, which is zero until an entry misses it, and that entry.
+# WGSL's struct `Report`: the extent of the indexed dim, or 0 if all is well, and the entry that is out of range.
 _REPORT = struct.Struct("<Iq")
 
 

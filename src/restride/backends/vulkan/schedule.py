@@ -10,7 +10,7 @@ from restride.backends.vulkan.packing import LANES
 from restride.layout.rounding import ceil_div, round_up
 from restride.plan.nest import COEFFICIENT, DESTINATION, SOURCE, Loop, Nest
 
-# The most that every Vulkan device allows.
+# Invocations in a workgroup: the most that every Vulkan device allows.
 INVOCATIONS = 128
 MAX_LOOPS = 32
 # The words of each shader's `Shape`, with padding.
@@ -42,7 +42,7 @@ class ShaderSchedule(NamedTuple):
     shader: Shader
     workgroups: int
     loops: tuple[Loop, ...]
-    # Its source stride lies between the units of a run.
+    # Its source stride is the distance between neighbouring units of a run.
     step: Loop
     shape: tuple[int, ...]
     summary: str
@@ -63,7 +63,10 @@ class ShaderSchedule(NamedTuple):
 
 
 class _Matrix(NamedTuple):
-    """A nest as a batch of transpositions. A cell is `width` units, between which lies the source stride of `step`."""
+    """A nest as a batch of transpositions, whose elements are cells of `width` units that stay together.
+
+    The source stride of `step` is the distance between the units of a cell.
+    """
 
     width: int
     step: Loop
@@ -153,8 +156,9 @@ def _transpose(nest: Nest, matrix: _Matrix, source: Side, destination: Side) -> 
     row_units = _TILE_ROW_WORDS * 4 // destination.unit_bytes * (2 if rows <= 32 else 1)
     tile_columns = min(columns, max(LANES, row_units // width // LANES * LANES))
     row_quads = ceil_div(tile_columns * width, LANES)
-    # Invocations write along a few rows, and read every fourth row. An odd pitch spreads the first over the banks of
-    # workgroup memory, and the skew does the second: 2 where 32 invocations take two columns of 16 quads.
+    # Neighbouring invocations write along a few rows of the tile, and read every fourth row. An odd pitch spreads the
+    # writes over the banks of workgroup memory, and the skew spreads the reads. The skew is 2 where 32 invocations take
+    # two columns of 16 quads.
     pitch = row_quads * destination.unit_bytes | 1
     fitting = min(4 * TILE_WORDS // (4 * pitch + 2), LANES * _MAX_TILE_QUADS // width)
     tile_rows = min(rows, fitting // 16 * 16)
@@ -185,6 +189,7 @@ def loop_words(loop: Loop, taken: int = 0) -> tuple[int, ...]:
 
 
 def divisor_words(value: int) -> tuple[int, int, int, int]:
+    """The struct `Divisor`."""
     shift = (value - 1).bit_length()
     return value, *divmod(ceil_div(1 << 30 + shift, value), 1 << 15), shift
 
@@ -194,6 +199,7 @@ def _small_inverse(value: int) -> int:
 
 
 def _share(runs: int, quads: int, side: Side) -> tuple[int, int, int, int]:
+    """The struct `Share`."""
     runs_first = side.packed_dim in (-2, -3)
     period = runs if runs_first else quads
     return runs * quads, period, _small_inverse(period), runs_first

@@ -124,7 +124,8 @@ class _VulkanAdapter(Adapter):
         return self.operand(tensor, "value", write=False)
 
     def span(self, operand: Operand) -> tuple[int, int]:
-        # One dispatch cannot bind a resource for both reading and writing, even where the two parts are apart.
+        # There are no addresses, so views of one resource all get the same span. That is intended: a dispatch cannot
+        # bind a resource for both reading and writing, even where the two parts are apart.
         return id(operand.handle), id(operand.handle) + 1
 
     def may_overlap(self, first: Operand, second: Operand) -> bool:

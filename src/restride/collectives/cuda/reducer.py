@@ -64,7 +64,7 @@ class DeviceReducer:
         self._words = np.zeros(REPORTS.stop // WORD, np.int64)
         self._words_lock = threading.Lock()
         self._words_on_device = 0
-        # What the watcher has found out about ranks that are gone.
+        # The error message, once the thread that runs `_watch` has found ranks that are gone.
         self._losses = ""
         self._has_failed = False
         self._closed = threading.Event()
@@ -103,7 +103,10 @@ class DeviceReducer:
         self.check()
 
     def _launch(self, dense: list[Operand], bind: Callable[[], driver.BoundKernel]) -> None:
-        """The first array is the one that is summed."""
+        """Launch the kernel that `bind` gives.
+
+        `dense` are all of its arrays, and the first is the one that is reduced.
+        """
         device, stream = dense[0].description.device, driver.choose_stream([array.handle for array in dense])
         with driver.device_named(device):
             is_captured = driver.is_capturing(stream)
@@ -119,7 +122,7 @@ class DeviceReducer:
             if not is_captured:
                 call("cuEventRecord", self._last_launch, stream)
                 self._last_stream = stream
-            driver.finish_for_strangers(stream, [array.handle for array in dense])
+            driver.wait_if_stream_unknown(stream, [array.handle for array in dense])
 
     def check(self) -> None:
         """Raise what the kernels or the watcher have found so far."""

@@ -16,7 +16,7 @@ from restride.plan.nest import COEFFICIENT, DESTINATION, SOURCE
 
 # The operand of `Items`' loops that counts the items.
 ITEM = COEFFICIENT + 1
-# The bad entry, and then the extent that it missed, which is never zero.
+# A report is two int64s: an entry that is out of range, and the extent of its dim. An extent of 0 means no report.
 REPORT_BYTES = 16
 
 
@@ -61,7 +61,7 @@ class Items:
 
 @dataclass(frozen=True)
 class EachItem:
-    """The steps between items keep the alignment for which `kernel` was chosen."""
+    """Runs `kernel` on each item. The distances between items must keep the alignment for which it was chosen."""
 
     kernel: KernelSpec
     lookups: Lookups
@@ -113,6 +113,6 @@ def _look_up(block: Block, lookups: Lookups, item: Value) -> _Place:
 
 
 def _report(block: Block, place: _Place) -> None:
-    """In one store, so that the host sees both words or neither."""
+    """Report a bad entry, in one store, so that the host sees both words or neither."""
     with block.code.when(place.is_bad):
         registers.store(block.word("report", GLOBAL), registers.split(place.entry) + registers.split(place.extent))

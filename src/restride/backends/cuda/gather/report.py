@@ -1,4 +1,4 @@
-"""Host memory that kernels write a bad entry to, so that looking at it waits for nothing."""
+"""Where kernels report an entry that is out of range. It is host memory, so checking it never waits for the GPU."""
 
 import ctypes
 

@@ -20,7 +20,11 @@ _SIDES = SOURCE, DESTINATION
 
 
 class Places(NamedTuple):
-    """Where one side's items lie. Without `entry_bytes` it has no index, and they follow one another."""
+    """Where one side's items lie. If `entry_bytes` is 0 it has no index, and they follow one another.
+
+    If `ignores` is 1, items whose entry is `ignored` are skipped. They are two integers so that a recipe can trace
+    them.
+    """
 
     digits: Sequence[Digit]
     entry_bytes: int = 0
@@ -34,7 +38,7 @@ class Places(NamedTuple):
 
 
 class ItemCopies(NamedTuple):
-    """`plan` copies one item, and `row_step` leads to the next one's scale and bias."""
+    """`plan` copies one item. `row_step` is the distance from one item to the next in the table of scales."""
 
     plan: Plan
     items: int
@@ -106,7 +110,10 @@ def _item_loop(job: ItemCopies) -> Loop:
 
 
 def _item_position(job: ItemCopies, outer: list[Loop]) -> int:
-    """Threads follow the side whose items lie in order, since only there are neighbouring items sure to be near."""
+    """Where among `outer` the loop over items goes, by its stride on the side that has no index, if there is one.
+
+    Only on that side are neighbouring items sure to be near each other in memory.
+    """
     side = DESTINATION if job.sides[SOURCE].entry_bytes else SOURCE
     step = reach_of(job.sides[side].digits[0].stride)
     return max((at for at, loop in enumerate(outer, start=1) if abs(loop.strides[side]) <= step), default=0)

@@ -22,7 +22,7 @@ from restride.plan.quantization import AMAX_BYTES, DATA, SCALE, VALUES, Stage, m
 _RADIX = 8
 
 
-class Side(NamedTuple):
+class VectorLayout(NamedTuple):
     """How a vector lies in one operand: whether its elements adjoin, and the alignment of every access."""
 
     is_dense: bool
@@ -42,10 +42,10 @@ class Quantizer:
     format: Format
     stage: Stage
     dtype: np.dtype
-    # The bytes of data in a vector, and whether each lies in a block of its own.
+    # The bytes of quantised data in a vector, and whether each lies in a different block, and so has its own scale.
     lanes: int
     varying: bool
-    sides: tuple[Side, Side, Side]
+    sides: tuple[VectorLayout, VectorLayout, VectorLayout]
     # The threads that share a block, and the vectors that each holds at once.
     team: int
     held: int
@@ -62,7 +62,7 @@ class Quantizer:
 
     @property
     def scales(self) -> int:
-        """For one vector."""
+        """The number of scales in one vector."""
         return self.lanes if self.varying else 1
 
     @property
@@ -129,7 +129,7 @@ class _Writer:
             yield [place.load(I32, AMAX_BYTES) for place in self._partials(index, part)]
 
     def _largest(self, loop: Iterator[list[Value]]) -> list[Value]:
-        """Over all steps of a generated loop, and over the team."""
+        """The largest amaxes over all steps of a generated loop, and over the team."""
         largest = [Variable(self._code.constant(I32, 0)) for _ in range(self._kernel.scales)]
         for amaxes in loop:
             for kept, amax in zip(largest, amaxes):
@@ -150,7 +150,8 @@ class _Writer:
                 amaxes = [amax.maximum((row + offset).load(I32, AMAX_BYTES)) for row, amax in zip(rows, amaxes)]
             covered *= radix
         if 1 < kernel.team <= _RADIX:
-            # Otherwise a later round's barrier keeps the next item from overwriting what is still to be read.
+            # The next item must not overwrite what is still to be read. With several rounds, the later barriers see to
+            # that.
             block.barrier()
         return amaxes
 
@@ -171,7 +172,8 @@ class _Writer:
         loaded, scales = [byte for vector in vectors for byte in vector.loaded], self._kernel.scales
         in_pairs = self._measured.itemsize == 2 and len(loaded) % 4 == 0
         if in_pairs:
-            # Each is compared in the top half of a word. Unpacked, they would take twice the registers until encoded.
+            # Two 16-bit values stay in one word, and each is compared in its top half. Unpacked, they would take twice
+            # the registers until they are encoded.
             magnitudes = [
                 half for word in _elements(loaded, 4) for both in [word & 0x7FFF7FFF] for half in (both << 16, both)
             ]
@@ -199,7 +201,8 @@ class _Writer:
                         for vector in held or self._load_held(first):
                             self._encode_vector(vector, multipliers, True)
                         continue
-                    # Rare and long, so it is a loop, which loads the values again.
+                    # Blocks with an infinity or a NaN are rare and their code is long, so it is not unrolled. The loop
+                    # cannot index registers, and loads the values again.
                     with code.loop(first.like(kernel.held)) as at:
                         self._encode_vector(
                             self._load_vector(first + self._member + at * kernel.team), multipliers, False

@@ -8,7 +8,7 @@ from restride.arrays.cuda import DevicePointer
 from restride.backends.cuda import driver, tuning
 from restride.backends.cuda.block import KernelSpec
 from restride.backends.cuda.indexing import divisor_words, loop_words
-from restride.backends.cuda.quantization.kernel import Quantizer, Side
+from restride.backends.cuda.quantization.kernel import Quantizer, VectorLayout
 from restride.backends.cuda.schedule import make_schedule
 from restride.caches import cached
 from restride.layout.rounding import ceil_div
@@ -25,7 +25,7 @@ from restride.plan.quantization import (
     stays_in_block,
 )
 
-# The vectors that a thread holds, by choice and at most. More hide more latency, and take more registers.
+# How many vectors a thread usually holds, and at most. More hide more latency, and take more registers.
 USUAL_HELD, MAX_HELD = 4, 8
 # With this many threads side by side, one load covers a line.
 LEAST_NEIGHBOURS = 8
@@ -36,7 +36,7 @@ TRANSPOSED_BYTES = 1 << 16
 
 
 class _Launch(NamedTuple):
-    """`offsets` count from the vector that holds each operand's address, and for the amaxes from their temporary."""
+    """`offsets` count from each operand's address, rounded down to a vector. That of the amaxes is into a temporary."""
 
     kernel: Quantizer
     blocks: int
@@ -70,7 +70,11 @@ def run(
 
 @cached
 def _in_the_values_order(job: Quantization) -> tuple[Quantization, Plan | None]:
-    """If threads that follow the values would scatter the data: the job for a temporary, and the copy for that."""
+    """The job to run, and a transposing copy to go with it or None.
+
+    Threads follow the values' order. If that would scatter their accesses to the data, the job gets a temporary in that
+    order, and the copy moves it to or from the data.
+    """
     shape = data_shape(job.format, job.shape)
     values, data, scale = job.strides
     dims = sorted((dim for dim, extent in enumerate(shape) if extent > 1), key=lambda dim: abs(values[dim]) or math.inf)
@@ -113,7 +117,7 @@ def _fit(job: Quantization, nest: Nest) -> tuple[list[_Launch], int]:
         steps = [loop.strides[operand] for loop in loops]
         steps += [] if is_dense else [first.strides[operand], job.packed_stride if operand == VALUES else 0]
         sides.append(
-            Side(is_dense, math.gcd(tuning.VECTOR, element * count_of_elements, nest.offsets[operand], *steps))
+            VectorLayout(is_dense, math.gcd(tuning.VECTOR, element * count_of_elements, nest.offsets[operand], *steps))
         )
 
     inner = [loop for loop in loops if job.encodes and stays_in_block(loop)]
@@ -136,7 +140,7 @@ def _fit(job: Quantization, nest: Nest) -> tuple[list[_Launch], int]:
 
 
 def _choose_team(vectors: int, side_by_side: int, varying: bool, loads: int) -> tuple[int, int]:
-    """The threads for a block of `vectors`, each of so many `loads`, and how many of those a thread holds."""
+    """How many threads share a block of `vectors`, and how many vectors each holds. A vector takes `loads` loads."""
     most = tuning.THREADS // min(LEAST_NEIGHBOURS, _power_of_two(side_by_side))
     least = 1 if varying else min(LEAST_NEIGHBOURS, _power_of_two(vectors))
     team = min(max(_power_of_two(ceil_div(vectors * loads, USUAL_HELD)), least), most, _power_of_two(vectors))

@@ -77,7 +77,7 @@ def _pipeline(device: VulkanDevice, family: shaders.ShaderFamily, shader: Shader
 
 
 def _unpack(device: VulkanDevice, entries: Entries, index: Memory) -> tuple[Entries, Memory, list[Dispatch]]:
-    """An index that is in a texture, in a buffer."""
+    """Shaders read an index only from a buffer. For one in a texture: its new entries, buffer and dispatches."""
     shape, _, dtype = entries.storage
     storage, whole = Storage(shape, BufferLayout(shape, (dtype.itemsize,) * len(shape)), dtype), View.whole(shape)
     buffer = Memory(device, shape, dtype, None)  # type: ignore[arg-type]

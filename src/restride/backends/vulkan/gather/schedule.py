@@ -65,7 +65,8 @@ class GatherSchedule:
             is_widened = not any(packed) and run.strides == (1, 1, 0)
             units = [math.gcd(4, run.extent if is_widened else plan.source_itemsize, *steps)] * 2
             nest = nest.in_units(plan.source_itemsize, units[SOURCE])
-        # What follows a row in a buffer is never taken for padding: the array may be a view of a longer one.
+        # A shader may overwrite the padding past `length`. A buffer is given none, since the array may be a view of a
+        # longer one.
         length = as_nchw(cast(tuple[int, ...], shape))[packed[1]] if packed[1] else 1 << 62
         self.sides = Side(units[SOURCE], packed[SOURCE]), Side(units[DESTINATION], packed[DESTINATION], length)
         self.family = ShaderFamily(units[0], units[1], packed[0] is not None, packed[1] is not None, conversion)
@@ -156,7 +157,10 @@ class GatherSchedule:
             )
 
     def _rows_inside(self, outer: tuple[Loop, ...]) -> int:
-        """Invocations follow the side whose items lie in order, since only there are neighbours sure to be near."""
+        """How many rows of one item come before the next item, going by the side that has no index, if there is one.
+
+        Only on that side are neighbouring items sure to be near each other in memory.
+        """
         side = DESTINATION if self._digits[SOURCE] else SOURCE
         items = (self._digits[side] or [self._items])[0]
 

@@ -1,6 +1,6 @@
 // Each unit of a row is from the next item.
 fn fill_quad(work: u32) {
-    // A binding that a shader never names is left out of its layout.
+    // Name every binding of the source: wgpu leaves an unused one out of the layout, and would then refuse it.
     _ = load_quad(copy.source.xyz);
     let line = divide(work, copy.shape.row_quads);
     let row = locate(line.quotient, 0, copy.rank);
