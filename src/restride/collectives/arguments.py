@@ -12,6 +12,7 @@ from restride.arrays.operand import Operand
 from restride.arrays.overlap import require_distinct_elements
 from restride.collectives.reduction import FLOATS
 from restride.ops.arguments import integer, integers
+from restride.plan.conversion import native
 from restride.runtime.calls import ArrayT
 
 _LARGEST_EPS = float(np.finfo(np.float32).max)
@@ -31,8 +32,7 @@ def number(value: Any, name: str, expected: str) -> float:
 
 
 def native_dtype(array: Operand) -> np.dtype:
-    dtype = array.description.dtype
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
+    return native(array.description.dtype)
 
 
 def is_on_gpu(array: Operand) -> bool:

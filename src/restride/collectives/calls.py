@@ -10,7 +10,7 @@ import numpy as np
 from restride.caches import cached
 from restride.collectives.reduction import OPS
 
-# In this order: those that only move one array, those that reduce, those that deal pieces out, and messages.
+# The order matters: calls that only move one array, reductions, calls that deal pieces out, and then messages.
 KINDS = (
     *("barrier", "exchange", "all_gather", "broadcast"),
     *("all_reduce", "all_reduce_rms_norm", "reduce", "reduce_scatter"),
@@ -22,13 +22,13 @@ ALL_TO_ALL, GATHER, SCATTER, SEND, RECV = range(8, len(KINDS))
 ALGORITHMS = ("auto", "one_shot", "two_shot")
 BYTE = np.dtype(np.uint8)
 
-# The bytes of a `call` are the kind, the op, the root and this. The bits of a norm's eps follow.
+# From its lowest byte on, `Call.call` has the kind, the op, the root and this flag, and then a norm's eps as a float32.
 TWO_SHOT_BIT = 1 << 24
 EPS_SHIFT = 32
 
 
 class Call(NamedTuple):
-    """`detail` is the length of a norm's rows."""
+    """`dtype` is from `dtype_word`, `count` is in elements, and `detail` is the length of a norm's rows."""
 
     call: int
     dtype: int

@@ -18,7 +18,7 @@ def lateness(ranks: Sequence[int], timeout: float) -> str:
 
 
 def disagreement(calls: Mapping[int, object]) -> str:
-    """From each rank's call."""
+    """The message for ranks that made different calls, given each rank's call."""
     makers: dict[object, list[int]] = {}
     for rank, call in sorted(calls.items()):
         makers.setdefault(call, []).append(rank)

@@ -11,13 +11,13 @@ CHUNK_BYTES = 128 << 10
 TWO_SHOT_BYTES = {2: 256 << 10, 3: 16 << 10, 5: 8 << 10}
 TWO_SHOT_BYTES_16_BIT_FLOATS = {2: 16 << 10, 3: 8 << 10, 5: 4 << 10}
 
-# The sizes from which a rank reads the others' arrays with process_vm_readv, where the system allows it. That saves a
-# copy, but costs system calls, pinning each page and a closing barrier. First for the array of a reduction:
+# The size from which a reduction reads the other ranks' arrays with process_vm_readv, where the system allows it. Such
+# a "single copy" saves staging, but costs system calls, pinning each page and a closing barrier.
 SINGLE_COPY_BYTES = 512 << 10
-# Reductions gain from it only where lines pass slowly between cores, as on AMD Zen. So a new group times an all-reduce
-# of this size by both routes, this many times each. With no turns, single copies win.
+# Reductions gain from single copies only where lines pass slowly between cores, as on AMD Zen. So a new group times an
+# all-reduce of this size by both routes, this many times each. With 0 turns, single copies are taken untimed.
 TRIAL_BYTES, TRIAL_TURNS = 1 << 20, 3
-# Then for what one rank sends another in a call that only moves data.
+# As `SINGLE_COPY_BYTES`, for what one rank sends another in a call that only moves data.
 SINGLE_COPY_MOVE_BYTES = 64 << 10
 # What an all-reduce reads with one system call. More needs fewer calls; less keeps the data in the L2 cache.
 SINGLE_COPY_CHUNK_BYTES = 512 << 10
@@ -25,15 +25,16 @@ SINGLE_COPY_CHUNK_BYTES = 512 << 10
 # The size from which arrays of `Group.empty` are read where they lie, which takes a closing barrier. Smaller ones
 # travel in the line of the call's header.
 WINDOW_BYTES = 17
-# What an all-reduce on such arrays reduces before it copies that to the other ranks, from the L1 cache.
+# What an all-reduce on arrays of `Group.empty` reduces at a time, and then copies to the other ranks while it is still
+# in the L1 cache.
 WINDOW_BLOCK_BYTES = 8 << 10
 
-# How often a background thread moves on the messages that nobody is waiting for.
+# How often a background thread advances the sends and recvs that nobody is waiting for.
 COURIER_SECONDS = 0.001
 
 # Polls, of some tens of ns each, before a waiting rank sleeps. Fewer waste less CPU time, but waking takes tens of us.
 SPINS = 4000
-# The same where spinning may keep the awaited rank from running: it last ran on this core, or cores are too few.
+# `SPINS` where spinning may keep the awaited rank from running: it last ran on this core, or cores are too few.
 CROWDED_SPINS = 20
 
 # How long a rank sleeps before it looks for dead ranks, the timeout and Ctrl-C.

@@ -29,7 +29,7 @@ from restride.torch.distributed_steps import Steps, is_ordinary
 from restride.torch.distributed_support import DEVICES, NAME
 from restride.torch.distributed_work import Work, allows_inflight
 
-# They need no work from a synchronous call.
+# These functions of torch.distributed need no Work back from a synchronous call. See `_finished`.
 _DIST_ALL_REDUCE, _DIST_ALL_TO_ALL = (
     inspect.unwrap(each).__code__ for each in (dist.all_reduce, dist.all_to_all_single)
 )
@@ -39,7 +39,8 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 class ProcessGroupRestride(dist.ProcessGroup):
     """`global_ranks` are the members' ranks in the default group, by which errors name them."""
 
-    # These and the other collectives are made by `_override`.
+    # The general forms of the two methods that have a fast path below. `_override` makes them, as it does the other
+    # collectives.
     _any_allreduce: Callable[..., Any]
     _any_all_to_all_single: Callable[..., Any]
 
@@ -61,7 +62,8 @@ class ProcessGroupRestride(dist.ProcessGroup):
         self._routes = Routes(channel, Steps(channel, rank, size, leaders), gloo)
         self._close = weakref.finalize(self, self._routes.close)
 
-        # This group with torch's own methods. Those of `super()` would call the overrides again.
+        # A twin of this group that has torch's own methods. Calling those through `super()` would reach the overrides
+        # again.
         self._plain = dist.ProcessGroup(store, rank, size)
         for group in (self, self._plain):
             group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
@@ -70,7 +72,7 @@ class ProcessGroupRestride(dist.ProcessGroup):
             serve(group, self._routes)
 
     def allreduce(self, *arguments: Any, **keywords: Any) -> Any:
-        # The call that must take microseconds: a plain tensor, with a dtype and an op that have been here before.
+        # The fast path: one plain tensor, with a dtype and an op that an earlier call has stored a recipe for.
         if len(arguments) == 2 and not (keywords or profiler._is_profiler_enabled or _count_modes()):
             tensors, options = arguments
             is_usual = type(options) is AllreduceOptions and type(tensors) is list and len(tensors) == 1
@@ -85,7 +87,7 @@ class ProcessGroupRestride(dist.ProcessGroup):
         return self._any_allreduce(*arguments, **keywords)
 
     def all_to_all_single(self, *arguments: Any, **keywords: Any) -> Any:
-        # The other such call: equal shares of plain tensors.
+        # The fast path: a synchronous call on plain tensors, in equal shares.
         if len(arguments) == 5 and not (keywords or profiler._is_profiler_enabled or _count_modes()):
             output, input, received, sent, options = arguments
             is_usual = type(options) is AllToAllOptions and type(output) is type(input) is torch.Tensor
@@ -158,10 +160,13 @@ class ProcessGroupRestride(dist.ProcessGroup):
         return self
 
 
-def _finished(tensors: list[torch.Tensor], indifferent: CodeType) -> Work | None:
-    """What a method gives its caller. A Work costs more than a small all-reduce, so an `indifferent` one gets none."""
+def _finished(tensors: list[torch.Tensor], needs_no_work: CodeType) -> Work | None:
+    """A finished Work, or None if the method was called from the function `needs_no_work`.
+
+    Making a Work costs more than a small all-reduce.
+    """
     try:
-        if sys._getframe(2).f_code is indifferent:
+        if sys._getframe(2).f_code is needs_no_work:
             return None
     except ValueError:  # called from a C++ thread
         pass

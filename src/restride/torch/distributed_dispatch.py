@@ -66,7 +66,7 @@ MESSAGES = {"send": "send", "recv_": "recv", "recv_any_source_": "recv_anysource
 
 _routes: "weakref.WeakKeyDictionary[dist.ProcessGroup, Routes]" = weakref.WeakKeyDictionary()
 _installing = threading.Lock()
-# Its `works` collects what the kernels start during this thread's `dispatch`.
+# During `dispatch`, `_caller.works` collects the works that the kernels below start on this thread.
 _caller = threading.local()
 
 
@@ -78,7 +78,7 @@ def serve(group: dist.ProcessGroup, routes: Routes) -> None:
 
 
 def dispatch(method: Callable[..., dist.Work], *arguments: Any, **keywords: Any) -> dist.Work:
-    """Call one of torch's own methods. In place of a handle, which cannot be polled, return the work behind it."""
+    """Call one of torch's own methods. If it returns a `Work.handle`, which cannot be polled, give the `Work`."""
     outer, works = getattr(_caller, "works", None), list[Work]()
     _caller.works = works
     try:
@@ -89,7 +89,10 @@ def dispatch(method: Callable[..., dist.Work], *arguments: Any, **keywords: Any)
 
 
 def hide_from_compiler(*functions: object) -> None:
-    """After a graph break torch.compile traces any Python that runs, and fails on a group. Calls get no slower."""
+    """Keep torch.compile out of `functions`, at no cost to a call.
+
+    After a graph break it traces any Python that runs, and it fails on a process group.
+    """
     skip = eval_frame._FrameAction.SKIP
     for function in filter(inspect.isfunction, functions):
         eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))

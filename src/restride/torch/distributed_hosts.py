@@ -1,4 +1,4 @@
-"""Which ranks share memory. Host names cannot say: containers may differ in either and agree in the other."""
+"""Which ranks share memory. Host names do not tell: containers may share a name and no memory, or the reverse."""
 
 import contextlib
 import math

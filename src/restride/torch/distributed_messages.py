@@ -19,11 +19,11 @@ _MAX_TAG = (1 << 31) - 1
 
 
 class MessageWork(Work):
-    """As on gloo, it has no future."""
+    """The Work of a send or a recv. As on gloo, it has no future."""
 
     messages: "Messages"
     ticket: Ticket
-    # A destination that still has to be settled.
+    # The destination of a recv, until `settle` has been called on it.
     written: Operand | None = None
     _error: CollectiveError | None = None
 

@@ -25,7 +25,7 @@ _begin_span = torch._C._autograd._record_function_with_args_enter
 
 
 class Options(NamedTuple):
-    """The fields of torch's classes of options, any of which may be given in its place."""
+    """The fields that are read from torch's options, such as `AllreduceOptions`. Any of those may stand for this."""
 
     timeout: timedelta
     asyncOp: bool = True
@@ -35,7 +35,10 @@ class Options(NamedTuple):
 
 
 class Timeout:
-    """A call's own timeout, or else the group's. torch's ways of setting that all change the gloo backend's options."""
+    """A call's own timeout, or else the group's.
+
+    That is read from gloo's options, which all of torch's setters change.
+    """
 
     def __init__(self, gloo: dist.ProcessGroupGloo) -> None:
         self._group_options = gloo.options
@@ -85,11 +88,14 @@ class Routes:
         return self._submit("all_reduce", steps, tensors, tensors, options)
 
     def repeat_allreduce(self, recipe: np.ndarray, tensors: list[Tensor], options: Options) -> Work:
-        """For one ordinary tensor, and its entry in `recipes`."""
+        """An all-reduce of one tensor that `is_ordinary`, with its `recipe` from `self.recipes`."""
         return self._submit("all_reduce", [self._steps.in_place(recipe, tensors[0])], tensors, tensors, options)
 
     def run_at_once(self, recipe: object, input: Tensor, output: Tensor, options: Options) -> bool:
-        """A synchronous call, with the recipe or its key. Gives False, having done nothing, if it cannot run."""
+        """Run a synchronous call natively, on this thread. Gives False, having done nothing, if that is not possible.
+
+        `recipe` may also be the key under which the channel remembers one.
+        """
         runner, channel = self.runner, self.channel
         with runner.lock, channel.lock:
             self.timeout.running = options
@@ -200,7 +206,7 @@ class Routes:
         return isinstance(tensors, list) and len(tensors) == self._size
 
     def _roots_shares(self, lists: Any, own: Any, options: Options) -> list[Tensor] | None:
-        """The root's tensors in a gather or a scatter, which are none on other ranks. None if the call is unusual."""
+        """The root's list of tensors in a gather or a scatter. [] on other ranks, and None for an unusual call."""
         if not (self._has_root(options) and _is_one(own) and isinstance(lists, list)):
             return None
         if options.rootRank != self.channel.rank:
@@ -208,7 +214,7 @@ class Routes:
         return lists[0] if _is_one(lists) and self._is_per_rank(lists[0]) and _are_alike(*lists[0], *own) else None
 
     def _are_wholes(self, wholes: Any, parts: Any) -> bool:
-        """Whether each whole has room for exactly one of its part from every rank."""
+        """Whether each of `wholes` is exactly as large as the matching one of `parts` from all ranks together."""
         if not (isinstance(wholes, list) and isinstance(parts, list) and len(wholes) == len(parts)):
             return False
         return all(

@@ -69,12 +69,12 @@ class Steps:
         return self._whole(lambda: _store(tensor, self._reduce_across_hosts(_dense(tensor), op)))
 
     def broadcast(self, tensor: Tensor, root: int) -> Step:
-        steps = recipe("broadcast", self._size, from_torch(tensor.dtype), root=root)
-        return self.in_place(steps, tensor, is_written=self._rank != root)
+        call_recipe = recipe("broadcast", self._size, from_torch(tensor.dtype), root=root)
+        return self.in_place(call_recipe, tensor, is_written=self._rank != root)
 
     def reduce(self, tensor: Tensor, op: str, root: int) -> Step:
-        steps = recipe("reduce", self._size, from_torch(tensor.dtype), op, root=root)
-        return self.in_place(steps, tensor, is_written=self._rank == root)
+        call_recipe = recipe("reduce", self._size, from_torch(tensor.dtype), op, root=root)
+        return self.in_place(call_recipe, tensor, is_written=self._rank == root)
 
     def all_gather(self, output: Tensor, input: Tensor) -> Step:
         return self._between(recipe("all_gather", self._size, from_torch(input.dtype)), output, input)
@@ -96,8 +96,8 @@ class Steps:
 
     def reduce_scatter(self, output: Tensor, input: Tensor, op: str) -> Step:
         if self.is_one_host:
-            steps = recipe("reduce_scatter", self._size, from_torch(input.dtype), op)
-            return self._between(steps, output, input)
+            call_recipe = recipe("reduce_scatter", self._size, from_torch(input.dtype), op)
+            return self._between(call_recipe, output, input)
         _require_usable(output, write=True)
         _require_usable(input)
 
@@ -117,9 +117,9 @@ class Steps:
         except ValueError as error:
             raise RuntimeError(str(error)) from None  # as on gloo
         dtype, written = from_torch(input.dtype), written_operand(output)
-        steps = self.channel.remember("all_to_all", dtype, recipe("all_to_all", self._size, dtype))
+        call_recipe = self.channel.remember("all_to_all", dtype, recipe("all_to_all", self._size, dtype))
         pieces = arguments.split(values_of(input), sent), arguments.split(written.to_numpy(write=True), received)
-        return _then_settle(staging.dealer(self.channel, steps, *pieces), [written])
+        return _then_settle(staging.dealer(self.channel, call_recipe, *pieces), [written])
 
     def deal(self, kind: str, outputs: Mapping[int, Tensor], inputs: Mapping[int, Tensor], root: int = 0) -> Step:
         """The tensors, all of one dtype, are listed under the rank that each comes from or goes to."""
@@ -130,41 +130,46 @@ class Steps:
         run = staging.dealer(self.channel, recipe(kind, self._size, dtype, root=root), sources, outs)
         return _then_settle(run, written.values())
 
-    def in_place(self, steps: np.ndarray, tensor: Tensor, is_written: bool = True) -> Step:
+    def in_place(self, call_recipe: np.ndarray, tensor: Tensor, is_written: bool = True) -> Step:
         _require_usable(tensor, is_written)
         alias = tensor.data
 
         def run_staged() -> None:
             values, written = values_of(alias), written_operand(alias) if is_written else None
-            staging.run_in_place(self.channel, steps, values.dtype, values, written and written.to_numpy(write=True))
+            staging.run_in_place(
+                self.channel, call_recipe, values.dtype, values, written and written.to_numpy(write=True)
+            )
             if written:
                 settle(written)
 
-        return self._direct_or(run_staged, steps, alias, alias)
+        return self._direct_or(run_staged, call_recipe, alias, alias)
 
-    def _between(self, steps: np.ndarray, output: Tensor, input: Tensor) -> Step:
+    def _between(self, call_recipe: np.ndarray, output: Tensor, input: Tensor) -> Step:
         _require_usable(output, write=True)
         _require_usable(input)
         output, input = output.data, input.data
 
         def run_staged() -> None:
             values, written = values_of(input), written_operand(output)
-            staging.run_between(self.channel, steps, values.dtype, values, written.to_numpy(write=True))
+            staging.run_between(self.channel, call_recipe, values.dtype, values, written.to_numpy(write=True))
             settle(written)
 
-        return self._direct_or(run_staged, steps, input, output)
+        return self._direct_or(run_staged, call_recipe, input, output)
 
-    def _direct_or(self, run_staged: Callable[[], None], steps: np.ndarray, *aliases: Tensor) -> Step:
-        """It takes aliases of the caller's tensors, which may be pointed elsewhere before the step has run."""
+    def _direct_or(self, run_staged: Callable[[], None], call_recipe: np.ndarray, *aliases: Tensor) -> Step:
+        """A step that runs natively on the tensors, or calls `run_staged` if the builtin declines them.
+
+        It holds aliases (`.data`), since the caller may point its tensors elsewhere before the step has run.
+        """
 
         def step(may_postpone: bool) -> bool:
-            is_done = self.channel.run(steps, *aliases, may_postpone=may_postpone)
+            is_done = self.channel.run(call_recipe, *aliases, may_postpone=may_postpone)
             return self._whole(run_staged)(may_postpone) if is_done is None else is_done
 
         return step
 
     def _whole(self, action: Callable[[], object]) -> Step:
-        """A step of several parts, which cannot stop halfway, and so never starts on a thread that must not wait."""
+        """`action` as a step. It cannot stop halfway, so it is always postponed where that is allowed."""
 
         def step(may_postpone: bool) -> bool:
             if may_postpone:
@@ -215,11 +220,12 @@ def values_of(tensor: Tensor) -> np.ndarray:
 
 
 def written_operand(tensor: Tensor) -> Operand:
-    """Whoever fills it calls `settle` afterwards."""
+    """`tensor` as a destination. Whoever fills it calls `settle` afterwards."""
     return arguments.operand(tensor.data, "tensor", write=True)
 
 
 def settle(written: Operand) -> None:
+    """Apply a destination's lazy conjugate or negative bit, if it has one, to the values that were just written."""
     if written.owner.is_conj() or written.owner.is_neg():
         written.adapter.written(written)
 

@@ -15,7 +15,7 @@ def is_supported() -> bool:
 
 
 def register_refusal() -> None:
-    """Whoever asks for the backend then learns the cause, where torch would only call the name unknown."""
+    """Register a backend that raises the reason why it is missing. torch would only call the name unknown."""
     if dist.is_available():
         dist.Backend.register_backend(NAME, _refuse, devices=[device.type for device in DEVICES])
 

@@ -15,10 +15,12 @@ import torch.distributed as dist
 
 from restride.collectives import CollectiveError
 
-# A part of a collective. Told that it may postpone, it can return False instead of waiting, and is then run again.
+# `step(may_postpone)` runs a part of a collective and returns True. With `may_postpone` it can return False instead of
+# waiting for other ranks, and is then run again on the worker thread.
 Step = Callable[[bool], bool]
 
-# Whether torch lists each collective's work for wait_tensor.
+# Whether torch registers each collective's work, for `wait_tensor` to find. Such calls must pass through its
+# dispatcher.
 allows_inflight = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
 
 # At exit, how long the worker gets to notice that its group is closed.
@@ -34,7 +36,10 @@ class Work(dist.Work):
         self.handle: Any = None
 
     def with_handle(self) -> Work:
-        """The same work, with a `handle` for C++ to keep. Given a Work itself, C++ would let its Python half die."""
+        """The same work, with a `handle` for C++ to keep.
+
+        If C++ held the Work itself, the Python object with its overrides could be collected meanwhile.
+        """
         work = type(self)([])
         vars(work).update(vars(self))
         work.handle = dist.ProcessGroup.send(_HandleMaker(self), [], 0, 0)
@@ -68,14 +73,17 @@ class Work(dist.Work):
         if self._outcome is None:
             future.set_result(self._tensors)
             return future
-        # Only an exception raised in a callback is one to C++ callers such as DDP. To them, set_exception sets a value.
+        # C++ callers such as DDP see an error only if a callback raises it. They take `set_exception` for a value.
         chained = future.then(lambda _: self.result())
         self._outcome.add_done_callback(lambda _: future.set_result(None))
         return chained
 
 
 class _HandleMaker(dist.ProcessGroup):
-    """torch wraps a Python Work in a C++ one that owns it only when it comes from a group's override."""
+    """A dummy group that turns a Python Work into a C++ one which owns it.
+
+    torch does that only for what a group's override returns.
+    """
 
     def __init__(self, work: Work) -> None:
         super().__init__(0, 1)  # type: ignore[call-arg]
@@ -139,7 +147,8 @@ class Runner:
     def _serve(self) -> None:
         while job := self._jobs.get():
             self._finish(*job)
-            # Only now, so that a collective that a callback starts comes before the caller's next on every rank.
+            # Leave the backlog only after the callbacks have run. A collective that one of them starts then comes
+            # before the caller's next, on every rank.
             self.backlog.popleft()
             del job
 

@@ -50,7 +50,7 @@ def try_copy(destination: Tensor, source: Tensor) -> bool:
     row = _row_elements(shape, strides, [0] * (len(shape) - len(steps)) + steps)
     if not is_cast and row * dtype.itemsize >= SHORT_ROW_BYTES:
         return False
-    # As NumPy's views, they are copied unseen by autograd. The dispatcher has the version counter in hand.
+    # Copy through NumPy views, which autograd does not see. torch's dispatcher bumps the version counter itself.
     views = []
     for tensor in (destination, source):
         description = describe_cpu_tensor(tensor.shape, tensor.stride(), tensor.dtype)

@@ -38,8 +38,9 @@ SWEEP_BYTES = THREADS * VECTOR
 # Polls before a waiting thread starts to sleep and to ask the host, which takes microseconds.
 _QUICK_POLLS, _SLEEP_NANOSECONDS = 1000, 1000
 
-# Words in the host's memory. It sets how many nanoseconds a barrier may wait. A barrier that fails sets `late` for a
-# rank that did not come. For one that came with a different `Call`, it sets the words of that and then of its own.
+# Words in the host's memory. At `PATIENCE` the host sets how many nanoseconds a barrier may wait. A barrier that fails
+# writes the row of `REPORTS` for the rank at fault: `LATE` if it did not come, or if it came with a different `Call`,
+# that call from `THEIRS` on and this rank's from `OURS` on.
 PATIENCE = 0
 REPORTS = NamedLayout.of(WORD, WORD, rank=MAX_RANKS, word=1 + 2 * len(Call._fields))
 LATE, THEIRS, OURS = 0, 1, 1 + len(Call._fields)
@@ -50,7 +51,7 @@ _BROKEN = -1
 
 
 class Tables(NamedTuple):
-    """Each rank's buffer. It is the listener of all of the flags in it."""
+    """The layout of each rank's buffer. That rank reads it, and `emitter` is the rank that writes an entry."""
 
     # Set by a rank when it lets go of this buffer.
     released: NamedLayout
@@ -188,7 +189,10 @@ class Generator:
                 place.store(self.code.emit(integers(itemsize), f"extractelement {vector}, i32 {lane}"), itemsize)
 
     def _barrier(self, shot: int) -> None:
-        """One thread for each rank tells it, with release, that this block's data is there, and waits for the same."""
+        """Wait for the same block of all other ranks, and end the kernel if that fails.
+
+        Thread r sets this rank's flag in the buffer of rank r, with release ordering, and waits for rank r's flag here.
+        """
         self.block.barrier()
         with self.code.when(self.thread < len(self.ranks)):
             (self.verdicts + self.thread * I32.nbytes).store(self._meet(shot, self.thread), I32.nbytes)
@@ -238,7 +242,7 @@ class Generator:
         with code.when(failed.get().equals(0)):
             heard = {word: flag(self.own, peer, word).load(I64, WORD) for word in call}
             with code.when(functools.reduce(operator.or_, (heard[word].differs(call[word]) for word in call))):
-                # In reverse, because the host takes the first word to mean that all are there.
+                # Written in reverse, because the host takes a nonzero first word to mean that the report is complete.
                 for word in reversed(call):
                     report(word - THEIRS + OURS, call[word])
                     report(word, heard[word])

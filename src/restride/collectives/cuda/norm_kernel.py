@@ -99,7 +99,10 @@ class _NormGenerator(Generator):
             self._write(self.out + row, offset, self.row_bytes, scale_elements(values, factor, weights, dtype, target))
 
     def _add_over_block(self, own: Value) -> Value:
-        """Each of the two tables is read before the barrier that precedes its next use, so two barriers suffice."""
+        """The sum of `own` over the block's threads.
+
+        Two barriers suffice: each shared table is read before the barrier that precedes its next write.
+        """
         size = _FLOAT.nbytes
         of_threads, of_adders = self.block.shared("squares", THREADS * size), self.block.shared("sums", _ADDERS * size)
         (of_threads + self.thread * size).store(own, size)
