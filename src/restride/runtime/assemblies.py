@@ -8,19 +8,18 @@ import numpy as np
 
 from restride import arrays
 from restride.arrays.dtypes import require_plain_bits, to_dtype
-from restride.arrays.operand import MAX_RANK, Description, Operand
+from restride.arrays.operand import MAX_RANK, Operand
 from restride.plan.assembly import Part, Placement, place_all
-from restride.plan.changes import given_view
 from restride.plan.conversion import find_conversion
 from restride.plan.view import Axis, View
 from restride.runtime import context as native
 from restride.runtime.calls import Allocator, as_ndarrays, finish, load_for_cuda
-from restride.runtime.coefficients import Coefficients, find_affine, read_coefficients
+from restride.runtime.coefficients import Coefficients, find_affine, read_coefficients, shapes_of
 from restride.runtime.crossing import map_to, run_anywhere, settle
 from restride.runtime.fills import fill_bytes
 from restride.runtime.joins import joined_dtype
-from restride.runtime.request import Request, check_destination, check_device, check_size
-from restride.runtime.staging import Task, are_apart, snapshot
+from restride.runtime.request import check_destination, check_device, check_size
+from restride.runtime.staging import Task, are_apart, snapshot, task_between_views
 
 
 def assemble_now(
@@ -70,7 +69,7 @@ def _assemble_by_tasks(
     for source_dtype in set(dtypes):
         find_conversion(source_dtype, dtype, coefficients is not None)
     if coefficients:
-        find_affine(coefficients[0].shape, coefficients[1].shape, shape)
+        find_affine(*shapes_of(coefficients), shape)
     if len(shape) > MAX_RANK:
         raise ValueError(f"the result would have {len(shape)} dims: expected at most {MAX_RANK}")
     check_size(shape, dtype)
@@ -103,9 +102,4 @@ def _assemble_by_tasks(
 
 def _task(source: Operand, result: Operand, part: Part, coefficients: Coefficients | None) -> Task:
     read = part.source or View(tuple(map(Axis, part.destination.extents)), ())
-    whole: Description = result.description
-    shapes = coefficients and (coefficients[0].shape, coefficients[1].shape)
-    request = Request(
-        given_view, (read,), source.description, whole, whole.dtype, shapes, part=(given_view, (part.destination,))
-    )
-    return Task(request, source, result, coefficients)
+    return task_between_views(source, read, result, part.destination, coefficients)

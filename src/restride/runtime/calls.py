@@ -15,7 +15,7 @@ from restride.arrays.operand import Operand
 from restride.arrays.torch import has_lazy_bit
 from restride.plan.changes import broadcast_to, unchanged
 from restride.runtime import context as native
-from restride.runtime.coefficients import read_coefficients
+from restride.runtime.coefficients import read_coefficients, shapes_of
 from restride.runtime.context import Context
 from restride.runtime.crossing import map_to, run_anywhere
 from restride.runtime.fills import fill_bytes
@@ -96,7 +96,8 @@ def copy_described(
             return finish(destination, out) if destination else allocator.publish()
         if destination and source.adapter.may_overlap(source, destination):
             whole = copy_view(context, *read, None, change, arguments, dtype, scale, bias, None)
-            fits = whole is not None and (whole.shape, whole.dtype) == destination.description[:3:2]
+            wanted = destination.description
+            fits = whole is not None and (whole.shape, whole.dtype) == (wanted.shape, wanted.dtype)
             if fits and native.load("copy_pairs")(native.shared, written, (whole,), 0):
                 return finish(destination, out)
 
@@ -108,7 +109,7 @@ def copy_described(
         source.description,
         destination and destination.description,
         None if dtype is None else to_dtype(dtype),
-        coefficients and (coefficients[0].shape, coefficients[1].shape),
+        coefficients and shapes_of(coefficients),
         available=available,
     )
     if destination is None:

@@ -45,6 +45,10 @@ def read_coefficients(scale: Any, bias: Any, device: str = "cpu") -> Coefficient
     return read(1.0 if scale is None else scale, "scale"), read(-0.0 if bias is None else bias, "bias")
 
 
+def shapes_of(coefficients: Coefficients) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return coefficients[0].shape, coefficients[1].shape
+
+
 def find_affine(scale_shape: tuple[int, ...], bias_shape: tuple[int, ...], result: Sequence[Size]) -> Affine:
     extents = [1] * len(result)
     for name, shape in (("scale", scale_shape), ("bias", bias_shape)):

@@ -13,7 +13,7 @@ from restride.locks import import_late
 from restride.plan.conversion import Conversion
 from restride.plan.gather import Entries, Gather, make_gather
 from restride.plan.indexed import Indexed
-from restride.runtime.coefficients import Coefficients, OnDevice, coefficient_table, find_affine
+from restride.runtime.coefficients import Coefficients, OnDevice, coefficient_table, find_affine, shapes_of
 from restride.runtime.request import storage_of
 from restride.runtime.staging import device_table, field_of
 
@@ -50,7 +50,7 @@ def run_on_gpu(read: Side, written: Side, ignored: int | None, coefficients: Coe
     # `on_device` owns the table until the launch is queued.
     affine = on_device = table = None
     if coefficients:
-        affine = find_affine(coefficients[0].shape, coefficients[1].shape, written.indexed.copied_shape(count))
+        affine = find_affine(*shapes_of(coefficients), written.indexed.copied_shape(count))
         working = Conversion(read.operand.description.dtype, dtype).working_dtype
         if any(isinstance(given, OnDevice) for given in coefficients):
             on_device, affine = device_table(coefficients, read.operand, working), affine._replace(on_device=True)

@@ -15,7 +15,7 @@ from restride.plan.conversion import find_conversion
 from restride.plan.indexed import Indexed, scatter_source, select_shape
 from restride.runtime import context as native
 from restride.runtime.calls import Allocator, finish, load_for_cuda
-from restride.runtime.coefficients import Coefficients, find_affine, read_coefficients
+from restride.runtime.coefficients import Coefficients, find_affine, read_coefficients, shapes_of
 from restride.runtime.crossing import download
 from restride.runtime.gathers import Side, is_walkable
 from restride.runtime.items import Route, find_route, run_items
@@ -134,7 +134,7 @@ def _check_elements(
     coefficients = read_coefficients(scale, bias, source.description.device)
     find_conversion(source.description.dtype, dtype, coefficients is not None)
     if coefficients:
-        find_affine(coefficients[0].shape, coefficients[1].shape, shape)
+        find_affine(*shapes_of(coefficients), shape)
     return coefficients
 
 

@@ -10,7 +10,6 @@ import numpy as np
 from restride.arrays.dtypes import field_ranges, has_gaps
 from restride.arrays.numpy import NUMPY
 from restride.arrays.operand import Description, Operand, dense_strides
-from restride.plan.changes import given_view
 from restride.plan.indexed import Indexed
 from restride.plan.view import View
 from restride.runtime import context as native
@@ -19,8 +18,7 @@ from restride.runtime.crossing import coefficients_on_host, map_to, settle
 from restride.runtime.gathers import Side, is_walkable, run_on_gpu
 from restride.runtime.loads import crossing_dtype, loads_of
 from restride.runtime.relay import Load, relay
-from restride.runtime.request import Request
-from restride.runtime.staging import Task, are_apart, copy_between, snapshot
+from restride.runtime.staging import Task, are_apart, copy_between, snapshot, task_between_views
 
 
 class Route(NamedTuple):
@@ -192,8 +190,4 @@ class _Items(NamedTuple):
                 Coefficients,
                 tuple(np.expand_dims(np.array(values, ndmin=len(kept)), merged) for values in coefficients),
             )
-        whole, shapes = destination.description, coefficients and (coefficients[0].shape, coefficients[1].shape)
-        request = Request(
-            given_view, (views[0],), source.description, whole, whole.dtype, shapes, part=(given_view, (views[1],))
-        )
-        return Task(request, source, destination, coefficients)
+        return task_between_views(source, views[0], destination, views[1], coefficients)

@@ -15,7 +15,7 @@ from restride.arrays.operand import Description, Operand, dense_strides
 from restride.layout.rounding import round_up
 from restride.plan.changes import given_view, unchanged
 from restride.plan.view import Axis, View
-from restride.runtime.coefficients import Coefficients
+from restride.runtime.coefficients import Coefficients, shapes_of
 from restride.runtime.relay import Load, bridge_for
 from restride.runtime.request import Request, check
 from restride.runtime.staging import Task, run
@@ -172,7 +172,7 @@ def _task(source: _ArrayView, destination: _ArrayView, coefficients: Coefficient
         (read or source.operand).description,
         target.description,
         target.description.dtype,
-        coefficients and (coefficients[0].shape, coefficients[1].shape),
+        coefficients and shapes_of(coefficients),
         part=None if written else (given_view, (destination.view,)),
     )
     return Task(request, read or source.operand, target, coefficients)

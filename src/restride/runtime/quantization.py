@@ -74,7 +74,7 @@ def dequantize_now(data: Any, scale: Any, name: str, block: Shape | None, dtype:
     device = codes.description.device
     backend = _backend_for(device)
     check_device(scales.description, "scale", device)
-    extents, shape = check_dequantize(codes.description[:3:2], scales.description[:3:2], format, block, dtype)
+    extents, shape = check_dequantize(_shape_and_dtype(codes), _shape_and_dtype(scales), format, block, dtype)
     if out is None:
         values = codes.adapter.allocate(codes, shape, dtype)
     else:
@@ -99,7 +99,7 @@ def _run(
     written = [
         side
         if _is_strided(side) and side.description.device == read[0].description.device
-        else read[0].adapter.allocate(read[0], *side.description[:3:2])
+        else read[0].adapter.allocate(read[0], *_shape_and_dtype(side))
         for side in outputs
     ]
     encodes = len(inputs) == 1
@@ -127,6 +127,10 @@ def _backend_for(device: str) -> QuantizingBackend:
     if kind not in _DEVICE_KINDS:
         raise TypeError(f"an array on {device} cannot be quantised or dequantised: expected one on the CPU or CUDA")
     return cast(QuantizingBackend, import_late(f"restride.backends.{kind}.quantization.launch"))
+
+
+def _shape_and_dtype(operand: Operand) -> tuple[Shape, np.dtype]:
+    return operand.description.shape, operand.description.dtype
 
 
 def _is_strided(operand: Operand) -> bool:

@@ -9,9 +9,10 @@ import numpy as np
 from restride.arrays.dtypes import field_ranges, has_gaps
 from restride.arrays.operand import Description, Operand, dense_strides
 from restride.backends.protocol import Copy
-from restride.plan.changes import broadcast_to, unchanged
+from restride.plan.changes import broadcast_to, given_view, unchanged
 from restride.plan.conversion import Conversion
-from restride.runtime.coefficients import Coefficients, OnDevice, coefficient_table, table_shape
+from restride.plan.view import View
+from restride.runtime.coefficients import Coefficients, OnDevice, coefficient_table, shapes_of, table_shape
 from restride.runtime.prepared import backend_for, prepared
 from restride.runtime.request import Request
 
@@ -36,6 +37,16 @@ def plain_task(source: Operand, destination: Operand) -> Task:
     """Copy or cast between arrays of one shape."""
     written = destination.description
     return Task(Request(unchanged, (), source.description, written, written.dtype), source, destination)
+
+
+def task_between_views(
+    source: Operand, read: View, destination: Operand, written: View, coefficients: Coefficients | None
+) -> Task:
+    """The views have the same extents. The scale and the bias broadcast against the whole of `destination`."""
+    whole, shapes = destination.description, coefficients and shapes_of(coefficients)
+    part = given_view, (written,)
+    request = Request(given_view, (read,), source.description, whole, whole.dtype, shapes, part=part)
+    return Task(request, source, destination, coefficients)
 
 
 def allocate_and_run(request: Request, source: Operand, coefficients: Coefficients | None = None) -> Operand:
