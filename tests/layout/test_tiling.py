@@ -161,7 +161,7 @@ def test_results_print_as_in_cute():
         (lambda: slice_(Layout((4, 8)), (4, None)), IndexError, "index 4 is outside shape 4"),
         (lambda: slice_(Layout((4, 8)), (None,)), ValueError, "takes 2"),
         (lambda: slice_(Layout((4, 8)), (slice(None), 1)), TypeError, "coordinate holds"),
-        (lambda: slice_((4, 8), (None, 1)), TypeError, "not a Layout"),
+        (lambda: slice_("(4,8):(1,4)", (None, 1)), TypeError, "not a Layout"),
         (lambda: group_modes(Layout((4, 8)), 1, 1), ValueError, "take none"),
         (lambda: idx2crd(-1, (4, 8)), IndexError, "not in [0, 32)"),
         (lambda: idx2crd((1, 2, 3), (4, 8)), ValueError, "not nested like"),
@@ -177,3 +177,14 @@ def test_results_print_as_in_cute():
 def test_refusals(call, error, message):
     with pytest.raises(error, match=re.escape(message)):
         call()
+
+
+def test_the_calls_of_cutlass_examples_take_tuples_and_keywords():
+    assert slice_((128, 64, 32), (None, 0, None)) == (128, 32)
+    assert slice_(src=((2, 3), 4, 5), coord=((0, None), None, 1)) == (3, 4)
+    assert group_modes(input=(2, 3, 4, 5), begin=1, end=3) == (2, (3, 4), 5)
+    matrix = Layout((8, 6))
+    tile = local_tile(matrix, tiler=(4, 5, 2), coord=(1, 0, None), proj=(1, None, 1))
+    assert tile == local_tile(matrix, (4, 2), (1, None))
+    with pytest.raises(ValueError, match="not nested like"):
+        slice_((128, 64), (None, 0, None))

@@ -14,8 +14,8 @@ from restride.layout.swizzle import Swizzle
 _Recast = TypeVar("_Recast", bound=Layout | SwizzledLayout | Swizzle)
 
 
-def recast_layout(new_type_bits: SupportsIndex, old_type_bits: SupportsIndex, layout: _Recast) -> _Recast:
-    """The layout, nested alike, whose elements of `new_type_bits` cover the bits that those of `layout` cover.
+def recast_layout(new_type_bits: SupportsIndex, old_type_bits: SupportsIndex, src_layout: _Recast) -> _Recast:
+    """The layout, nested alike, whose elements of `new_type_bits` cover the bits that those of `src_layout` cover.
 
     >>> print(restride.layout.recast_layout(32, 8, restride.Layout((4, 8), (8, 1))))
     (4,2):(2,1)
@@ -25,13 +25,13 @@ def recast_layout(new_type_bits: SupportsIndex, old_type_bits: SupportsIndex, la
         raise ValueError(f"new_type_bits={new} and old_type_bits={old} must both be 1 or more")
     joined, parts = new // math.gcd(new, old), old // math.gcd(new, old)
     try:
-        return cast(_Recast, _recast(layout, joined, parts))
+        return cast(_Recast, _recast(src_layout, joined, parts))
     except ValueError as error:
-        raise ValueError(f"cannot recast {layout} from {old} bits to {new}: {error}") from None
+        raise ValueError(f"cannot recast {src_layout} from {old} bits to {new}: {error}") from None
 
 
 def _recast(layout: Layout | SwizzledLayout | Swizzle, joined: int, parts: int) -> Layout | SwizzledLayout | Swizzle:
-    """So many old elements are joined, and then cut into so many parts."""
+    """`joined` old elements have the bits of `parts` new ones: from 16 bits to 24, that is 3 and 2."""
     if isinstance(layout, Swizzle):
         return _recast_swizzle(layout, joined, parts)
     if isinstance(layout, SwizzledLayout):
@@ -66,13 +66,13 @@ def _join(layout: Layout, count: int) -> Layout:
         taken = extent if isinstance(extent, int) and extent and wanted % extent == 0 else wanted
         left = quotient(extent, taken)
         if left is None:
-            raise ValueError(f"the extent at stride {filled} is not known to be a multiple of {wanted}")
+            raise ValueError(f"the extent at stride {filled} must be a multiple of {wanted}, and it is {extent}")
         shortened[position], filled = (left, 1), filled * taken
 
     def scaled(position: int) -> list[AnyLeaf]:
         extent, stride = old[position]
         if position not in shortened and extent != 1 and quotient(stride, count) is None:
-            raise ValueError(f"the stride of {Layout(extent, stride)} is not known to be a multiple of {count}")
+            raise ValueError(f"the stride of {Layout(extent, stride)} must be a multiple of {count}")
         return [shortened.get(position, (extent, ceil_quotient(stride, count)))]
 
     return replace_leaves(layout.shape, map(scaled, range(len(old))))

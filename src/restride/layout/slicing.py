@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Sequence
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias, overload
 
 from restride.layout.core import (
     Coordinate,
@@ -19,41 +19,66 @@ from restride.layout.core import (
     plain_layout,
 )
 from restride.layout.expression import Size, product
-from restride.layout.notation import format_nested, integer
+from restride.layout.notation import MAX_NESTING, format_nested, integer
 from restride.layout.proofs import at_most, below, floor_quotient
 
 # A coordinate in which None keeps a mode, as `_` does in C++.
 Selection: TypeAlias = "SupportsIndex | Sequence[Selection] | None"
 
 
-def idx2crd(index: Coordinate, shape: NestedLike) -> Any:
-    """The coordinate, nested like `shape`, at which every layout of that shape has the offset that it has at `index`.
+def idx2crd(idx: Coordinate, shape: NestedLike) -> Any:
+    """The coordinate, nested like `shape`, at which every layout of that shape has the offset that it has at `idx`.
 
     >>> restride.layout.idx2crd(16, (3, (2, 3)))
     (1, (1, 2))
     """
-    return _coordinate(nested(index, "index"), Layout(shape).shape)
+    return _coordinate(nested(idx, "idx"), Layout(shape).shape)
 
 
-def slice_(layout: LayoutT, coordinate: Selection) -> LayoutT:
-    """The modes at which `coordinate` has None, side by side.
+@overload
+def slice_(src: LayoutT, coord: Selection) -> LayoutT: ...
+@overload
+def slice_(src: tuple[Any, ...], coord: Selection) -> tuple[Any, ...]: ...
+def slice_(src: Any, coord: Selection) -> Any:
+    """The modes at which `coord` has None, side by side. `src` may also be a tuple, such as a shape.
 
-    A `Layout` has no offset, so its slice begins at 0. A swizzled layout's or a tensor's begins at `coordinate`.
+    A `Layout` has no offset, so its slice begins at 0. A swizzled layout's or a tensor's begins at `coord`.
     """
-    whole = plain_layout(layout)
-    if coordinate is None:
-        return layout
-    kept, offset = _select(whole, coordinate)
-    return layout._through(from_modes(kept), offset)
+    if isinstance(src, tuple):
+        return src if coord is None else tuple(_select_entries(src, coord, 0))
+    whole = plain_layout(src)
+    if coord is None:
+        return src
+    kept, offset = _select(whole, coord)
+    return src._through(from_modes(kept), offset)
 
 
-def group_modes(layout: LayoutT, begin: SupportsIndex, end: SupportsIndex | None = None) -> LayoutT:
-    """The same function of an index, with modes `begin` to `end - 1` nested as one. They count as in a slice."""
-    parts = modes(plain_layout(layout))
+@overload
+def group_modes(input: LayoutT, begin: SupportsIndex, end: SupportsIndex | None = None) -> LayoutT: ...
+@overload
+def group_modes(input: tuple[Any, ...], begin: SupportsIndex, end: SupportsIndex | None = None) -> tuple[Any, ...]: ...
+def group_modes(input: Any, begin: SupportsIndex, end: SupportsIndex | None = None) -> Any:
+    """The same layout or tuple, with modes `begin` to `end - 1` nested as one. They count as in a slice."""
+    parts: Any = input if isinstance(input, tuple) else modes(plain_layout(input))
     first, stop, _ = slice(integer(begin, "begin"), None if end is None else integer(end, "end")).indices(len(parts))
     if first >= stop:
-        raise ValueError(f"begin={begin} and end={end} take none of the {len(parts)} modes of {layout}")
-    return layout._through(from_modes([*parts[:first], from_modes(parts[first:stop]), *parts[stop:]]), 0)
+        raise ValueError(f"begin={begin} and end={end} take none of the {len(parts)} modes of {input}")
+    if isinstance(input, tuple):
+        return (*parts[:first], parts[first:stop], *parts[stop:])
+    return input._through(from_modes([*parts[:first], from_modes(parts[first:stop]), *parts[stop:]]), 0)
+
+
+def _select_entries(entries: object, selection: Selection, depth: int) -> list[Any]:
+    if selection is None:
+        return [entries]
+    if not isinstance(selection, tuple | list):
+        nested(selection, "coordinate")
+        return []
+    if not isinstance(entries, tuple) or len(entries) != len(selection):
+        raise ValueError(f"coordinate {reprlib.repr(selection)} is not nested like {reprlib.repr(entries)}")
+    if depth == MAX_NESTING:
+        raise ValueError(f"the coordinate is nested more than {MAX_NESTING} deep, which is the limit")
+    return [kept for entry, part in zip(entries, selection) for kept in _select_entries(entry, part, depth + 1)]
 
 
 def _select(layout: Layout, selection: Selection) -> tuple[list[Layout], Size]:

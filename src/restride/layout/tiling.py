@@ -24,24 +24,20 @@ def flat_divide(layout: LayoutT, tiler: Tiler, *, extend: bool = False) -> Layou
 
 
 def local_tile(
-    layout: LayoutT,
-    tiler: Tiler,
-    coordinate: Selection,
-    proj: Sequence[int | None] | None = None,
-    *,
-    extend: bool = False,
+    input: LayoutT, tiler: Tiler, coord: Selection, proj: Sequence[int | None] | None = None, *, extend: bool = False
 ) -> LayoutT:
-    """The tile at `coordinate`, as a `slice_` of `zipped_divide`. A mode for which it has None or no entry follows.
+    """The tile at `coord`, as a `slice_` of `zipped_divide`.
 
-    Where `proj` has None, the entries of `tiler` and `coordinate` are dropped first.
+    Where `coord` has None, or has ended, every tile along that mode is kept, as a further mode after the tile's own.
+    Where `proj` has None, the entries of `tiler` and `coord` are dropped first.
     """
     if proj is not None:
-        tiler, coordinate = _project(tiler, proj, "tiler"), _project(coordinate, proj, "coordinate")
-    zipped = zipped_divide(layout, tiler, extend=extend)
+        tiler, coord = _project(tiler, proj, "tiler"), _project(coord, proj, "coord")
+    zipped = zipped_divide(input, tiler, extend=extend)
     tile, rest = modes(plain_layout(zipped))
-    if isinstance(coordinate, tuple | list):
-        coordinate = (*coordinate, *[None] * (len(modes(rest)) - len(coordinate)))
-    return slice_(zipped, (_every_mode(tile), coordinate))
+    if isinstance(coord, tuple | list):
+        coord = (*coord, *[None] * (len(modes(rest)) - len(coord)))
+    return slice_(zipped, (_every_mode(tile), coord))
 
 
 def blocked_product(block: LayoutT, tiler: Layout | int) -> LayoutT:
