@@ -1,4 +1,4 @@
-"""Times two of the README's jobs from end to end, on one thread: loading image batches, and decoding with a paged cache.
+"""Times two whole jobs on one thread: loading image batches, and decoding with a paged KV cache.
 
 python benchmarks/jobs.py
 """

@@ -147,6 +147,7 @@ def chosen_cases():
         case("cat", [ramp, ramp[:3].contiguous()], 1),
         case("cat", [torch.empty(0, 3), torch.empty(0, 4)], 1),
         Case("aten::cat.out", ([ramp.float()], 0), ramp, fails=True),
+        Case("aten::cat.out", ([ramp.float(), ramp.to(torch.uint16)], 0), torch.empty(8, 30), fails=True),
         Case("aten::permute_copy.out", (ramp, [1, 0]), ramp[:2].contiguous(), fails=True),
         case("constant_pad_nd", ramp, [1], 0),
         case("constant_pad_nd", ramp, [HUGE, HUGE], 0),

@@ -90,7 +90,8 @@ def library(model, cases, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CXX", tool("g++"))
         patch.setenv(
-            "CXXFLAGS", f"{flags} -Wl,--wrap=restride_copy,--wrap=memcpy counter.cpp {os.environ.get('CXXFLAGS', '')}"
+            "CXXFLAGS",
+            f"{flags} -Wl,--wrap=restride_copy,--wrap=memcpy {folder}/counter.cpp {os.environ.get('CXXFLAGS', '')}",
         )
         path = build(folder)
     loaded = ctypes.CDLL(str(path))

@@ -41,10 +41,12 @@ def executorch(
             raise ValueError(f"{program} has no call that restride can take, so nothing was written")
         output.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
-            (output / name).write_text(text)
+            (output / name).write_bytes(text.encode())
             typer.echo(output / name)
         if build:
             typer.echo(library.build(output))
+        elif (stale := output / library.SHARED_LIBRARY).exists():
+            typer.echo(f"note: {stale} is from an earlier run, and only --build replaces it", err=True)
 
 
 def _tensors(call: Call) -> str:

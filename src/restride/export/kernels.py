@@ -4,8 +4,8 @@ A cell is a few elements whose arrangement is compiled in, such as the channels 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 
 from restride.export import blocks
 from restride.export.blocks import BlockDims, Place, Strides
@@ -17,22 +17,18 @@ from restride.export.terms import (
     DESTINATION_POINTER,
     INDEX,
     LOOPS,
-    NOTHING,
     SOURCE_POINTER,
     WRITABLE_INTEGERS,
     Number,
     Term,
     all_of,
-    as_index,
-    constant,
     variable,
     word,
 )
+from restride.export.walks import TILE, Walks
 from restride.plan.nest import COEFFICIENT
 from restride.plan.plan import Plan
 
-# The side of a square that is finished before the next is begun. Both of its images fit in 8 KB of cache.
-TILE = 32
 # The most offsets that the kernel for short loops keeps. Each takes four bytes of stack.
 TABLE_LENGTH = 64
 _UNROLL = 4
@@ -40,21 +36,15 @@ _UNROLL = 4
 _VECTOR_TILE_BYTES = 128
 
 
-def _memcpy(destination: Term, source: Term, nbytes: Term) -> Term:
-    return Term("call", NOTHING, (destination, source, nbytes), "memcpy")
-
-
-class Kernels:
+class Kernels(Walks):
     """Each method defines a kernel, and calls it at `place` on the first `count` of `loops`."""
 
     def __init__(
         self, program: Program, plan: Plan, machine: Machine, place: Place, loops: Term, count: Term, label: str = ""
     ) -> None:
-        """`label` keeps the names apart where one program has kernels for several widths."""
-        self._program, self._plan, self._machine, self._label = program, plan, machine, label
-        self._arguments = place, loops, count
-        self._itemsize = plan.source_itemsize
-        self.varying = any(loop.coefficient != 0 for loop in plan.loops) or plan.nest.offsets[COEFFICIENT] != 0
+        varying = any(loop.coefficient != 0 for loop in plan.loops) or plan.nest.offsets[COEFFICIENT] != 0
+        super().__init__(program, place, loops, count, varying, label)
+        self._plan, self._machine, self._itemsize = plan, machine, plan.source_itemsize
         # Whether a block is rearranged in words, which only pays for narrow elements that are not cast.
         self._packs = not machine.vector_bytes and not plan.conversion and self._itemsize < WORD
         # Whether there is code for C's vector extensions, in front of the plain code.
@@ -70,11 +60,6 @@ class Kernels:
     @property
     def vector_tile_lanes(self) -> int:
         return max(4, VECTOR_BYTES // self._itemsize)
-
-    def step(self, loops: Term, dim: Number) -> Strides:
-        return Strides(
-            loops.at(dim, "source"), loops.at(dim, "destination"), loops.at(dim, "coefficient") if self.varying else 0
-        )
 
     def can_transpose(self, in_vectors: bool = False) -> Term:
         place, loops, _ = self._arguments
@@ -166,33 +151,6 @@ class Kernels:
         what = f"groups of {cell[0][0]} elements" if cell else "elements"
         self._call(suffix, f"Moves {what} with any strides, in tiles of the first two loops.", write, {"width": width})
 
-    def short_runs(self, least: int, nbytes: Term, width: Term) -> None:
-        """As `strided`, for runs of `least` bytes or more, and fewer than twice that."""
-        program = self._program
-
-        def write(place: Place, loops: Term, count: Term, nbytes: Term, width: Term) -> None:
-            with (
-                self._rows_of_tiles(place, loops, count, width) as (start, along, column, right),
-                program.loop(column, right),
-            ):
-                here = start.moved(column, along).named(program)
-                for offset in (constant(0), nbytes - least)[:least]:
-                    program.run(_memcpy(here.destination + offset, here.source + offset, constant(least)))
-
-        purpose = f"Moves runs of {least} to {2 * least - 1} bytes, as a head and a tail that may overlap."
-        self._call(f"_runs_from_{least}", purpose, write, {"bytes": nbytes, "width": width})
-
-    def long_runs(self, nbytes: Term) -> None:
-        program = self._program
-
-        def write(place: Place, loops: Term, count: Term, nbytes: Term) -> None:
-            (columns, along), _ = self._plane(loops)
-            with self._each(place, loops, count, 1), program.loop("column", columns) as column:
-                here = place.moved(column, along)
-                program.run(_memcpy(here.destination, here.source, nbytes))
-
-        self._call("_long_runs", "Leaves long runs to the C library, which knows the core.", write, {"bytes": nbytes})
-
     def short_loops(self, inner: Term) -> None:
         """The first `inner` loops, which are short, through a table of their source offsets."""
         program = self._program
@@ -230,30 +188,6 @@ class Kernels:
 
         self._call("_bytewise", "For pointers that are not aligned even for one element.", write)
 
-    def _call(
-        self,
-        suffix: str,
-        purpose: str,
-        write: Callable[..., None],
-        extra: dict[str, Term] | None = None,
-        needs: Term | None = None,
-    ) -> None:
-        place, loops, count = self._arguments
-        passed = {**({"coefficient": place.coefficient} if self.varying else {}), **(extra or {})}
-
-        def unpack(source: Term, destination: Term, loops: Term, count: Term, *rest: Term) -> None:
-            write(
-                Place(source, destination, rest[0] if self.varying else constant(0)),
-                loops,
-                count,
-                *rest[self.varying :],
-            )
-
-        parameters = {"source": SOURCE_POINTER, "destination": DESTINATION_POINTER, "loops": LOOPS, "count": INDEX}
-        parameters |= dict.fromkeys(passed, INDEX)
-        kernel = self._program.define(self._label + suffix, purpose, NOTHING, parameters, unpack, needs=needs)
-        self._program.run(kernel(*place[:2], loops, count, *passed.values()))
-
     def _or_strides(self, side: str, dims: Sequence[int]) -> Term:
         """One side's strides in `dims` and in every loop after the second, or-ed together."""
         program, (_, loops, count) = self._program, self._arguments
@@ -269,68 +203,6 @@ class Kernels:
         for dim in dims:
             bits |= loops.at(dim, side)
         return bits
-
-    @contextmanager
-    def _each(self, place: Place, loops: Term, count: Term, first: Number) -> Iterator[None]:
-        """Repeat the body, moving `place` through the loops from `first` on, and then return."""
-        program = self._program
-        with program.repeat(all_of()):
-            yield
-            program.comment("Count on through the outer loops.")
-            dim = program.variable("dim", first)
-            index, step = loops.at(dim, "index"), self.step(loops, dim)
-            with program.repeat(all_of(dim < count, index.equals(loops.at(dim, "extent") - 1))):
-                for position, stride in zip(place, step):
-                    program.assign(position, position - index * stride)
-                program.assign(index, 0)
-                program.assign(dim, dim + 1)
-            with program.when(dim >= count):
-                program.finish()
-            program.assign(index, index + 1)
-            for position, stride in zip(place, step):
-                program.assign(position, position + stride)
-
-    @contextmanager
-    def _rows_of_tiles(
-        self, place: Place, loops: Term, count: Term, width: Term
-    ) -> Iterator[tuple[Place, Strides, Term, Term]]:
-        """Gives a row's start, the step along it, a counter at the tile's left edge, and its right edge."""
-        program = self._program
-        (columns, along), (rows, down) = self._plane(loops)
-        with (
-            self._each(place, loops, count, 2),
-            self._strips("top", "bottom", rows, TILE) as (top, bottom),
-            self._strips("left", "right", columns, width) as (left, right),
-            program.loop("row", bottom, top) as row,
-        ):
-            yield place.moved(row, down).named(program, "row_"), along, program.variable("column", left), right
-
-    def _plane(self, loops: Term) -> list[tuple[Term, Strides]]:
-        let = self._program.let
-        return [
-            (
-                let(f"{name}s", loops.at(dim, "extent")),
-                Strides(
-                    *(let(f"{name}_{side}", as_index(s)) for side, s in zip(Strides._fields, self.step(loops, dim)))
-                ),
-            )
-            for dim, name in enumerate(("column", "row"))
-        ]
-
-    @contextmanager
-    def _strips(self, first: str, last: str, extent: Term, width: Number) -> Iterator[tuple[Term, Term]]:
-        program = self._program
-        start = program.variable(first, 0)
-        with program.repeat(start < extent):
-            stop = program.let(last, (extent - start > width).select(start + width, extent))
-            yield start, stop
-            program.assign(start, stop)
-
-    @contextmanager
-    def _squares(self, name: str, start: Term, stop: Term, extent: Term, lanes: int) -> Iterator[Term]:
-        """Whole squares: the last one moves back instead of running over."""
-        with self._program.loop(f"next_{name}", stop, start, lanes) as index:
-            yield self._program.let(name, index.minimum(extent - lanes))
 
     def _side(self, in_vectors: bool) -> int:
         return self.vector_tile_lanes if in_vectors else self.tile_lanes
@@ -355,21 +227,13 @@ class Kernels:
         for lanes in stages:
             loaded, spare = self._window(cell, step, lanes)
             for position, move in enumerate(vector_moves(self._itemsize, here, [*cell, (lanes, step)], loaded)):
-                with program.only_with(move.needs, otherwise=position > 0):
-                    with (
-                        self._moving_back(index, length - spare, lanes) if lanes == stages[-1] else nullcontext(),
-                        program.loop(index, length - (lanes - 1 + spare), step=lanes),
-                    ):
-                        place.moved(index, step).named(program)
-                        move.write(program)
-
-    @contextmanager
-    def _moving_back(self, index: Term, stop: Term, lanes: int) -> Iterator[None]:
-        """Enter a loop of whole steps a second time, for one step that ends at `stop`."""
-        program = self._program
-        with program.when(stop >= lanes), program.repeat(index < stop):
-            program.assign(index, index.minimum(stop - lanes))
-            yield
+                with (
+                    program.only_with(move.needs, otherwise=position > 0),
+                    self._moving_back(index, length - spare, lanes) if lanes == stages[-1] else nullcontext(),
+                    program.loop(index, length - (lanes - 1 + spare), step=lanes),
+                ):
+                    place.moved(index, step).named(program)
+                    move.write(program)
 
     def _bulk(self, place: Place, cell: BlockDims, step: Strides, index: Term, length: Term) -> None:
         """Advance `index` along a line by several cells at a time, for as long as that is possible."""

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from restride.export.blocks import Place
-from restride.export.kernels import TILE
 from restride.export.patterns import SHORT
 from restride.export.program import Program
 from restride.export.terms import INDEX, LOOPS, NOTHING, UNSIGNED, Number, Term, all_of, any_of, constant
+from restride.export.walks import TILE
 
 
 class LoopTable:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from restride.export.blocks import Place, Strides
 from restride.export.dispatch import branch, try_short_loops
+from restride.export.executorch.runs import RunKernels
 from restride.export.job import WORD, Machine, Status
 from restride.export.kernels import Kernels
 from restride.export.lanes import HAS_VECTORS
@@ -93,7 +94,7 @@ def _kernels(program: Program, width: int, place: Place, loops: Term, count: Ter
 
 
 def _runs(program: Program, place: Place, table: LoopTable, run: Term) -> None:
-    kernels = _kernels(program, 1, place, table.loops, table.count)
+    kernels = RunKernels(program, place, table.loops, table.count)
     with branch(program, run >= _LONG_RUN):
         kernels.long_runs(run)
     table.choose_partner()

@@ -89,6 +89,11 @@ bool store_scalar(Context& context, const Scalar& value, ScalarType dtype, void*
   return fits;
 }
 
+// The dtypes between which `copy` casts.
+bool is_number(ScalarType dtype) {
+  return executorch::runtime::isRealHBBF16Type(dtype);
+}
+
 // Whether an input of cat agrees with the result in all but `joined`.
 bool joins(const Tensor& input, const View& result, int64_t joined) {
   if (input.dim() != result.rank) return false;
@@ -209,12 +214,13 @@ Tensor& expand_copy_out(Context& context, const Tensor& in, Integers sizes, bool
 
 Tensor& cat_out(Context& context, ArrayRef<Tensor> inputs, int64_t dim, Tensor& out) {
   REQUIRE(!inputs.empty(), "there must be an input");
-  // As in the portable kernel, an empty input of the wrong shape is passed over. One of shape (0,) fits anywhere.
+  // torch passes over an input of shape (0,). The portable kernel accepts an empty input of any shape, and so does this.
   const Tensor* model = nullptr;
   for (const Tensor& input : inputs) {
     REQUIRE_RANK(input);
     const bool castable = input.scalar_type() == out.scalar_type() ||
-                          executorch::runtime::canCast(input.scalar_type(), out.scalar_type());
+                          (is_number(input.scalar_type()) && is_number(out.scalar_type()) &&
+                           executorch::runtime::canCast(input.scalar_type(), out.scalar_type()));
     REQUIRE(castable, "an input cannot be cast to out's dtype");
     const bool shapeless = input.dim() == 1 && input.numel() == 0;
     if (!shapeless && (!model || (model->numel() == 0 && input.numel() > 0))) model = &input;

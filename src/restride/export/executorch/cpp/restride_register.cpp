@@ -13,6 +13,13 @@ namespace {
 using executorch::runtime::EValue;
 using executorch::runtime::Kernel;
 
+// Overfilling the runtime's table aborts. By default it holds 2000, some of which are left for other libraries.
+#ifdef MAX_KERNEL_NUM
+constexpr size_t kMostKernels = MAX_KERNEL_NUM;
+#else
+constexpr size_t kMostKernels = 1600;
+#endif
+
 // Registering a key twice aborts, and the library of another model may have been loaded before this one.
 void add(const char* name, const char* key, executorch::runtime::OpFunction function) {
   const Kernel kernel(name, key, function);
@@ -20,7 +27,12 @@ void add(const char* name, const char* key, executorch::runtime::OpFunction func
   const auto same = [&](const Kernel& other) {
     return std::strcmp(other.name_, name) == 0 && other.kernel_key_ == kernel.kernel_key_;
   };
-  if (std::none_of(known.begin(), known.end(), same)) (void)executorch::runtime::register_kernel(kernel);
+  if (std::any_of(known.begin(), known.end(), same)) return;
+  if (known.size() >= kMostKernels) {
+    ET_LOG(Error, "restride: the table of kernels is full, so %s stays portable for %s", name, key);
+    return;
+  }
+  (void)executorch::runtime::register_kernel(kernel);
 }
 
 template <typename Result, typename Context, typename... Arguments>

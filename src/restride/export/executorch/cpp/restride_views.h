@@ -58,7 +58,7 @@ struct View {
 // The two have the same extents. Casts if their dtypes differ.
 void copy(KernelRuntimeContext& context, const View& from, const View& to);
 
-// Cuts a result that has several parts into turns, so that a line which they share comes from memory once.
+// Cuts a result that has several parts into turns, so that a cache line which two parts share is fetched once.
 // The cuts are only along dims that lie outside `joined`, the dim along which the parts take turns in memory.
 class Turns {
  public:
