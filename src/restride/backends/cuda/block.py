@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from restride.backends.cuda import tuning
 from restride.caches import cached
 from restride.jit.code import I32, I64, POINTER, VOID, Code, Type, Value
-from restride.jit.record import WORD
+from restride.jit.structs import WORD
 from restride.jit.target import Target
 
 GLOBAL, SHARED = Type("ptr addrspace(1)"), Type("ptr addrspace(3)")

@@ -11,7 +11,7 @@ from restride.backends.cuda import ptx, tuning
 from restride.backends.cuda.block import KernelSpec, generate
 from restride.caches import cached
 from restride.jit import cache
-from restride.jit.record import WORD
+from restride.jit.structs import WORD
 from restride.locks import locked
 
 _WORD_MASK = (1 << 64) - 1

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from restride.backends.cuda import tuning
 from restride.backends.cuda.block import KernelSpec
 from restride.jit.recipes import smaller
-from restride.jit.record import WORD
+from restride.jit.structs import WORD
 from restride.plan.conversion import Conversion
 from restride.plan.nest import COEFFICIENT, DESTINATION, ONCE, SOURCE, Loop, Nest
 

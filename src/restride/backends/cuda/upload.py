@@ -11,7 +11,7 @@ from restride.arrays.operand import Operand
 from restride.backends.cuda import driver, tuning
 from restride.backends.cuda.block import Block
 from restride.jit.code import I32, I64
-from restride.jit.record import WORD
+from restride.jit.structs import WORD
 from restride.layout.rounding import round_up
 
 

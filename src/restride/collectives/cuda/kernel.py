@@ -26,7 +26,7 @@ from restride.collectives.calls import Call
 from restride.collectives.reduction import reduce_elements
 from restride.collectives.tables import NamedLayout
 from restride.jit.code import BIT, I32, I64, Value, Variable, integers
-from restride.jit.record import WORD
+from restride.jit.structs import WORD
 
 MAX_RANKS = 8
 # All blocks must be able to run at once, beside other work. More of them move large arrays faster.

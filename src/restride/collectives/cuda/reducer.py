@@ -36,7 +36,7 @@ from restride.collectives.cuda.kernel import (
 from restride.collectives.cuda.norm_kernel import AllReduceRmsNorm
 from restride.collectives.errors import CollectiveError, disagreement, lateness
 from restride.collectives.host.channel import Channel
-from restride.jit.record import WORD
+from restride.jit.structs import WORD
 from restride.layout.rounding import ceil_div
 from restride.runtime.staging import copy_between, snapshot
 
