@@ -11,29 +11,14 @@ import torch
 import restride
 from restride import Layout, copyto, view
 from restride.backends.cpu.swizzling import launch
-from restride.layout import Swizzle, SwizzledLayout, blocked_product, composition, cosize, local_tile, slice_
-from restride.layout.core import leaves, modes
+from restride.layout import Swizzle, SwizzledLayout, cosize, local_tile, slice_
 from restride.runtime import swizzled as runtime
 
 from support.configure import CPU_LEVELS, configured
 from support.guarded import Placement, assert_same_bits
+from support.swizzles import indices, tiled
 
 ROWS = Layout.parse("Sw<3,3,3> o (16,64):(64,1)")
-
-
-def indices(swizzled):
-    """An array with one dim for each mode, of the element's place in the buffer."""
-    offsets = np.array(swizzled.offset)
-    for mode in modes(swizzled.layout):
-        along = np.zeros(1, np.int64)
-        for extent, stride in leaves(mode):
-            along = np.add.outer(np.arange(extent) * stride, along).ravel()
-        offsets = np.add.outer(offsets, along)
-    bits, base, shift = swizzled.swizzle.bits, swizzled.swizzle.base, swizzled.swizzle.shift
-    for bit in range(base, base + bits):
-        read, changed = (bit + shift, bit) if shift > 0 else (bit, bit - shift)
-        offsets = offsets ^ (offsets >> read & 1) << changed
-    return offsets
 
 
 def guarded(shape, dtype, order, at_end=True, step=1, seed=0):
@@ -61,13 +46,6 @@ def check_both_ways(layout, dtype, order="C", other=None, at_end=True, step=1):
         memory[:] = original
     copyto(array, tensor)
     assert_same_bits(array, buffer[places].astype(array.dtype))
-
-
-def tiled(row_bytes, itemsize, tiles, rows_first):
-    """An atom of 8 rows with the swizzle for their length, repeated over a matrix."""
-    swizzle = Swizzle((row_bytes // 16).bit_length() - 1, (16 // itemsize).bit_length() - 1, 3)
-    atom = composition(swizzle, Layout((8, row_bytes // itemsize), (row_bytes // itemsize, 1)))
-    return blocked_product(atom, Layout(tiles) if rows_first else Layout(tiles, (tiles[1], 1)))
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import torch
 
 import restride
 import restride.torch
+import restride.vulkan
 from restride.vulkan import upload
 
 from support.gpu.arrays import Foreign, admit, fake_cupy
@@ -141,3 +142,24 @@ BACKENDS = {
     "vulkan-texture": _vulkan("texture"),
     "cuda": _cuda,
 }
+
+
+def leaks(count: int = 5000, match: str = ""):
+    """No kind of call may leave memory behind: NumPy, torch, Vulkan, and CUDA on the mock driver.
+
+    `--match` picks by name, such as "vulkan" or "new shapes". With a smaller `--count`, caches that are still
+    filling look like a leak.
+    """
+    leaking = []
+    for backend, opened in BACKENDS.items():
+        if backend.startswith("vulkan") and not restride.vulkan.adapter_names():
+            print(f"{backend}: skipped, for want of wgpu or a driver")
+            continue
+        with opened() as calls:
+            for name, call in calls.items():
+                if match in (title := f"{backend}, {name}"):
+                    nbytes, objects = growth(call, count)
+                    print(f"{title}: {nbytes:.0f} bytes and {objects:.2f} Python objects a call", flush=True)
+                    if nbytes > 100 or objects > 0.5:
+                        leaking.append(title)
+    assert not leaking, leaking

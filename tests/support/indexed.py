@@ -8,7 +8,7 @@ import restride
 
 from support.casts import assert_same_values, reference_cast
 from support.guarded import Placement, assert_same_bits, bits
-from support.strategies import ITEMSIZES, random_placement, random_shape
+from support.strategies import ITEMSIZES, for_details, random_placement, random_shape
 
 
 def merged(array, dims):
@@ -29,7 +29,7 @@ def random_indexing(random, size=12_000):
 def random_index(random, count, extent, distinct=False):
     dtype = np.dtype(random.choice(["i4", "i8"]))
     index, _ = Placement((count,), (dtype.itemsize * random.choice([1, 1, 2, -1]),)).build(dtype)
-    index[:] = np.random.default_rng(random.getrandbits(32)).integers(-extent, extent, count)
+    index[:] = np.random.default_rng(for_details(random).getrandbits(32)).integers(-extent, extent, count)
     if distinct and count <= extent:
         index[:] = random.sample(range(extent), count) - extent * (index < 0)
     return index

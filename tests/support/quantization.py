@@ -10,7 +10,7 @@ import restride
 
 from support.casts import assert_same_values, to_float8
 from support.guarded import assert_same_bits, bits
-from support.strategies import random_placement, random_shape
+from support.strategies import for_details, random_placement, random_shape
 
 FORMATS = ["float8_e4m3fn", "int8", "mxfp8", "mxfp4"]
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -92,7 +92,7 @@ def random_case(random, size):
 def check_random_call(random, size, dtypes, upload=lambda array: array, download=lambda array: array):
     """Quantise and dequantise between guarded arrays with any strides. Nothing else of their memory may change."""
     format, shape, block = random_case(random, size)
-    dtype, seed = np.dtype(random.choice(dtypes)), random.randrange(1000)
+    dtype, seed = np.dtype(random.choice(dtypes)), for_details(random).randrange(1000)
 
     def placed(shape, dtype):
         placement = random_placement(random, shape, dtype.itemsize, writable=True)

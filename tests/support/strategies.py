@@ -12,6 +12,11 @@ generators = st.randoms(use_true_random=True)
 ITEMSIZES = (1, 1, 2, 2, 4, 4, 8, 16, 3, 5, 6, 12, 24, 32, 70)
 
 
+def for_details(random):
+    """The generator for draws that seldom need a new kernel. A stress run repeats a case with only these changed."""
+    return getattr(random, "details", random)
+
+
 def random_shape(random, elements=20_000, max_rank=6):
     choices = [(1, 1), (2, 4), (2, 4), (5, 20), (16, 16), (21, 70), (64, 64), (65, 400)]
     shape = [random.randint(*random.choice(choices)) for _ in range(random.randint(0, max_rank))]
@@ -36,4 +41,5 @@ def random_placement(random, shape, itemsize, writable=False):
         span *= max(shape[dim], 1)
         if not writable and random.random() < irregular / 2:
             strides[dim] = random.choice([0, 0, itemsize])
+    random = for_details(random)
     return Placement(shape, tuple(strides), random.random() < 0.5, random.choice([0, 0, 0, 1, 4, 16, 40]))
