@@ -141,7 +141,7 @@ def _sound_programs():
     cases = [
         Case("aten::permute_copy.out", (matrix, [1, 0]), matrix.T),
         Case("aten::cat.out", ([matrix, matrix], 0), torch.zeros(4, 3)),
-        Case("aten::constant_pad_nd.out", (image, [0, 0], 1.0), image),
+        Case("aten::constant_pad_nd.out", (image, [0, 0], 1.0), image),  # codespell:ignore
         Case("aten::flip.out", (image.contiguous(memory_format=torch.channels_last), [1]), image),
         Case("aten::relu.out", (matrix,), matrix),
     ]
