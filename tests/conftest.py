@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -20,7 +21,14 @@ settings.load_profile("restride")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    os.environ["RESTRIDE_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+    """One for the whole run, so that no two of xdist's workers compile the same kernel."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["RESTRIDE_CACHE_DIR"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernels")
+
+
+def pytest_collection_finish():
+    # Collecting imports torch and much else, which every full collection of garbage would walk again.
+    gc.freeze()
 
 
 @pytest.fixture(params=CPU_LEVELS)
