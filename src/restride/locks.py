@@ -8,12 +8,13 @@ import _thread
 import atexit
 import functools
 import importlib
-import os
 import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
+
+from restride import system
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -113,4 +114,4 @@ def _wait_for_worker() -> None:
 
 # Before a fork the hooks run in reverse, so `compile_lock` is taken first, as everywhere.
 for _lock in (_worker_lock, compile_lock):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+    system.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

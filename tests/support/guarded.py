@@ -2,12 +2,21 @@
 
 import ctypes
 import mmap
+import sys
 from typing import NamedTuple
 
 import numpy as np
 
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_PAGE_NOACCESS = 1
+_library = ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
+
+
+def _forbid_page(address):
+    page = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        assert _library.VirtualProtect(*page, _PAGE_NOACCESS, ctypes.byref(ctypes.c_uint32()))
+    else:
+        assert _library.mprotect(*page, 0) == 0
 
 
 def guarded_bytes(nbytes, at_end):
@@ -15,7 +24,7 @@ def guarded_bytes(nbytes, at_end):
     usable = -(-max(nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
     whole = np.frombuffer(mmap.mmap(-1, usable + 2 * mmap.PAGESIZE), np.uint8)
     for guard in (0, mmap.PAGESIZE + usable):
-        assert _mprotect(whole.ctypes.data + guard, mmap.PAGESIZE, 0) == 0
+        _forbid_page(whole.ctypes.data + guard)
     start = mmap.PAGESIZE + (usable - nbytes if at_end else 0)
     return whole[start : start + nbytes]
 

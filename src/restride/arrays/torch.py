@@ -1,23 +1,18 @@
 """torch tensors. The library is recognised only if the program has already imported it."""
 
-import ctypes
-import mmap
 import sys
 from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
 
+from restride import system
 from restride.arrays.cuda import CudaAdapter, DevicePointer
 from restride.arrays.dtypes import from_torch, to_torch
 from restride.arrays.operand import Adapter, Description, Operand
 
 # NumPy's threshold for the same advice. Without huge pages, faulting a result in takes several times the copy.
 HUGE_PAGE_BYTES = 4 << 20
-
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-    ("madvise", ctypes.CDLL(None))
-)
 
 
 class TorchAdapter(Adapter):
@@ -119,9 +114,8 @@ def empty_tensor(shape: tuple[int, ...], dtype: Any) -> Any:
 
 
 def ask_for_huge_pages(address: int, nbytes: int) -> None:
-    if nbytes >= HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -address % mmap.PAGESIZE
-        _madvise(address + skipped, nbytes - skipped, mmap.MADV_HUGEPAGE)
+    if nbytes >= HUGE_PAGE_BYTES:
+        system.advise_huge_pages(address, nbytes)
 
 
 def _checked_address(tensor: Any, name: str) -> int:

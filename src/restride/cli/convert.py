@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from restride import rules
+from restride import rules, system
 from restride.cli.errors import one_line_errors
 from restride.cli.options import parse_axes, parse_integers
 from restride.files.convert import convert_path
@@ -85,7 +85,7 @@ def _rules(relayout: Relayout, quantize: str | None, block_text: str | None, deq
 def _exiting_on_signals() -> Iterator[None]:
     """Let `kill` and a closed terminal unwind as Ctrl-C does, so that the partial file is removed."""
     # One that is ignored, as under nohup, stays so.
-    fatal = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    fatal = [number for number in system.ENDING_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
     for number in fatal:
         signal.signal(number, lambda caught, frame: sys.exit(128 + caught))
     try:

@@ -44,7 +44,7 @@ def convert(
 
 
 def convert_path(source: str, destinations: Sequence[str], rules: Sequence[Rule], progress: Progress) -> Report:
-    if len({os.path.realpath(path) for path in destinations}) < len(destinations):
+    if len({Path(os.path.realpath(path)) for path in destinations}) < len(destinations):
         raise ValueError(f"{', '.join(destinations)} has one path twice: expected one for each rank")
     if os.path.isdir(source):
         return convert_folder(read_folder(Path(source)), destinations, rules, progress)

@@ -59,7 +59,7 @@ class Stored(Lazy):
         array = np.empty(extents_of(cover), self.dtype)
         with open(self.file.path, "rb", buffering=0) as file:
             for position, run in tiles.runs(array, cover, self.shape):
-                tiles.read_at(file.fileno(), run, self.offset + position)
+                tiles.read_at(file, run, self.offset + position)
             if InputFile.of(self.file.path, os.fstat(file.fileno())) != self.file:
                 raise ValueError(f"{self.file.path} was changed while it was being read")
         return array[within(box, cover)]

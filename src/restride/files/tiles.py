@@ -5,13 +5,14 @@ result. So even a full transposition of bytes moves kilobytes with each call. No
 resident, and turn a full disk into SIGBUS.
 """
 
+import io
 import itertools
 import math
-import os
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from restride import system
 from restride.ops.copies import contiguous
 
 # The largest tile, and the most for all the tiles under way. Four times as much would halve the system calls of a full
@@ -88,15 +89,15 @@ def runs(array: np.ndarray, box: Box, shape: Sequence[int]) -> Iterator[tuple[in
         yield start, data[index * size : (index + 1) * size]
 
 
-def read_at(descriptor: int, run: memoryview, position: int) -> None:
+def read_at(file: io.FileIO, run: memoryview, position: int) -> None:
     while run:
-        count = os.preadv(descriptor, [run], position)
+        count = system.read_some(file, run, position)
         if count == 0:
             raise ValueError(f"the input ends at byte {position}: it was truncated while it was being read")
         run, position = run[count:], position + count
 
 
-def write_at(descriptor: int, run: memoryview, position: int) -> None:
+def write_at(file: io.FileIO, run: memoryview, position: int) -> None:
     while run:
-        count = os.pwrite(descriptor, run, position)
+        count = system.write_some(file, run, position)
         run, position = run[count:], position + count

@@ -1,12 +1,12 @@
 """Filling files with lazy tensors. Each of a few threads reads, converts and writes a tile, so the three overlap."""
 
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
 
+from restride import system
 from restride.files import tiles
 from restride.files.blocks import Encoded, Encoder
 from restride.files.lazy import Lazy, Reshaped, Stored, reshaped
@@ -55,9 +55,8 @@ def write(files: Mapping[Path, Contents], progress: Progress) -> None:
     for path, contents in files.items():
         with open(path, "r+b", buffering=0) as file:
             # A full disk then shows at once, and scattered writes do not fragment the file.
-            if hasattr(os, "posix_fallocate") and (size := len(contents.header) + contents.data_bytes):
-                os.posix_fallocate(file.fileno(), 0, size)
-            tiles.write_at(file.fileno(), memoryview(contents.header), 0)
+            system.reserve_space(file, len(contents.header) + contents.data_bytes)
+            tiles.write_at(file, memoryview(contents.header), 0)
     done, total = 0, sum(contents.data_bytes for contents in files.values())
     progress(done, total)
     with ThreadPoolExecutor(THREADS, "restride-convert") as pool:
@@ -66,7 +65,7 @@ def write(files: Mapping[Path, Contents], progress: Progress) -> None:
     for path in files:
         # Without this a power cut could leave the final name on unwritten data.
         with open(path, "r+b", buffering=0) as file:
-            os.fsync(file.fileno())
+            system.sync(file)
 
 
 def _tasks(path: Path, contents: Contents) -> Iterator[_Task]:
@@ -117,7 +116,7 @@ def _run(task: _Task) -> int:
     with open(task.path, "r+b", buffering=0) as file:
         for (tensor, offset), (box, array) in zip(task.places, results):
             for position, run in tiles.runs(array, box, tensor.shape):
-                tiles.write_at(file.fileno(), run, offset + position)
-                if len(run) >= EARLY_FLUSH_BYTES and hasattr(os, "posix_fadvise"):
-                    os.posix_fadvise(file.fileno(), offset + position, len(run), os.POSIX_FADV_DONTNEED)
+                tiles.write_at(file, run, offset + position)
+                if len(run) >= EARLY_FLUSH_BYTES:
+                    system.start_flushing(file, offset + position, len(run))
     return sum(array.nbytes for _, array in results)

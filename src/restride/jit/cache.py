@@ -1,11 +1,12 @@
 """Object code on disk. The folder holds code that will run, so it is private, and any doubt costs only a recompile."""
 
 import contextlib
+import functools
 import hashlib
 import os
-import stat
-import tempfile
 from pathlib import Path
+
+from restride.system import is_private
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -25,7 +26,7 @@ def cache_folder() -> Path:
 def read(key: str) -> bytes | None:
     path = cache_folder() / f"{key}.kernel"
     try:
-        if not (_is_private(path.parent) and _is_private(path) and path.is_file()):
+        if not (is_private(path.parent) and is_private(path) and path.is_file()):
             return None
         content = path.read_bytes()
     except OSError:
@@ -38,22 +39,18 @@ def write(key: str, object_code: bytes) -> None:
     folder = cache_folder()
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not _is_private(folder):
+        if not is_private(folder):
             return
-        descriptor, temporary = tempfile.mkstemp(dir=folder, suffix=".partial")
+        # On Windows, `tempfile` would try one name after another for hours in a folder that refuses them all.
+        temporary = folder / f"{os.urandom(8).hex()}.partial"
         try:
-            with open(descriptor, "wb") as file:
+            with open(temporary, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
                 file.write(_checksum(key, object_code) + object_code)
             os.replace(temporary, folder / f"{key}.kernel")
         finally:
-            Path(temporary).unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 def _checksum(key: str, object_code: bytes) -> bytes:
     # With the key in it, one kernel's file cannot pass for another's.
     return hashlib.sha256(key.encode() + object_code).digest()
-
-
-def _is_private(path: Path) -> bool:
-    status = path.stat()
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

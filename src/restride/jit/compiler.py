@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from restride import system
 from restride.jit import cache, sources
 from restride.jit.target import Target, llvm
 from restride.locks import uninterrupted
@@ -112,9 +113,9 @@ def _link(compiled: bytes, name: str, imports: Mapping[str, int]) -> int:
         llvm().initialize_native_target()
         # Code reaches its constants by 32-bit offsets. JITLink puts both in one mapping; the older linker maps each
         # section by itself, and aborts if they land over 2 GB apart.
-        _linker = llvm().create_lljit_compiler(use_jit_link=sys.platform != "win32")
+        _linker = llvm().create_lljit_compiler(use_jit_link=system.HAS_JIT_LINK)
     builder = llvm().JITLibraryBuilder().add_object_img(compiled).add_current_process().export_symbol(name)
-    for symbol, address in imports.items():
+    for symbol, address in {**system.runtime_symbols(), **imports}.items():
         builder.import_symbol(symbol, address)
     library = builder.link(_linker, f"{name}.{next(_library_numbers)}")
     library.detach()  # or dropping it would unload the code

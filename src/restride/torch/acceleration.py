@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import os
 import threading
 from collections.abc import Callable
 from typing import Any, Self
@@ -10,12 +9,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from restride import system
 from restride.torch.strided_copy import MIN_BYTES, try_copy
 
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 _lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+system.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 _active: set["Acceleration"] = set()
 # Dropping the library takes the override out of torch's dispatcher.

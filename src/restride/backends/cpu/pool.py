@@ -8,9 +8,9 @@ Threads and locks come from Python's portable C API, which needs no interpreter 
 """
 
 import ctypes
-import os
 from typing import Annotated, cast
 
+from restride import system
 from restride.backends.cpu import threads
 from restride.backends.cpu.batch import Batch
 from restride.backends.cpu.records import Claim, Copy
@@ -34,13 +34,14 @@ from restride.jit.native import (
     round_up,
     symbol,
 )
-from restride.jit.structs import Array, Inline, Struct
+from restride.jit.structs import WORD, Array, Inline, Struct
 
 _IDLE, _ASLEEP, _OFFERED, _RUNNING = range(4)
 # How often an idle worker yields before it sleeps: about 0.1 ms, to catch the next of a series of copies.
 _POLLS = 200
 # Claims per range. More balance better, but break more runs.
 _CLAIMS = 8
+_LINE_WORDS = system.CORE_GAP_BYTES // WORD
 
 
 class _Thread(Struct):
@@ -49,11 +50,11 @@ class _Thread(Struct):
     state: int
     lock: int
     number: int
-    gap: Annotated[Array[int], Inline(5)]
+    gap: Annotated[Array[int], Inline(_LINE_WORDS - 3)]
     next_block: int
     end_block: int
     share: int
-    rest: Annotated[Array[int], Inline(5)]
+    rest: Annotated[Array[int], Inline(_LINE_WORDS - 3)]
 
 
 class _Pool(Struct):
@@ -63,14 +64,14 @@ class _Pool(Struct):
     thread_count: int
     first: Copy
     workspace: int
-    gap: Annotated[Array[int], Inline(3)]
+    gap: Annotated[Array[int], Inline(_LINE_WORDS - 5)]
     threads: Annotated[Array[_Thread], Inline(threads.MAX_THREADS)]
 
 
-_memory = allocate_forever(_Pool.NBYTES + LINE)
-_POOL = symbol("pool", _memory + -_memory % LINE)
+_memory = allocate_forever(_Pool.NBYTES + system.CORE_GAP_BYTES)
+_POOL = symbol("pool", _memory + -_memory % system.CORE_GAP_BYTES)
 # A forked child has none of the workers.
-os.register_at_fork(after_in_child=lambda: ctypes.memset(_POOL, 0, _Pool.NBYTES))
+system.at_fork(after_in_child=lambda: ctypes.memset(_POOL, 0, _Pool.NBYTES))
 _LIMIT = symbol("thread_limit", threads.limit.address)
 _GET_NUM_THREADS = python_object("get_num_threads", threads.get_num_threads)
 

@@ -3,6 +3,7 @@
 import operator
 import os
 
+from restride import system
 from restride.jit.builtin import allocate_forever
 from restride.jit.structs import Struct
 
@@ -19,7 +20,7 @@ class Limit(Struct):
 
 
 limit = Limit(allocate_forever(Limit.NBYTES))
-os.register_at_fork(after_in_child=lambda: limit.update(launches_left=0))
+system.at_fork(after_in_child=lambda: limit.update(launches_left=0))
 _chosen: int | None = None
 
 
@@ -33,15 +34,14 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The count from `set_num_threads`, else RESTRIDE_NUM_THREADS, else the CPUs that this process may run on."""
+    """The count from `set_num_threads`, else RESTRIDE_NUM_THREADS, else the CPUs that this process may keep busy."""
     return limit.update(count=_chosen or _default(), launches_left=_LAUNCHES_PER_CHECK).count
 
 
 def _default() -> int:
     text = os.environ.get("RESTRIDE_NUM_THREADS", "").strip()
     if not text:
-        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(cpus or 1, MAX_THREADS)
+        return min(system.usable_cpus(), MAX_THREADS)
     if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_THREADS):
         raise ValueError(f"RESTRIDE_NUM_THREADS={text!r} is not a number of threads: expected 1 to {MAX_THREADS}")
     return int(text)

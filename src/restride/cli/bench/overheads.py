@@ -2,8 +2,6 @@
 
 import multiprocessing
 import os
-import resource
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -12,6 +10,7 @@ import numpy as np
 
 import restride
 from restride.cli.bench.sizes import measure_sizes
+from restride.system import peak_memory_bytes
 
 Figures = dict[str, float]
 
@@ -48,7 +47,7 @@ def _extra_memory() -> Figures:
     restride.set_num_threads(1)
     # A smaller copy loads the same kernels first, so that LLVM's memory is not counted.
     restride.permute_copy(source[:4000, :4000], (1, 0), out=out[:4000, :4000])
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_memory_bytes()
     restride.permute_copy(source, (1, 0), out=out)
-    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    return {"256 MB transpose, growth of peak memory in MB": grown / (1e6 if sys.platform == "darwin" else 1e3)}
+    grown = peak_memory_bytes() - before
+    return {"256 MB transpose, growth of peak memory in MB": grown / 1e6}

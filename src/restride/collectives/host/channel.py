@@ -17,7 +17,7 @@ from restride.caches import BOUND
 from restride.collectives import tuning
 from restride.collectives.calls import Call
 from restride.collectives.errors import CollectiveError, disagreement, lateness
-from restride.collectives.host import deadlock, single_copy, system
+from restride.collectives.host import crowding, deadlock, single_copy, system
 from restride.collectives.host.barrier import FUTEX_CALLS, load_barrier
 from restride.collectives.host.entry import collective
 from restride.collectives.host.recipes import recipe
@@ -29,6 +29,7 @@ from restride.collectives.host.trial import faster_threshold
 from restride.collectives.host.windows import Windows
 from restride.jit.target import host_target
 from restride.runtime.native.objects import connect_torch
+from restride.system import at_fork
 
 _NOTHING = np.empty(0, np.uint8)
 _DYING_SECONDS = 1.5
@@ -69,8 +70,7 @@ class Channel:
         try:
             self.segment.join(timeout)
             self._fill_state()
-            cores = self.exchange(" ".join(map(str, os.sched_getaffinity(0))).encode())
-            if len(set(b" ".join(cores).split())) >= self.world_size:
+            if crowding.can_all_run_at_once(self.exchange(crowding.own_limits())):
                 self.state.spins = tuning.SPINS
             self.has_single_copy = self.world_size > 1 and single_copy.agree(self.state, self._token, self.exchange)
             if self.has_single_copy:
@@ -264,4 +264,4 @@ def _disown_all() -> None:
         channel._disown()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+at_fork(after_in_child=_disown_all)

@@ -5,7 +5,6 @@ kernel drops however the process ends. So a file without locks is a crash's left
 """
 
 import contextlib
-import fcntl
 import hashlib
 import mmap
 import os
@@ -30,6 +29,8 @@ FOLDER = Path("/dev/shm")
 _DOOR = MAX_RANKS
 # struct flock: type, whence, start, length, pid.
 _FLOCK = struct.Struct("@hhqqi4x")
+# Linux's numbers. This module is also imported where Python's `fcntl` lacks them, or is absent.
+F_OFD_GETLK, F_OFD_SETLK, F_WRLCK, F_UNLCK = 36, 37, 1, 2
 _POLL_SECONDS = 0.002
 
 
@@ -152,7 +153,7 @@ class Segment:
         if self._absent_ranks() == [self._rank]:
             self._unlink()
         self._set_state(JOINED)
-        self._lock(_DOOR, fcntl.F_UNLCK)
+        self._lock(_DOOR, F_UNLCK)
         return True
 
     def _create(self, terms: list[int]) -> None:
@@ -199,13 +200,18 @@ class Segment:
     def _absent_ranks(self) -> list[int]:
         return [rank for rank, state in enumerate(self._states()[: len(self._labels)]) if state == ABSENT]
 
-    def _lock(self, byte: int, kind: int = fcntl.F_WRLCK) -> bool:
+    def _lock(self, byte: int, kind: int = F_WRLCK) -> bool:
         try:
-            fcntl.fcntl(self.descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+            self._lock_command(F_OFD_SETLK, kind, byte, 1)
         except (BlockingIOError, PermissionError):
             return False
         return True
 
     def _is_locked(self, byte: int, count: int = 1) -> bool:
-        question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, count, 0)
-        return bool(_FLOCK.unpack(fcntl.fcntl(self.descriptor, fcntl.F_OFD_GETLK, question))[0] != fcntl.F_UNLCK)
+        return self._lock_command(F_OFD_GETLK, F_WRLCK, byte, count) != F_UNLCK
+
+    def _lock_command(self, command: int, kind: int, byte: int, count: int) -> int:
+        """Gives the kind of lock in the system's answer."""
+        from fcntl import fcntl
+
+        return int(_FLOCK.unpack(fcntl(self.descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, byte, count, 0)))[0])

@@ -12,11 +12,11 @@ import os
 import secrets
 import struct
 from collections.abc import Callable
-from fcntl import F_OFD_GETLK, F_UNLCK, F_WRLCK
 
 import numpy as np
 
 from restride.collectives.host.records import State
+from restride.collectives.host.segment import F_OFD_GETLK, F_UNLCK, F_WRLCK
 from restride.collectives.host.system import call_python, errno, fcntl, process_vm_readv
 from restride.collectives.host.tables import JOINED, STATES
 from restride.jit.native import address, atomic_load, local, local_words

@@ -17,14 +17,15 @@ from restride.collectives.calls import BYTE
 from restride.collectives.host.records import State, Window
 from restride.collectives.host.segment import Segment
 from restride.jit.native import NULL
+from restride.system import libc
 
 MAX_WINDOWS = 4096
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+def _call_libc(name: str, *words: int) -> int:
+    function = libc[name]
+    function.restype = ctypes.c_ssize_t
+    return int(function(*map(ctypes.c_ssize_t, words)))
 
 
 class _Mapping:
@@ -47,8 +48,8 @@ class Windows:
         if self._table[row, 1]:
             raise OSError(errno.EMFILE, f"{MAX_WINDOWS} of the group's shared arrays are in use, which is the limit")
         # Not Python's mmap, which keeps a file open for each mapping.
-        start = _libc.mmap(
-            None, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, self._segment.mappable, offset
+        start = _call_libc(
+            "mmap", 0, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, self._segment.mappable, offset
         )
         if start == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -70,8 +71,8 @@ def _release(row: np.ndarray, start: int, length: int, pid: int) -> None:
     own, _, stride, _ = row.tolist()
     row[1] = 0
     if pid == os.getpid():  # a forked child must not free what its parent uses
-        _libc.madvise(own, stride, mmap.MADV_REMOVE)
-    _libc.munmap(start, length)
+        _call_libc("madvise", own, stride, mmap.MADV_REMOVE)
+    _call_libc("munmap", start, length)
 
 
 def window_of(state: State, start: int, nbytes: int) -> Window:
