@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/lower-bounds
 
-.PHONY: demo test test-lower-bounds lint gpu-check
+.PHONY: demo test test-lower-bounds test-platforms lint gpu-check
 
 demo: .venv/.installed
 	$(BIN)/restride bench --quick
@@ -17,6 +17,10 @@ test-lower-bounds: $(OLDEST)/.installed
 		-W ignore::DeprecationWarning -k "not rank_64" tests/project tests/files tests/layout/test_drawing.py \
 		tests/operations/test_arrays.py tests/operations/test_casts.py tests/cuda/test_launch.py \
 		tests/embedded/test_interface.py
+
+# Windows under Wine, ARM Linux under QEMU, and free-threaded Python. Needs micromamba, wine and qemu-aarch64.
+test-platforms: | $(BIN)/pip
+	$(BIN)/python tests/platforms/foreign.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

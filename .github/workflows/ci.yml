@@ -20,4 +20,22 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
+
+  platforms:
+    strategy:
+      fail-fast: false
+      matrix:
+        # The second has Apple silicon.
+        system: [windows-2025, macos-15, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: python -m pip install . flatbuffers pytest
+      - run: python -m pytest --noconftest tests/platforms
+      - run: restride bench --quick
