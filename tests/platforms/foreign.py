@@ -119,6 +119,8 @@ def _test(python, pytest_options):
                 # Microsoft's C library in place of Wine's.
                 "WINEDLLOVERRIDES": f"ucrtbase=n,b;{','.join(_UNWANTED_IN_WINE)}=",
             }
+        # Without bytecode, a test's second process would compile every module again, which is slow under emulation.
+        environment["PYTHONDONTWRITEBYTECODE"] = ""
         # The conftest.py of the whole suite needs Hypothesis.
         pytest = ["-m", "pytest", "--noconftest", "-p", "no:cacheprovider", "tests/platforms", *pytest_options]
         return _run([*python.emulator, python.folder / "python" / python.program, *pytest], **environment)

@@ -1,4 +1,4 @@
-"""All that differs between Linux, macOS and Windows. The rest of restride asks here, and not `sys.platform`."""
+"""All that differs between Linux, macOS and Windows. Only the collectives, which need Linux, go around it."""
 
 import contextlib
 import ctypes

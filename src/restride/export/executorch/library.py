@@ -21,7 +21,7 @@ def library_files(calls: Collection[Call]) -> dict[str, str]:
     """Of `calls`, only integers reach the files, and names that equal those of `OPERATORS`."""
     if len(calls) > _MOST_KERNELS:
         raise ValueError(f"the program needs {len(calls)} kernels: expected at most {_MOST_KERNELS}")
-    files = {file.name: file.read_text() for file in (importlib.resources.files(__package__) / "cpp").iterdir()}
+    files = {file.name: file.read_text("utf-8") for file in (importlib.resources.files(__package__) / "cpp").iterdir()}
     widths = {min(call.tensors[0].dtype.itemsize, any_copy.WIDTHS[-1]) for call in calls}
     keys = sorted((call.operator, call.key, OPERATORS[call.operator].function) for call in calls)
     rows = "".join(f'RESTRIDE_KERNEL("{name}", "{key}", {function})\n' for name, key, function in keys)
