@@ -8,6 +8,7 @@ import numpy as np
 
 from restride.files.lazy import Joined, Lazy, Narrowed, Permuted
 from restride.files.tiles import Box, within
+from restride.layout.rounding import ceil_div
 from restride.ops.quantization import dequantize, quantize
 from restride.plan.formats import E8M0, FORMATS
 
@@ -35,7 +36,7 @@ class Scheme(NamedTuple):
 
     def grid(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The number of blocks along each dim."""
-        return tuple(len(range(0, extent, size)) for extent, size in zip(shape, self.extents(shape)))
+        return tuple(ceil_div(extent, size) for extent, size in zip(shape, self.extents(shape)))
 
     def packed(self, box: Box) -> Box:
         """The bytes of the data that hold a box of values."""

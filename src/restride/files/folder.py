@@ -59,6 +59,8 @@ def read_folder(path: Path) -> Folder:
 def _shard_name(folder: Path, name: str) -> str:
     if name.startswith("/") or ".." in name.split("/") or re.search(r"[\\\0]|^\w:", name):
         raise ValueError(f"the index names {name!r:.200}, which points outside {folder}: expected a file inside it")
+    if not os.path.lexists(folder / name):
+        raise ValueError(f"the index names {name!r:.200}, which does not exist in {folder}: expected a file inside it")
     target = Path(os.path.realpath(folder / name))
     # In the hub's cache, every file is a link to a folder of blobs, and is named for its hash there.
     is_cached = "blobs" in target.parts and re.fullmatch(r"[0-9a-f]{40,}", target.name)

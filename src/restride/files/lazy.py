@@ -19,6 +19,8 @@ from restride.runtime.request import Request, check
 
 # A system call costs about as much as reading this much more, so shorter gaps between runs are read and dropped.
 SHORT_GAP_BYTES = 32 << 10
+# NumPy's limit.
+_MAX_RANK = 64
 
 
 class Lazy(ABC):
@@ -55,6 +57,8 @@ class Stored(Lazy):
         self.file, self.offset = file, offset
 
     def read(self, box: Box) -> np.ndarray:
+        if len(box) > _MAX_RANK:
+            raise ValueError(f"{self.file.path} has a tensor of {len(box)} dims: expected at most {_MAX_RANK}")
         cover = self._with_short_gaps(box)
         array = np.empty(extents_of(cover), self.dtype)
         with open(self.file.path, "rb", buffering=0) as file:

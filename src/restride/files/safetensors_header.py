@@ -25,7 +25,7 @@ def read_header(file: BinaryIO) -> tuple[Header, list[str]]:
     """The checked header, and its tensors' names in the order of their data."""
     stored = read_header_bytes(file, _WORD, _MAX_HEADER_BYTES)
     try:
-        header = json.loads(stored.decode(), object_pairs_hook=_without_duplicates)
+        header = json.loads(stored.decode(), object_pairs_hook=_without_duplicates, parse_int=_within_a_double)
         names, nbytes = _check(header)
         # Python reads more than JSON allows, such as NaN and half a surrogate pair. Writing refuses those.
         encode_header(header)
@@ -39,6 +39,13 @@ def encode_header(header: Header) -> bytes:
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode()
     text += b" " * (-len(text) % _WORD)
     return len(text).to_bytes(_WORD, "little") + text
+
+
+def _within_a_double(digits: str) -> int:
+    """The safetensors library refuses a larger number, even under a key that it ignores."""
+    if math.isinf(float(digits)):
+        raise ValueError(f"a number of {len(digits)} digits is out of range")
+    return int(digits)
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> Header:
