@@ -2,19 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/lower-bounds
 
+# Tests start many processes, each of which would otherwise compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-lower-bounds test-platforms lint gpu-check
 
 demo: .venv/.installed
 	$(BIN)/restride bench --quick
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 # The oldest releases go in front of those in .venv, whose pytest plugins may not work with them.
-# The rank 64 test is left out because its comparison needs a later NumPy.
+# The rank 64 test is left out because its comparison needs a later NumPy, and the other two because they are slow.
 test-lower-bounds: $(OLDEST)/.installed
 	PYTHONPATH="$(CURDIR)/$(OLDEST)" RESTRIDE_AT_LOWER_BOUNDS=1 $(BIN)/pytest --disable-plugin-autoload -p xdist -n 2 \
-		-W ignore::DeprecationWarning -k "not rank_64" tests/project tests/files tests/layout/test_drawing.py \
+		-W ignore::DeprecationWarning -k "not (rank_64 or test_example_programs or any_layout_with_a_cast)" \
+		tests/project tests/files tests/layout/test_drawing.py \
 		tests/operations/test_arrays.py tests/operations/test_casts.py tests/cuda/test_launch.py \
 		tests/embedded/test_interface.py
 
