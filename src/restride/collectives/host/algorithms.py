@@ -1,7 +1,9 @@
 """The collectives, as native functions.
 
-A staged call works in rounds: copy a chunk into one's own slot, barrier, read the others'. By the other two routes the
-ranks first say where their arrays are, then read those, and end with a barrier, after which the arrays are free again.
+A route is how ranks get at each other's arrays. A *staged* call works in rounds: each rank copies a chunk into its slot
+of shared memory, passes a barrier, and reads the others' slots. The other two routes read the arrays where they lie: a
+*single copy* through a system call, and a *window* (see `windows.py`) through a mapping. There the ranks say where
+their arrays are, and end with a barrier, after which the arrays are free again.
 """
 
 from typing import cast
@@ -41,6 +43,7 @@ def run_job(job: Job) -> None:
         job.header.route = STAGED
         _follow_route(job)
     if job.outcome == PASSED and job.header.route == STAGED and job.nbytes > INLINE_BYTES:
+        # Take the next slot's lines back from the ranks that read them, before the next call has to wait for that.
         following = outgoing(job)
         for line in range(0, min(job.nbytes, tuning.RECLAIM_BYTES), 64):
             prefetch_to_write(following + line)
@@ -72,6 +75,7 @@ def _follow_route(job: Job) -> None:
 
 
 def _share_origins(job: Job) -> bool:
+    """Tell the other ranks where this rank's source is, and fill `job.origins` with where theirs are."""
     is_mapped = job.header.route != SINGLE_COPY
     cast(Array[int], outgoing(job))[0] = job.source - job.window.start if is_mapped else job.source
     if not meet(job):
@@ -105,7 +109,7 @@ def _one_shot(job: Job) -> None:
 
 
 def _two_shot(job: Job) -> None:
-    """Each rank reduces one share of every chunk.
+    """Each rank reduces one share of every chunk (the first shot), and then collects the others' (the second).
 
     A rank need not stage its own share, so that place in its slot carries its reduced share of the chunk before.
     One barrier then serves both shots.
@@ -158,7 +162,7 @@ def _add_and_normalise(job: Job, add: int, operands: int, start: int, nbytes: in
 
 
 def _all_reduce_by_reading(job: Job) -> None:
-    """Two shots. A rank overwrites a share only after the barrier before which its owner read it."""
+    """`_two_shot` with single copies. The barrier keeps a rank from overwriting a share that its owner still reads."""
     state = job.state
     share = _even_share(job, state.single_copy_chunk_bytes, LINE)
     for round in range(count_rounds(job.nbytes, share * state.world_size)):
@@ -176,7 +180,7 @@ def _all_reduce_by_reading(job: Job) -> None:
 
 
 def _all_reduce_in_window(job: Job) -> None:
-    """Each rank reduces one share, and writes that to every rank. No other touches it, so no barrier lies between."""
+    """Each rank reduces one share and writes it to every rank. No other rank uses that share, so none need wait."""
     state = job.state
     share = round_up(divide_up(job.nbytes, state.world_size), LINE)
     start, stop = state.rank * share, min((state.rank + 1) * share, job.nbytes)

@@ -19,7 +19,7 @@ from restride.jit.code import BIT, I32, I64, POINTER, VOID, Code, Value, Variabl
 from restride.jit.record import WORD
 from restride.jit.target import Target
 
-# MIXED: all ranks came with the same call, but by different routes.
+# A barrier's outcomes. MIXED: all ranks came with the same call, but with different values of `Header.route`.
 PASSED, RAISED, POSTPONED, MIXED = range(4)
 
 # The number of the futex system call, by the first part of a target's triple.
@@ -44,9 +44,9 @@ def load_barrier(target: Target) -> int:
 
 
 def _generate_barrier(code: Code, target: Target) -> None:
-    """`barrier(state, header, may_postpone)`, called without the GIL, gives one of the four outcomes.
+    """`barrier(state, header, may_postpone)`, called without the GIL, gives PASSED, RAISED, POSTPONED or MIXED.
 
-    If it may postpone, it does so rather than sleep. The flag stays up, and the same call must be made again.
+    With `may_postpone` it gives POSTPONED rather than sleep. The rank's flag stays up, so it must repeat the same call.
     """
     with code.function("barrier", I64, POINTER, POINTER, I64) as (state, header, may_postpone):
         words = {name: Header.place(header, name).load() for name in (*Call._fields, "route")}
@@ -149,7 +149,7 @@ def sleep(bell: Value, target: Target) -> None:
 
 
 def wake_sleepers(bell: Value, target: Target) -> None:
-    # With the sleeper's fence: either it sees this rank's flag, or this rank sees its bell.
+    # A rank sets the bell and fences before it sleeps. So either it sees this rank's flag, or this rank sees the bell.
     code = bell.code
     code.statement("fence seq_cst")
     with code.when(bell.atomic_load().differs(0)), code.when(bell.atomic_update("xchg", 0).differs(0)):

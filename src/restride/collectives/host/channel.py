@@ -46,17 +46,17 @@ def require_supported_system() -> None:
 
 
 class Channel:
-    """`labels` are the numbers by which messages name the ranks, one for each."""
+    """`labels[rank]` is the number by which error messages name that rank."""
 
     def __init__(self, name: str, rank: int, labels: Sequence[int], timeout: float) -> None:
         require_supported_system()
         self.rank, self.world_size, self.labels, self.timeout = rank, len(labels), labels, timeout
-        # For a timeout that changes. It is called only once a wait is long, so it may be slow.
+        # A caller whose timeout changes replaces this. It is called only once a wait is long, so it may be slow.
         self.current_timeout: Callable[[], float] = lambda: self.timeout
-        # Held for a collective, and for moving messages on. Whoever takes both takes them in this order.
+        # `lock` is held for a collective, and `mail_lock` to advance sends and recvs. Take `lock` first.
         self.lock, self.mail_lock = threading.RLock(), threading.RLock()
         self.recipes: dict[Any, dict[np.dtype, np.ndarray]] = {}
-        # The strided pieces of the running call: that for rank r at 2r, and that from it at 2r + 1.
+        # The running call's strided arrays: key 2r packs what goes to rank r, and 2r + 1 unpacks what comes from it.
         self.movers: dict[int, Mover] = {}
         self.on_close: list[Callable[[], None]] = []
         self._closed_because: str | None = None
@@ -64,7 +64,7 @@ class Channel:
         self.segment = Segment(name, rank, labels)
         self.state, memory = new_struct(State)
         self.state.update(barrier=load_barrier(host_target()))
-        # The builtin itself. Its caller holds the lock, and passes any exception to `after_error`.
+        # The builtin `entry.collective`. Its caller holds the lock, and passes any exception to `after_error`.
         self.attempt = MethodType(system.load(collective), memory)
         _channels.add(self)
         try:
@@ -81,9 +81,9 @@ class Channel:
             raise
 
     def run(self, recipe: np.ndarray, *arrays: Any, may_postpone: bool = False) -> bool | None:
-        """`arrays` are those of `collective`, with the sizes that the recipe needs. None: it cannot take them so.
+        """Call `entry.collective` on arrays whose sizes are checked. Gives None if it declines, as for strided ones.
 
-        If it may postpone and another rank is late, it returns False, and the same call must be this rank's next.
+        With `may_postpone`, gives False if another rank is late. The same call must then be this rank's next.
         """
         with self.lock:
             try:

@@ -21,7 +21,7 @@ _IN_SLOT = -1
 
 
 def window_of_deals(job: Job) -> Window:
-    """The one that holds all that this rank sends."""
+    """The window that holds every piece that this rank sends, or NULL."""
     low, high = 1 << 62, 0
     for rank in range(job.state.world_size):
         piece = job.deals[rank]
@@ -95,11 +95,12 @@ def _publish_sizes(job: Job) -> None:
 
 
 def _told(job: Job, emitter: int, about: int) -> Deal:
+    """What rank `emitter` published of its exchange with rank `about`."""
     return cast(Array[Deal], incoming(job, emitter))[about]
 
 
 def _take_unstaged(job: Job) -> bool:
-    """This rank's piece for itself, and those that it reads where they lie."""
+    """Copy the pieces that pass through no slot: this rank's own, and those that it reads from a peer's array."""
     state = job.state
     for distance in range(state.world_size):
         peer = rank_after(state, distance)

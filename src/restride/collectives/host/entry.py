@@ -16,6 +16,7 @@ from restride.jit.structs import WORD, Array
 from restride.runtime.native.objects import DType, NumPyArray, Strided, allocate, mark_written, read, type_of
 from restride.runtime.native.results import NDARRAY
 
+# The number of arguments when a table of `Deal`s takes the place of the source and the destination.
 _WITH_DEALS = 4
 # Python's Py_EQ.
 _EQUAL = 2
@@ -77,7 +78,7 @@ def _take_deals(job: Job, recipe: NumPyArray, table: NumPyArray) -> None:
 
 
 def _take_arrays(batch: Batch, job: Job, arguments: Array[int], residual: Strided) -> Strided:
-    """Gives the destination."""
+    """Describe the arrays in `job`. Gives the destination, or NULL if Python has to check or copy them first."""
     state, recipe, is_in_place = job.state, arguments[1], arguments[3] == arguments[4]
     is_checked = type_of(recipe) == NDARRAY
     source = read(batch, arguments[3], is_in_place and not is_checked)

@@ -30,13 +30,14 @@ from restride.collectives.host.records import new_struct
 from restride.collectives.host.strided import Mover, mover
 from restride.runtime.native.objects import connect_torch
 
-# The courier's rounds without a message before it ends. Starting it costs more than a small message.
+# The courier is the thread that advances messages while nobody waits for them. It ends only after this many idle
+# rounds, because starting a thread costs more than a small message.
 _IDLE_ROUNDS = 100
 
 
 @dataclass(slots=True)
 class Ticket:
-    """A posted message, and the array that it uses. `number` is what the builtins last gave for it."""
+    """A posted message and its array. `number` is the address of its `Message`, or `~peer` once it is finished."""
 
     direction: int
     number: int
@@ -53,14 +54,14 @@ class Ticket:
 
 
 class Mailbox:
-    """Either `transfer` is used, or else `start` and `wait`."""
+    """One rank's sends and recvs. A caller either blocks in `transfer`, or uses `start` and later `wait`."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._lock = channel, channel.mail_lock
         self._mail, self._memory = new_struct(Mail)
         self._dtypes: dict[np.dtype, int] = {}
         self._tickets: dict[int, Ticket] = {}
-        # Until `_set_up`, it declines every call. So a group that sends nothing compiles nothing.
+        # Declines every call until `_set_up` loads the builtin. So a group that sends nothing compiles nothing.
         self._post: Callable[..., Any] = lambda *_: None
         self._courier: threading.Thread | None = None
         channel.on_close.append(self._tickets.clear)
@@ -103,7 +104,7 @@ class Mailbox:
     def wait(
         self, ticket: Ticket, timeout: Callable[[], float], patience: float | None = None, is_blocking: bool = False
     ) -> bool:
-        """Gives False, and leaves the message posted, after `patience` seconds. The `timeout` is a fault."""
+        """After `patience` seconds, gives False and leaves the message posted. After `timeout()`, closes the group."""
         since = time.monotonic()
         try:
             while not self._advance(ticket, TRIES_ONCE if patience == 0 else SPINS):
@@ -137,7 +138,7 @@ class Mailbox:
     def _advance(self, ticket: Ticket, effort: int) -> bool:
         with self._lock:
             if (before := ticket.number) > 0:
-                # The name keeps the memory mapped, should a signal handler close the group.
+                # `_mapped` keeps the segment mapped, should a signal handler close the group.
                 _mapped, number = self._channel.segment.memory, self._advance_all(before, effort)
                 if number is None:
                     self._channel.require_open()
@@ -180,7 +181,7 @@ class Mailbox:
                         self._courier = None
                         return
                     for position, ticket in enumerate(list(self._tickets.values())):
-                        # One call moves them all. If that moved anything, more is likely to follow at once.
+                        # Advancing one ticket advances all messages. If any packet moved, more are likely to follow.
                         is_due = position == 0 or Message(ticket.number).stage == FINISHED
                         if is_due and not self._advance(ticket, TRIES_ONCE) and self._mail.has_moved:
                             self._advance(ticket, SPINS)
@@ -224,7 +225,7 @@ class Mailbox:
 
 
 def transfer_view(mailbox: Mailbox, direction: int, array: np.ndarray, peer: int) -> None:
-    """For a checked array. One whose elements have gaps travels as plain bytes, in a copy."""
+    """Send or receive a checked array. If its dtype has gaps between fields, a copy travels, as plain bytes."""
     if not has_gaps(array.dtype):
         mailbox.transfer(direction, array, peer, is_checked=True)
         return

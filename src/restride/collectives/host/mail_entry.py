@@ -32,11 +32,11 @@ from restride.jit.structs import Array
 from restride.runtime.native.objects import DType, NumPyArray, mark_written, read, type_of
 
 SENDS, RECEIVES, RECEIVES_FROM_ANY = range(3)
-# What a call does once the message is posted. Only the last takes a strided array.
+# The `effort`: how hard a call tries to finish a posted message. `post` takes a strided array only with ONLY_POSTS.
 TRIES_ONCE, SPINS, ONLY_POSTS = range(3)
 # The sends and recvs that one rank can have unfinished.
 MAX_MESSAGES = 4096
-# A message that is posted but has not looked at the offers that came early.
+# The stage of a recv that is posted, but not yet compared with the offers that arrived before it.
 _NEW = FINISHED + 1
 
 

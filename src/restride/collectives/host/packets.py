@@ -18,7 +18,7 @@ from restride.jit.native import NULL, address, atomic_load, atomic_store
 from restride.jit.structs import Array, Inline, Struct
 
 ANY_RANK = -1
-# A message's stages. In the first four it has a packet to send, of that kind.
+# A message's stages. OFFER to DONE are also the kinds of packet: in such a stage, the message has that packet to send.
 OFFER, ASK, DATA, DONE, AWAITS_OFFER, AWAITS_ANSWER, AWAITS_DATA, EARLY, FINISHED = range(9)
 _DOORBELLS = DOORBELLS.start
 
@@ -71,9 +71,10 @@ class Mail(Struct):
     status: int
     cell_bytes: int
     scratch: int
-    # Python's callables, to refuse an offer and to move part of a strided array. Then dtype -> its word.
+    # Python's callables, to refuse an offer and to move part of a strided array.
     refuse: Object
     move: Object
+    # A dictionary from a dtype to its `calls.dtype_word`.
     dtypes: Object
     # The unfinished messages in the order of their posting.
     first: Message
@@ -98,7 +99,7 @@ def _head(mail: Mail) -> Message:
 
 
 def new_message(mail: Mail) -> Message:
-    """At the end of the list. There is room for the most that every rank can have posted."""
+    """Append a message to the unfinished ones. `Mailbox` has reserved room for all that the ranks can have posted."""
     message = mail.released
     if message:
         mail.released = message.next
@@ -123,7 +124,7 @@ def _unlist(mail: Mail, message: Message) -> None:
 
 
 def make_progress(mail: Mail) -> bool:
-    """Do all that needs no waiting. Like the functions below, it gives False with an exception set."""
+    """Take and emit all packets that need no waiting. Here and below, False means that a Python exception is set."""
     for peer in range(mail.state.world_size):
         link = mail.links[peer]
         while peer != mail.state.rank:

@@ -1,4 +1,4 @@
-"""Turning a call's arguments into the `Recipe` that generated code follows."""
+"""Turning a collective's arguments into a `Recipe` struct. Unlike the recipe of a view, it is not traced."""
 
 import numpy as np
 
@@ -21,7 +21,7 @@ def recipe(
     root: int = 0,
     eps: float = 0.0,
 ) -> np.ndarray:
-    """For a reduction, `dtype` is in native byte order."""
+    """The bytes of a `Recipe`, for `Channel.run`. For a reduction, `dtype` must be in native byte order."""
     (made, memory), call, target = new_struct(Recipe), Call.of(kind, dtype, op, root, eps), host_target()
     made.update(kind=KINDS.index(kind), call=call.call, dtype=call.dtype, root=root)
     if ALL_REDUCE <= made.kind <= REDUCE_SCATTER:

@@ -29,7 +29,10 @@ class Peer(Struct):
 
 
 class Window(Struct):
-    """This rank's part of an array of `Group.empty`. The next rank's lies `stride` further on. Unused at size 0."""
+    """This rank's part of an array of `Group.empty`. The next rank's lies `stride` further on.
+
+    A row of the table of windows is free if its `nbytes` is 0.
+    """
 
     start: int
     nbytes: int
@@ -52,20 +55,21 @@ class State(Struct):
     parity_stride: int
     barrier: int
     # Python's callables: for a long wait or calls that differ, for a failed read of another rank, for pieces whose
-    # sizes differ, and to pack or unpack part of a strided array. Then the dictionary key -> dtype -> `Recipe`.
+    # sizes differ, and to pack or unpack part of a strided array.
     inspect: Object
     refuse_read: Object
     refuse_sizes: Object
     move: Object
+    # `Channel.recipes`: key -> dtype -> `Recipe`.
     recipes: Object
     # Whether a tensor that is written gets a new version.
     counts_versions: int
-    # Those of `tuning.py`, or `NEVER` for a route that is closed.
+    # Sizes named as in `tuning.py`. A threshold is `NEVER` if the group does not use that route.
     single_copy_bytes: int
     single_copy_move_bytes: int
     single_copy_chunk_bytes: int
     window_bytes: int
-    # Room for a chunk of either kind from each rank.
+    # Room for one chunk from each rank, of `chunk_bytes` or of `single_copy_chunk_bytes`.
     scratch: int
     windows: Array[Window]
     window_count: int
@@ -75,7 +79,7 @@ class State(Struct):
 
 
 class Recipe(Struct):
-    """All of a call but its arrays."""
+    """A collective call without its arrays: which collective it is, its options, and its kernels."""
 
     kind: int
     call: int
@@ -118,6 +122,6 @@ class Job(Struct):
     window: Window
     # Unless the call is staged, each rank's source: mapped here, or for a single copy, as that rank addresses it.
     origins: Annotated[Array[int], Inline(MAX_RANKS)]
-    # The table that a kernel is given.
+    # The addresses that a reducing kernel reads, one for each rank.
     operands: Annotated[Array[int], Inline(MAX_RANKS)]
     deals: Annotated[Array[Deal], Inline(MAX_RANKS)]

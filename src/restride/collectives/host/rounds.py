@@ -1,4 +1,4 @@
-"""The steps that the native algorithms are made of. One that gives False has set the job's outcome.
+"""The steps that the native algorithms are made of. A step that gives False has set `job.outcome`.
 
 A rank fills its slot for barrier n + 1 only after passing barrier n, when every rank has finished with the slots of
 barrier n - 1. So two slots for each rank suffice, and a staged call needs no closing barrier.
@@ -25,7 +25,7 @@ def incoming(job: Job, emitter: int) -> int:
 
 
 def meet(job: Job) -> bool:
-    """The barrier. Only a call's first may postpone."""
+    """Wait at the barrier. Only the first barrier of a call may be postponed."""
     job.outcome, job.may_postpone = call(job.state.barrier, job.state, job.header, job.may_postpone), False
     return job.outcome == PASSED
 

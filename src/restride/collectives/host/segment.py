@@ -40,7 +40,7 @@ def path_for(name: str) -> Path:
 
 
 class Segment:
-    """One rank's hold on the segment. `labels` are the numbers by which messages name the ranks."""
+    """One rank's hold on the segment. `labels` are the numbers by which error messages name the ranks."""
 
     def __init__(self, name: str, rank: int, labels: Sequence[int]) -> None:
         self._path, self._rank, self._labels = path_for(name), rank, labels
@@ -90,7 +90,7 @@ class Segment:
         self.disown()
 
     def disown(self) -> None:
-        """Let go without a word, as a forked child must: its copy of the lock would hide its parent's death."""
+        """Close the file silently, as a forked child must: its copy of the lock would hide its parent's death."""
         descriptors = {self.descriptor, self.mappable} - {-1}
         self.descriptor, self.mappable, self._is_member = -1, -1, False
         for descriptor in descriptors:
@@ -107,11 +107,11 @@ class Segment:
         ]
 
     def has_left(self, rank: int) -> bool:
-        """Of its own accord, and not through a fault."""
+        """Whether the rank closed the group normally, rather than failed or died."""
         return self._states()[rank] == LEFT
 
     def explain(self, gone: Sequence[int]) -> str:
-        """A rank that failed is not itself to blame, so its reason stands in for it."""
+        """An error message about the ranks in `gone`. For a rank that failed, it repeats the cause that it noted."""
         reasons = []
         for rank in gone:
             note = self.memory[NOTES.offset(rank=rank) :][:NOTE_BYTES].tobytes().partition(b"\0")[0]
@@ -184,13 +184,13 @@ class Segment:
         raise CollectiveError(failure)
 
     def _unlink(self) -> None:
-        """Needs the door. Once this file has lost its name, the name may be another group's."""
+        """Needs the lock on `_DOOR`. If this file is already unlinked, its path may now be another group's."""
         if os.fstat(self.descriptor).st_nlink:
             with contextlib.suppress(FileNotFoundError):
                 self._path.unlink()
 
     def _states(self) -> list[int]:
-        """Of every rank that there could be, whatever the size of the group."""
+        """ABSENT, JOINED, LEFT or FAILED, for all `MAX_RANKS` ranks whatever the size of the group."""
         states: list[int] = self.words(STATES.start, MAX_RANKS).tolist()
         return states
 

@@ -40,7 +40,7 @@ class _Lock(Struct):
 
 
 def new_token() -> np.ndarray:
-    """It is 0, which rules single copies out, if it cannot be kept from children."""
+    """A random word that identifies this process. It is 0, which rules single copies out, if a fork would copy it."""
     page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
     token = np.frombuffer(page, np.int64, 1)
     with contextlib.suppress(OSError):  # before Linux 4.14
@@ -70,7 +70,7 @@ def _pid_namespace() -> tuple[int, int]:
 
 
 def _read_word(pid: int, place: int) -> int:
-    """0 if the system refuses."""
+    """The word at address `place` in process `pid`, or 0 if the system refuses."""
     word = ctypes.c_int64()
     here, there = ((ctypes.c_size_t * 2)(start, WORD) for start in (ctypes.addressof(word), place))
     ctypes.CDLL(None).process_vm_readv(pid, here, ctypes.c_ulong(1), there, ctypes.c_ulong(1), ctypes.c_ulong(0))
@@ -78,12 +78,12 @@ def _read_word(pid: int, place: int) -> int:
 
 
 def is_member(state: State, rank: int) -> bool:
-    """A rank that has given up may be using its array for something else."""
+    """Whether `rank` is still in the group. Check after reading its array, which it may reuse once it has left."""
     return atomic_load(state.segment + _STATES + rank * WORD) == JOINED
 
 
 def read_rank(state: State, rank: int, destination: int, source: int, nbytes: int) -> bool:
-    """Gives False with an exception set."""
+    """Copy from the address `source` in another rank's process. If that fails, gives False with an exception set."""
     peer, lock, token, here, there = state.peers[rank], local(_Lock), local_words(1), local_words(4), local_words(4)
     while nbytes > 0:
         lock.kind, lock.start, lock.length, lock.pid = F_WRLCK, rank, 1, 0

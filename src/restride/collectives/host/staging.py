@@ -32,7 +32,7 @@ def deliver(result: np.ndarray, destination: np.ndarray | None) -> None:
 def run_in_place(
     channel: Channel, recipe: np.ndarray, dtype: np.dtype, values: np.ndarray, destination: np.ndarray | None
 ) -> None:
-    """`values` are the array's before the call. Without a `destination`, the call only reads them on this rank."""
+    """Run an in-place collective on `values`. `destination` takes the result, and is None if this rank gets none."""
     dense = readable(values, dtype)
     channel.run(recipe, dense, dense)
     deliver(dense, destination)
@@ -41,7 +41,7 @@ def run_in_place(
 def run_between(
     channel: Channel, recipe: np.ndarray, dtype: np.dtype, source: np.ndarray, out: np.ndarray, *others: np.ndarray
 ) -> None:
-    """`others` are dense, and apart from the rest."""
+    """Run a call from `source` to `out`. `others`, a norm's residual and weight, are dense and overlap nothing."""
     dense, result = readable(source, dtype), writable(out, dtype)
     if channel.run(recipe, dense, result, *others) is None:
         # They overlap, and not as the call allows.
@@ -52,7 +52,7 @@ def run_between(
 def dealer(
     channel: Channel, recipe: np.ndarray, sources: Sequence[np.ndarray], outs: Sequence[np.ndarray]
 ) -> Callable[[bool], bool]:
-    """Gives the call that sends each rank its source and fills its out, and that is told whether it may postpone."""
+    """Gives `run(may_postpone)`, which sends `sources[r]` to each rank r and fills `outs[r]` from it."""
     sources = [_apart(source, outs) for source in sources]
     results = [writable(out, out.dtype) if has_gaps(out.dtype) else out for out in outs]
     words, movers = [], {}
@@ -62,6 +62,7 @@ def dealer(
         words += [0 if key in movers else numpy_address(piece), piece.nbytes]
     table = np.array([*words, max(sources[0].itemsize, 1)], np.int64)
 
+    # `table` has only addresses, so `held` keeps the sources alive: some are copies.
     def run(may_postpone: bool, held: object = sources) -> bool:
         with channel.lock:
             channel.require_ready()

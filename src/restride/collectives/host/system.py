@@ -40,7 +40,7 @@ wake_sleepers = macro(lambda code, bell: barrier.wake_sleepers(pointer(bell), ho
 
 @cached
 def load(function: Callable[..., Object]) -> Callable[..., Any]:
-    """As a builtin. It is optimised, because a whole small collective takes about a microsecond."""
+    """A native function as a builtin, optimised because a whole small collective takes about a microsecond."""
     name = name_of(function)
     entry = compiler.load_generated(name, lambda: lower(function), host_target(), name, dict(native.symbols))
     return builtin._wrap(entry, function.__name__)

@@ -15,7 +15,7 @@ TERMS = ("format", "world_size", "chunk_bytes")
 # Changes with the tables or the protocol, so that ranks with different versions refuse each other.
 FORMAT = 2
 
-# One of the states below.
+# Whether each rank is ABSENT, JOINED, LEFT or FAILED.
 STATES = NamedLayout.of(LINE_PAIR, WORD, rank=MAX_RANKS)
 ABSENT, JOINED, LEFT, FAILED = range(4)
 # Why a rank failed, as text, for the others to repeat.
@@ -40,7 +40,7 @@ class Header(Struct):
     dtype: int
     count: int
     detail: int
-    # How the others get at its array: one of the two below, or the number of the window that holds it.
+    # How the others get at its array: STAGED, SINGLE_COPY, or the number of the window that holds it.
     route: int
 
 
@@ -64,7 +64,10 @@ def cell_bytes(world_size: int, chunk_bytes: int) -> int:
 
 
 def rings(world_size: int, chunk_bytes: int) -> NamedLayout:
-    """For messages to each later rank in turn: the count of the packets that it has taken, and then the cells."""
+    """A ring from each rank to each other: the count of packets taken from it, then `CELLS` cells for packets.
+
+    Listener 0 is the rank after the emitter, listener 1 the one after that, and so on around the group.
+    """
     ring_bytes = LINE_PAIR + CELLS * (LINE_PAIR + cell_bytes(world_size, chunk_bytes))
     start = slots(world_size, chunk_bytes).stop
     return NamedLayout.of(start, ring_bytes, emitter=world_size, listener=max(world_size - 1, 1))

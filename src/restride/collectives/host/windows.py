@@ -76,7 +76,7 @@ def _release(row: np.ndarray, start: int, length: int, pid: int) -> None:
 
 
 def window_of(state: State, start: int, nbytes: int) -> Window:
-    """The one that holds these bytes, if they are worth reading in place."""
+    """The window that holds these bytes. NULL if none does, or if they are too few to be worth reading in place."""
     for row in range(state.window_count if nbytes >= state.window_bytes else 0):
         window = state.windows[row]
         if window.start <= start and start + nbytes <= window.start + window.nbytes:
