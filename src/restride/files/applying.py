@@ -16,8 +16,8 @@ class Report(NamedTuple):
 
 
 def apply_rules(rules: Sequence[Rule], before: Checkpoint, ranks: int) -> list[Checkpoint]:
-    """What goes to each rank."""
-    # A pattern or a cast alone takes undescribed scales as the plain tensors that they may well be.
+    """The checkpoint after the rules, once for each rank. Only `rules.shard` makes them differ."""
+    # With only patterns and casts, and no quantization_config, a tensor that is named like a scale is left unpaired.
     if quantization_config.description(before.config) or not all(isinstance(rule.apply, Relayout) for rule in rules):
         conventions.pair_up(before, next((rule.source_block for rule in rules if rule.source_block), None))
     results = [replace(before, entries=dict(before.entries), rank=rank, ranks=ranks, notes=[]) for rank in range(ranks)]

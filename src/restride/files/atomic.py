@@ -50,8 +50,11 @@ def _target(path: str) -> Path:
 def replacing_in_folders(
     names: Mapping[Path, Sequence[str]], obsolete: Mapping[Path, Sequence[str]]
 ) -> Iterator[dict[Path, Path]]:
-    """For each folder, one with new, empty files of these names. If the block succeeds they take their places, and the
-    obsolete files go. An existing folder is not itself replaced: it may be a mount point, or hold other things."""
+    """Gives a temporary folder for each folder in `names`, with new, empty files of those names.
+
+    If the block succeeds, the files move into the real folder and the obsolete ones are removed. An existing folder is
+    not itself replaced: it may be a mount point, or hold other things.
+    """
     stages = {folder: (folder if folder.exists() else folder.parent) / _partial_name() for folder in names}
     removals, arrivals = [], []
     try:

@@ -15,6 +15,7 @@ from restride.plan.formats import E8M0, FORMATS
 # A block is quantised in one call, so it has to fit in memory several times over.
 MAX_BLOCK_BYTES = 256 << 20
 MX_BLOCK = (1, 32)
+# A block's extent that stands for the whole dim: (1, WHOLE) is one scale for each row.
 WHOLE = -1
 
 
@@ -30,7 +31,7 @@ class Scheme(NamedTuple):
         return FORMATS[self.format].block is not None
 
     def extents(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """Those of a block, along every dim."""
+        """A block's extent along every dim of a tensor of `shape`."""
         last = (max(extent, 1) if size == WHOLE else size for size, extent in zip(self.block, shape[-2:]))
         return (*[1] * (len(shape) - 2), *last)
 
@@ -45,7 +46,7 @@ class Scheme(NamedTuple):
 
 
 class Quantized(NamedTuple):
-    """Data and scales, which rules treat as one tensor. If `is_transposed`, that has their last two dims swapped."""
+    """Data and scales, which rules treat as one tensor. If `is_transposed`, they store its last two dims swapped."""
 
     data: Lazy
     scale: Lazy
@@ -60,7 +61,7 @@ class Quantized(NamedTuple):
 
     @property
     def dims(self) -> list[int]:
-        """For each dim of the tensor, that of the data."""
+        """For each dim of the tensor, the dim of `data` that stores it."""
         return _dims(len(self.data.shape), self.is_transposed)
 
     @property
@@ -88,7 +89,7 @@ class Encoder:
         self.element_bytes = max(math.prod(map(min, self.extents, input.shape)), 1) * input.element_bytes
 
     def encode(self, blocks: Box) -> tuple[tuple[Box, np.ndarray], tuple[Box, np.ndarray]]:
-        """The data and the scales, each after the box that it fills."""
+        """Gives (box, array) for the data and for the scales. Each box says where its array lies in the whole."""
         box = tuple(
             range(indices.start * size, min(indices.stop * size, extent))
             for indices, size, extent in zip(blocks, self.extents, self.input.shape)
@@ -98,7 +99,7 @@ class Encoder:
 
 
 class Encoded(Lazy):
-    """An encoder's data, which is part 0, or its scales."""
+    """One of an encoder's two results: `part` 0 is the data, and 1 the scales."""
 
     def __init__(self, encoder: Encoder, part: int) -> None:
         format, input = FORMATS[encoder.scheme.format], encoder.input

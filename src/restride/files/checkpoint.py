@@ -12,7 +12,7 @@ from restride.files.type_names import PACKED_BITS
 
 
 class Entry(NamedTuple):
-    """`shard` names the file that it goes to. `header` is what its source said of it, unknown keys included."""
+    """A tensor, the name of the file that it goes to, and its entry in the source's header, unknown keys included."""
 
     tensor: Tensor
     shard: str
@@ -68,7 +68,7 @@ class Checkpoint:
         self.entries[name] = self.entries[name].holding(tensor)
 
     def replace(self, replacements: Mapping[str, Iterable[tuple[str, Entry]]]) -> None:
-        """Put any number of named entries in the place of each of these."""
+        """Replace the entry of each name in `replacements` by any number of (name, entry) pairs, keeping the order."""
         kept = self.entries.items()
         self.entries = by_name(new for name, entry in kept for new in replacements.get(name, [(name, entry)]))
 

@@ -17,7 +17,7 @@ from restride.plan.formats import FORMATS
 _USUAL_BLOCK = (128, 128)
 # The bytes of one block of MXFP4, which are a dim of their own in a file.
 _MXFP4_BYTES = 16
-# gpt-oss multiplies by these from the right, and quantises them along the dim before the last.
+# gpt-oss's experts. It computes `x @ weight`, so it quantises them along the dim before the last.
 _STACKED_EXPERTS = re.compile(r"(^|\.)experts\.(gate_up_proj|down_proj)$")
 # Matrices that are no linear layer's, or that publishers keep precise: embeddings, heads and the routers of experts.
 _KEPT_PRECISE = re.compile(
@@ -53,7 +53,7 @@ def usually_quantized(checkpoint: Checkpoint, scheme: Scheme) -> list[str]:
 
 
 def loading_caveats(quantized: Mapping[str, Quantized]) -> list[str]:
-    """What transformers gets wrong of a result that is in order."""
+    """Warnings about results that are valid, but that transformers refuses or misreads."""
     for name, tensor in quantized.items():
         scheme, shape = tensor.scheme, tensor.stored_shape
         if scheme.format == "mxfp4" and not tensor.is_transposed:
@@ -72,7 +72,7 @@ def is_float(entry: Entry) -> bool:
 
 
 def scaled_pairs(checkpoint: Checkpoint) -> Iterator[tuple[str, str, str, str]]:
-    """The tensors that are still data beside scales: the name of the two together, of each, and the format."""
+    """Data and scales that `pair_up` has not joined: (joint name, data's name, scales' name, format) for each."""
     plain = {name: entry.tensor for name, entry in checkpoint.entries.items() if isinstance(entry.tensor, Lazy)}
     for name, data in plain.items():
         if data.dtype == FORMATS["float8_e4m3fn"].data_dtype:
@@ -85,7 +85,7 @@ def scaled_pairs(checkpoint: Checkpoint) -> Iterator[tuple[str, str, str, str]]:
 
 
 def pair_up(checkpoint: Checkpoint, block: tuple[int, int] | None) -> None:
-    """Make one entry of each tensor's data and scales. `block` overrules the description."""
+    """Make one entry of each tensor's data and scales. `block` overrules the one in quantization_config."""
     described = description(checkpoint.config)
     if not is_understood(described):
         return
@@ -93,7 +93,7 @@ def pair_up(checkpoint: Checkpoint, block: tuple[int, int] | None) -> None:
     for name, data_name, scale_name, format in scaled_pairs(checkpoint):
         data, scale = checkpoint.entries[data_name], checkpoint.entries[scale_name]
         assert isinstance(data.tensor, Lazy) and isinstance(scale.tensor, Lazy)
-        # With these, the values are not simply data times scale.
+        # With a zero point, group indices or an offset, the values are not simply data times scale.
         if any(f"{name}_{extra}" in checkpoint.entries for extra in ("zero_point", "g_idx", "offset")):
             continue
         if format == "mxfp4":

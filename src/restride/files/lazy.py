@@ -41,7 +41,10 @@ class Lazy(ABC):
 
 
 class InputFile(NamedTuple):
-    """It is opened for each tile, since a checkpoint may have more shards than a process may have open files."""
+    """A file to read, with its size and time of modification as `version`, which shows if it changes meanwhile.
+
+    It is opened for each tile, since a checkpoint may have more shards than a process may have open files.
+    """
 
     path: str
     version: tuple[int, int]
@@ -172,7 +175,7 @@ def reshaped(tensor: Lazy, shape: Sequence[int]) -> Lazy:
 
 
 def retyped(tensor: Lazy, dtype: np.dtype) -> Lazy:
-    """An array that is as it was read from a .npy file, with another meaning for its bytes."""
+    """The same bytes as `dtype`. `tensor` must be straight from `npy.read`, with no rule applied."""
     if isinstance(tensor, Permuted):
         return Permuted(retyped(tensor.input, dtype), tensor.dims)
     assert isinstance(tensor, Stored)

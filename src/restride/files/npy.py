@@ -55,7 +55,7 @@ def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
         # With escapes in its field names, a header of any version is one of version 2.0.
         escaped = text.encode("latin1", "backslashreplace")
         framed = io.BytesIO(len(escaped).to_bytes(4, "little") + escaped)
-        # NumPy's advice to save a file from Python 2 again is what happens here.
+        # NumPy warns that a file from Python 2 should be saved again, which converting it does.
         with warnings.catch_warnings(action="ignore"):
             shape, fortran_order, dtype = numpy_format.read_array_header_2_0(framed, len(escaped))
         # NumPy checks the shape of this view, which takes no memory. A type such as (3,)f4 adds its own dims.
@@ -74,7 +74,7 @@ def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 def _header(shape: tuple[int, ...], dtype: np.dtype) -> bytes:
-    """In the oldest version that can hold it, and padded as NumPy pads it, so that an array can grow in place."""
+    """The header in the oldest version that can hold it, padded as NumPy does so that an array can grow in place."""
     text = f"{{'descr': {numpy_format.dtype_to_descr(dtype)!r}, 'fortran_order': False, 'shape': {shape}, }}"
     text += " " * (numpy_format.GROWTH_AXIS_MAX_DIGITS - len(str(shape[0])) if shape else 0)
     is_short = len(text) + numpy_format.ARRAY_ALIGN < 0xFFFF

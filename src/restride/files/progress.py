@@ -11,7 +11,7 @@ from restride.files import writer
 
 @contextmanager
 def progress_bar() -> Iterator[writer.Progress]:
-    """It shows only in a terminal or a notebook."""
+    """Gives the function that moves a bar, which shows only in a terminal or a notebook."""
     console = Console(stderr=True)
     columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
     bar = Progress(*columns, console=console, transient=True)

@@ -91,7 +91,7 @@ def updated(before: Checkpoint, after: Checkpoint) -> Config:
 
 
 def _new_dtype(checkpoint: Checkpoint) -> str | None:
-    """The type of all the floats, if they have one and some had another."""
+    """The dtype for config.json: that of all float tensors, if they now share one and the rules changed any."""
     types = {
         (entry.tensor.dtype, entry.header.get("dtype"))
         for entry in checkpoint.entries.values()

@@ -29,7 +29,7 @@ def read(file: BinaryIO, shard: str) -> tuple[dict[str, Entry], Header]:
 
 
 def contents(entries: Mapping[str, Entry], rest_of_header: Header) -> Contents:
-    """No entry is a `Quantized`: those have been taken apart."""
+    """The file for `entries`, in which `conventions.taken_apart` has split every `Quantized` into data and scales."""
     header, tensors = {}, {name: cast(Lazy, entry.tensor) for name, entry in entries.items()}
     for name, entry in entries.items():
         described = {"dtype": SAFETENSORS_NAMES[tensors[name].dtype], "shape": list(tensors[name].shape)}

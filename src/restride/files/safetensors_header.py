@@ -15,7 +15,7 @@ Header = dict[str, Any]
 
 METADATA = "__metadata__"
 # The size of the header's length, and the alignment of the data.
-_WORD = 8
+_LENGTH_BYTES = 8
 # The safetensors library's own limit.
 _MAX_HEADER_BYTES = 100_000_000
 BITS = {name: 8 * dtype.itemsize for name, dtype in SAFETENSORS_DTYPES.items()} | PACKED_BITS
@@ -23,7 +23,7 @@ BITS = {name: 8 * dtype.itemsize for name, dtype in SAFETENSORS_DTYPES.items()} 
 
 def read_header(file: BinaryIO) -> tuple[Header, list[str]]:
     """The checked header, and its tensors' names in the order of their data."""
-    stored = read_header_bytes(file, _WORD, _MAX_HEADER_BYTES)
+    stored = read_header_bytes(file, _LENGTH_BYTES, _MAX_HEADER_BYTES)
     try:
         header = json.loads(stored.decode(), object_pairs_hook=_without_duplicates, parse_int=_within_a_double)
         names, nbytes = _check(header)
@@ -37,8 +37,8 @@ def read_header(file: BinaryIO) -> tuple[Header, list[str]]:
 
 def encode_header(header: Header) -> bytes:
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode()
-    text += b" " * (-len(text) % _WORD)
-    return len(text).to_bytes(_WORD, "little") + text
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
 def _within_a_double(digits: str) -> int:

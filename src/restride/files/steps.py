@@ -121,7 +121,7 @@ def dequantize(checkpoint: Checkpoint, dtype: np.dtype | None, matches: Sequence
 
 
 def _require_all_paired(checkpoint: Checkpoint) -> None:
-    """Otherwise the description that is written next would leave out something quantised."""
+    """Refuse quantised data that `pair_up` did not join to scales: the new quantization_config would leave it out."""
     described = description(checkpoint.config)
     if not is_understood(described):
         raise ValueError(
@@ -152,7 +152,7 @@ def rename(checkpoint: Checkpoint, new_name: Callable[[str], str], wanted: str) 
 
 
 def substituted(name: str, old: str, new: str) -> str:
-    """The name with the first `old` that lies between dots or ends replaced."""
+    """Replace the first `old` that is whole parts of a dotted name: "q" is found in "a.q.b", but not in "a.qk.b"."""
     before, found, after = f".{name}.".partition(f".{old}.")
     return f"{before}.{new}.{after}"[1:-1] if found and new else f"{before}.{after}"[1:-1] if found else name
 
