@@ -17,7 +17,7 @@ _CUDA_DEVICES = (2, 13)
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 # DLPack forbids stream 0 and calls the default stream 1. With -1 the producer orders nothing.
 _DEFAULT_STREAM, _NO_STREAM = 1, -1
-# The types that fail on -1, as JAX's does.
+# The types of array whose `__dlpack__` fails on `_NO_STREAM`, as JAX's does.
 _needing_a_stream: set[type] = set()
 
 
@@ -34,7 +34,7 @@ class _ExchangeAPI(ctypes.Structure):
 
 
 class CudaDLPackAdapter(CudaAdapter):
-    """An operand owns the capsule. That is never marked as used, so its own destructor releases the array."""
+    """An operand owns the capsule. The capsule is never marked as used, so its destructor releases the array."""
 
     def accepts(self, array: Any) -> bool:
         exports = hasattr(type(array), "__dlpack__") and hasattr(type(array), "__dlpack_device__")
@@ -56,7 +56,7 @@ class CudaDLPackAdapter(CudaAdapter):
 
 
 def _look_at(array: Any, subject: str, write: bool) -> Export:
-    """Export it without ordering any stream: the launch's is not known yet, and another would break a graph's capture.
+    """Export `array` and make no stream wait: the launch's is not known yet, and another would break a graph's capture.
 
     Not even an input may be a copy, which would be freed while the kernel still reads it.
     """

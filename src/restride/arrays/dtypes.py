@@ -60,7 +60,7 @@ def has_gaps(dtype: np.dtype) -> bool:
 
 
 def field_ranges(dtype: np.dtype) -> list[range]:
-    """The stretches of an element that belong to it. A view of some of an array's fields has the others in its gaps."""
+    """The bytes of an element that its fields cover. In a view such as `array[["x", "z"]]`, field y lies in a gap."""
     if dtype.subdtype and len(inner := field_ranges(dtype.base)) and inner != [range(dtype.base.itemsize)]:
         parts = [(start, inner) for start in range(0, dtype.itemsize, dtype.base.itemsize)]
     elif dtype.fields:

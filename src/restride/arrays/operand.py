@@ -19,7 +19,7 @@ _MAX_OVERLAP_WORK = 100_000
 
 
 def dense_strides(shape: Sequence[int], innermost: int) -> tuple[int, ...]:
-    """Those of C order, given the last dim's."""
+    """The strides of a C-ordered array whose last dim has the stride `innermost`."""
     return tuple([innermost * math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
 
 
@@ -138,7 +138,7 @@ class Adapter(ABC):
         return result.owner
 
     def span(self, operand: Operand) -> tuple[int, int]:
-        """The addresses from the operand's first byte to past its last. Operands whose spans are apart are apart."""
+        """The addresses from the operand's first byte to past its last. Disjoint spans rule out an overlap."""
         shape, strides = operand.description.flat
         low = operand.address
         high = low + operand.description.dtype.itemsize

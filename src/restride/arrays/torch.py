@@ -27,7 +27,7 @@ class TorchAdapter(Adapter):
             raise TypeError(f"{name} is a {kind} tensor: expected a dense, strided one of plain values")
         adapter = self
         if not torch._C._has_storage(array):
-            # One that has outlived a transform of torch.func, as those that `vjp` saves do.
+            # A wrapper that has outlived a transform of torch.func, as those that `vjp` saves do.
             array = torch._C._functorch.unwrap_if_dead(array)
         if not array.is_cpu:
             # ROCm's tensors say "cuda" too.
@@ -55,7 +55,7 @@ class TorchAdapter(Adapter):
 
     def written(self, destination: Operand) -> None:
         torch, tensor = sys.modules["torch"], destination.owner
-        # Under a lazy bit, memory holds the conjugate or the negative of the values.
+        # The copy wrote plain values, but torch reads a tensor with either bit set as conjugated or negated.
         if tensor.is_conj():
             tensor = tensor.conj().conj_physical_()
         if tensor.is_neg():
@@ -95,7 +95,7 @@ def spanned_bytes(description: Description) -> int:
 
 
 def plain_address(tensor: Any, nbytes: int) -> int:
-    """Where a tensor begins, if its storage holds its values for `nbytes` from there; 0 if that takes a closer look."""
+    """Where a tensor begins, if its storage holds its values for `nbytes` from there; 0 if in doubt."""
     try:
         if tensor.is_neg() or tensor.is_conj():
             return 0

@@ -20,7 +20,7 @@ system.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_chi
 _active: set["Acceleration"] = set()
 # Dropping the library takes the override out of torch's dispatcher.
 _library: torch.library.Library | None = None
-# That would also free the kernel, which another thread may have just entered. These references keep it.
+# Dropping the library would also free its kernel, which another thread may have just entered. These references keep it.
 _recent_kernels: collections.deque[object] = collections.deque(maxlen=1024)
 
 
@@ -94,6 +94,6 @@ def _original_kernel() -> Callable[..., Any]:
 
 
 def _number_as_tensor(number: Any) -> Tensor:
-    """torch wraps the 1 of `x + 1` in a tensor and unwraps it for Python, but does not take it back that way."""
+    """torch hands a Python kernel the 1 of `x + 1` as a number, but its own kernel takes only a tensor."""
     dtype = torch.uint64 if type(number) is int and number >= 1 << 63 else _NUMBER_DTYPES[type(number)]
     return torch.scalar_tensor(number, dtype=dtype, device="cpu")
