@@ -235,7 +235,7 @@ def _divide(layout: Layout, tile: Layout, extend: bool) -> Layout:
 def _repeat(layout: Layout, pattern: Layout) -> Layout:
     try:
         places = _complement(layout, size(layout) * cosize(pattern) or 1)
-        # There are always enough places, but a dynamic count that was rounded up does not show it.
+        # There are always enough places, but `_compose` cannot prove that of a dynamic count that was rounded up.
         return from_modes([layout, _compose(places, pattern, extend=not is_static(places))])
     except ValueError as error:
         raise ValueError(f"cannot repeat {layout} in the pattern {pattern}: {error}") from None

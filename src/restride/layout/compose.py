@@ -139,6 +139,8 @@ def _cut_at_bends(digits: _Digits, extent: int, step: int) -> list[Leaf]:
 
 
 def replace_leaves(shape: Nested, replacements: Iterator[Sequence[AnyLeaf]]) -> Layout:
+    """A layout nested like `shape`, in which each extent gives way to the next list of leaves in `replacements`."""
+
     def replace(part: Nested) -> tuple[Nested, Nested]:
         if not isinstance(part, tuple):
             layout = from_leaves(next(replacements))

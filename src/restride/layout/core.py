@@ -29,7 +29,7 @@ class LaidOut(Protocol):
         """The layout that takes its coordinates."""
 
     def _through(self, layout: Layout, offset: Size) -> Self:
-        """The same with `layout` in place of that one, and `offset` further on if it has an offset."""
+        """A copy with `layout` in place of `_plain()`. A swizzled layout or a tensor also moves on by `offset`."""
 
 
 LayoutT = TypeVar("LayoutT", bound=LaidOut)

@@ -105,7 +105,7 @@ def terminal_text(layout: Any, width: int, element_bits: SupportsIndex | None = 
 
 
 def picture(layout: Any) -> str | None:
-    """For Jupyter. None makes it show the text instead."""
+    """The SVG for Jupyter, or None if the layout cannot be drawn, which makes Jupyter show its text."""
     try:
         return svg(layout)
     except ValueError:

@@ -12,7 +12,7 @@ from restride.layout.expression import Expression, Size, Symbol, known_divisor, 
 
 Nested: TypeAlias = "Size | tuple[Nested, ...]"
 
-# All far above real use, and low enough that recursion and big integers stay cheap.
+# These limits are far above real use, and low enough that recursion and big integers stay cheap.
 MAX_NESTING = 64
 MAX_TEXT_LENGTH = 10_000
 MAX_DIGITS = 40

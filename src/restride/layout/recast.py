@@ -53,7 +53,7 @@ def _recast_swizzle(swizzle: Swizzle, joined: int, parts: int) -> Swizzle:
 
 
 def _join(layout: Layout, count: int) -> Layout:
-    """Make one element of every `count`. From stride 1 up, leaves give up extent until they have filled it."""
+    """Join every `count` neighbours in memory into one element: with 4, (4,8):(8,1) becomes (4,2):(2,1)."""
     if count == 1:
         return layout
     old, filled = leaves(layout), 1
@@ -79,7 +79,7 @@ def _join(layout: Layout, count: int) -> Layout:
 
 
 def _split(layout: Layout, count: int) -> Layout:
-    """Make `count` elements of each, along the first leaf of stride 1: if possible, one that is longer than 1."""
+    """Split each element into `count`, along the first leaf of stride 1: if possible, a leaf longer than 1."""
     if count == 1:
         return layout
     old = leaves(layout)

@@ -17,7 +17,7 @@ def computing(operation: Operator) -> tuple[Callable[..., Any], Callable[..., An
 
 
 class StandIn:
-    """A real subclass of `int` would not do: Python reads the value of one, to index a tuple say, without asking it."""
+    """Only claims to be an `int`. Python reads a real subclass's value, to index a tuple say, calling no method."""
 
     __class__ = int  # type: ignore[assignment]
 

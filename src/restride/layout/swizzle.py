@@ -12,7 +12,7 @@ from restride.layout.notation import integer
 
 # Offsets stay within a signed 64-bit word.
 _MAX_BITS = 62
-# Finding the highest offset looks at so many at most, in some tens of milliseconds.
+# Finding the highest offset looks at this many offsets at most, in some tens of milliseconds.
 _MAX_SEARCHED = 1 << 22
 
 

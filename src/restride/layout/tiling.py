@@ -53,7 +53,7 @@ def raked_product(block: LayoutT, tiler: Layout | int) -> LayoutT:
 
 
 def _every_mode(layout: Layout) -> Selection:
-    """Unpacks the modes. As in CuTe, a single one keeps its parentheses."""
+    """The coordinate with which `slice_` puts the modes side by side. As in CuTe, a lone mode keeps its parentheses."""
     rank = len(modes(layout))
     return None if rank == 1 else (None,) * rank
 
