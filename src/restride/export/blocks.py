@@ -14,11 +14,14 @@ from restride.jit.code import integers
 from restride.plan.plan import Plan
 
 # Words are loaded this many at a time before they are stored, which hides the loads' latency in few registers.
-_BATCH = 4
+_WORDS_AT_ONCE = 4
 
 
 class Strides(NamedTuple):
-    """A dim's strides. An integer keeps within one run of memory. A term, even a constant one, leads to another."""
+    """A dim's strides. An `int` is an offset within one run of memory, whose elements may share a load or a store.
+
+    A `Term`, even a constant one, leads to a separate run.
+    """
 
     source: Number
     destination: Number
@@ -39,6 +42,7 @@ class Place(NamedTuple):
         return Place(*(program.let(stem + name, term) for name, term in zip(("from", "to", "entry"), self)))
 
 
+# The extent and the strides of each dim of a block.
 BlockDims = Sequence[tuple[int, Strides]]
 
 
@@ -95,8 +99,8 @@ def move_words(
         for start, elements in runs_of(place, block).items()
         for position in range(0, len(elements) * itemsize, store_unit)
     ]
-    for first in range(0, len(stores), _BATCH):
-        batch = [(start + at, assemble(elements, at)) for start, elements, at in stores[first : first + _BATCH]]
+    for first in range(0, len(stores), _WORDS_AT_ONCE):
+        batch = [(start + at, assemble(elements, at)) for start, elements, at in stores[first : first + _WORDS_AT_ONCE]]
         for address, value in batch:
             program.assign(address.load(word(store_unit)), value)
 

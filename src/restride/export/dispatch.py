@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import cast
 
 from restride.export.blocks import Place, Strides
-from restride.export.job import WORD, ExportJob, Machine, Status
+from restride.export.job import WORD32, ExportJob, Machine, Status
 from restride.export.kernels import TABLE_LENGTH, Kernels
 from restride.export.lanes import HAS_VECTORS
 from restride.export.patterns import (
@@ -42,7 +42,7 @@ def loop_capacity(job: ExportJob) -> int:
 def write_copy(
     program: Program, job: ExportJob, machine: Machine, sizes: Sizes, usual: Term, source: Term, destination: Term
 ) -> None:
-    """`usual` says whether the strides are those of the job's usual plan."""
+    """`usual` is true at run time if the input has `job.usual_strides`, so that `job.usual_plan` holds."""
     plan, usual_plan = in_machine_elements(job.plan), in_machine_elements(job.usual_plan)
     starts = source + sizes(plan.nest.offsets[SOURCE]), destination, sizes(plan.nest.offsets[COEFFICIENT])
     place = Place(*(program.let(name, start) for name, start in zip(Place._fields, starts)))
@@ -54,10 +54,10 @@ def write_copy(
         aligned = all_of(*map(machine.aligned, (plan.source_itemsize, plan.destination_itemsize), place[:2]))
         with program.when(aligned.negated()):
             program.finish(Status.ERROR_ALIGNMENT.term)
-    aligned = all_of() if plan.conversion else machine.aligned(min(plan.source_itemsize, WORD), *place[:2])
+    aligned = all_of() if plan.conversion else machine.aligned(min(plan.source_itemsize, WORD32), *place[:2])
     if pattern := find_pattern(usual_plan):
         with program.when(all_of(usual, aligned)):
-            dispatch.specialised(usual_plan, pattern, machine)
+            dispatch.specialised(usual_plan, pattern)
     dispatch.fill(plan.loops)
     with branch(program, aligned.negated()):
         kernels.bytewise()
@@ -70,13 +70,13 @@ class _Dispatch:
     def __init__(self, program: Program, kernels: Kernels, sizes: Sizes, table: LoopTable) -> None:
         self._program, self._kernels, self._sizes, self._table = program, kernels, sizes, table
 
-    def specialised(self, plan: Plan, pattern: CellPattern, machine: Machine) -> None:
+    def specialised(self, plan: Plan, pattern: CellPattern) -> None:
         sizes, kernels, itemsize = self._sizes, self._kernels, plan.source_itemsize
         self.fill(pattern.others, keep_first=pattern.in_line)
         if not pattern.in_line:
             (run,) = pattern.cell
             extent = run.extent
-            unit = 0 if plan.conversion else math.gcd(extent * itemsize, WORD)
+            unit = 0 if plan.conversion else math.gcd(extent * itemsize, WORD32)
             with branch(self._program, kernels.can_move_words(unit) if unit > itemsize else all_of()):
                 step = Strides(itemsize, plan.destination_itemsize, run.coefficient)
                 self._table.choose_partner()
@@ -153,7 +153,7 @@ class _Dispatch:
 
 
 def try_short_loops(program: Program, kernels: Kernels, table: LoopTable, itemsize: int | None = None) -> None:
-    """Give `itemsize` if the destination may have gaps."""
+    """Use the kernel for short loops if several together are long. Give `itemsize` if the destination may have gaps."""
     loops = table.loops
     program.comment("Short loops are taken together, if that makes a long one.")
     inner, length = program.variable("inner", 0), program.variable("length", 1)
@@ -169,7 +169,7 @@ def try_short_loops(program: Program, kernels: Kernels, table: LoopTable, itemsi
 
 @contextmanager
 def branch(program: Program, condition: Term) -> Iterator[None]:
-    """A kernel's call, after which the copy is done."""
+    """If `condition` holds, run the body, which calls a kernel, and return OK."""
     with program.when(condition):
         yield
         program.finish(Status.OK.term)

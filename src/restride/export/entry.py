@@ -1,4 +1,4 @@
-"""The two public functions, as far as their checks go. Nothing is written until all of them have passed."""
+"""The exported `<name>` and `<name>_out_shape`, and their checks. Nothing is written until all checks have passed."""
 
 from restride.export.dispatch import write_copy
 from restride.export.job import LIMIT, ExportJob, Machine, Status

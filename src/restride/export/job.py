@@ -14,7 +14,8 @@ from restride.plan.view import View
 
 # The most bytes that an input may span and a result may hold, on every target.
 LIMIT = (1 << 31) - 1
-WORD = 4
+# The bytes of the word in which code without vectors moves and rearranges elements, on every target.
+WORD32 = 4
 
 
 class Status(IntEnum):
@@ -42,7 +43,7 @@ class ExportJob:
     result_dtype: np.dtype
     view: View
     plan: Plan
-    # A plan that holds only if these dims have these strides, as they do in an array without gaps.
+    # The values, by dim, that dynamic strides have in an array without gaps, and a plan that holds only for those.
     usual_strides: Mapping[int, int]
     usual_plan: Plan
     # Rows of a scale and a bias.
@@ -51,7 +52,7 @@ class ExportJob:
 
 
 class Machine(NamedTuple):
-    """`any_alignment` is None for C, where the preprocessor settles that, the byte order and vectors."""
+    """What the target can do. For C, `any_alignment` is None: the preprocessor finds it, the byte order and vectors."""
 
     vector_bytes: int = 0
     any_alignment: bool | None = None

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 from restride.export import blocks
 from restride.export.blocks import BlockDims, Place, Strides
-from restride.export.job import WORD, Machine
+from restride.export.job import WORD32, Machine
 from restride.export.lanes import HAS_VECTORS, VECTOR_BYTES, vector_moves
 from restride.export.program import Program
 from restride.export.terms import (
@@ -32,7 +32,7 @@ from restride.plan.plan import Plan
 # The most offsets that the kernel for short loops keeps. Each takes four bytes of stack.
 TABLE_LENGTH = 64
 _UNROLL = 4
-# As TILE, with vectors: the bytes along a side.
+# The side of a tile that is transposed with C's vector extensions, in bytes. TILE is the side without, in elements.
 _VECTOR_TILE_BYTES = 128
 
 
@@ -46,7 +46,7 @@ class Kernels(Walks):
         super().__init__(program, place, loops, count, varying, label)
         self._plan, self._machine, self._itemsize = plan, machine, plan.source_itemsize
         # Whether a block is rearranged in words, which only pays for narrow elements that are not cast.
-        self._packs = not machine.vector_bytes and not plan.conversion and self._itemsize < WORD
+        self._packs = not machine.vector_bytes and not plan.conversion and self._itemsize < WORD32
         # Whether there is code for C's vector extensions, in front of the plain code.
         self.extended = machine.is_c and not plan.conversion
 
@@ -55,7 +55,7 @@ class Kernels(Walks):
         """The side of a square that is transposed in registers, or 0 if that gains nothing."""
         if self._machine.vector_bytes:
             return max(4, min(8, self._machine.vector_bytes // self._itemsize))
-        return 0 if self._plan.conversion or self._itemsize > WORD else 4
+        return 0 if self._plan.conversion or self._itemsize > WORD32 else 4
 
     @property
     def vector_tile_lanes(self) -> int:
@@ -70,7 +70,7 @@ class Kernels(Walks):
         # The last square of a row or column moves back, so it too must begin on a word.
         ends = [extent * self._itemsize for extent in extents]
         strides = self._or_strides("source", (0,)), self._or_strides("destination", (1,))
-        return all_of(*fits, self._machine.little_endian, self._machine.aligned(WORD, *place[:2], *ends, *strides))
+        return all_of(*fits, self._machine.little_endian, self._machine.aligned(WORD32, *place[:2], *ends, *strides))
 
     def can_move_words(self, unit: int, both_sides: bool = False) -> Term:
         """Without `both_sides`, the destination's strides are known to be multiples of `unit`."""
@@ -170,7 +170,7 @@ class Kernels(Walks):
 
             with self._each(place, loops, count, inner):
                 index = program.variable("at", 0)
-                if self._itemsize <= WORD and not self._plan.conversion:
+                if self._itemsize <= WORD32 and not self._plan.conversion:
                     with program.loop(index, length - (_UNROLL - 1), step=_UNROLL):
                         for ahead in range(_UNROLL):
                             move(index + ahead, f"element{ahead}_")
@@ -208,7 +208,7 @@ class Kernels(Walks):
         return self.vector_tile_lanes if in_vectors else self.tile_lanes
 
     def _window(self, cell: BlockDims, step: Strides, lanes: int) -> tuple[range, int]:
-        """The bytes to load for `lanes` cells, and whether they run on through a gap, as far as the next cell."""
+        """The bytes to load for `lanes` cells; and 1 if they span the gap to a further cell, which must exist."""
         stride = step.source
         assert isinstance(stride, int)
         needed = blocks.source_window([*cell, (lanes, step)], self._itemsize)
@@ -245,10 +245,12 @@ class Kernels(Walks):
         if self._packs and stages:
             here = place.moved(index, step)
             far = [stride for _, steps in cell for stride in steps[:2] if isinstance(stride, Term)]
-            sources = [here.source.to(ADDRESS) + self._window(cell, step, stages[0])[0].start % WORD] if stride else []
-            aligned = self._machine.aligned(WORD, *sources, here.destination, *far)
+            sources = (
+                [here.source.to(ADDRESS) + self._window(cell, step, stages[0])[0].start % WORD32] if stride else []
+            )
+            aligned = self._machine.aligned(WORD32, *sources, here.destination, *far)
             usable = all_of(self._machine.little_endian, aligned) if cell or stride != self._itemsize else aligned
-            with program.repeat(all_of(index < WORD - 1, index < length - 1, aligned.negated())):
+            with program.repeat(all_of(index < WORD32 - 1, index < length - 1, aligned.negated())):
                 self._move(here.named(program), cell)
                 program.assign(index, index + 1)
         with program.when(usable):
@@ -263,9 +265,9 @@ class Kernels(Walks):
         if vector := self._machine.vector_bytes:
             lanes = max(2, (vector if cell_size <= 4 else vector // 2) // self._itemsize)
             return [4 * lanes, lanes] if plain and not self._plan.conversion else [lanes]
-        least = WORD // self._itemsize if self._packs else 1
+        least = WORD32 // self._itemsize if self._packs else 1
         if plain and not self._plan.conversion:
-            return [lanes for lanes in (8 * WORD // self._itemsize, least) if lanes > 1]
+            return [lanes for lanes in (8 * WORD32 // self._itemsize, least) if lanes > 1]
         return [lanes for lanes in (_UNROLL if cell_size == 1 else least,) if lanes > 1]
 
     def _move(self, place: Place, block: BlockDims, unit: int = 0) -> None:
@@ -273,14 +275,14 @@ class Kernels(Walks):
         if self._plan.conversion:
             blocks.cast_elements(self._program, self._plan, place, block)
         else:
-            unit = unit or min(self._itemsize, 8 if self._machine.vector_bytes else WORD)
+            unit = unit or min(self._itemsize, 8 if self._machine.vector_bytes else WORD32)
             blocks.move_words(self._program, self._plan, place, block, (unit, unit), 0)
 
     def _move_wide(self, place: Place, block: BlockDims, window: range) -> None:
         if self._machine.vector_bytes:
             blocks.move_vectors(self._program, self._plan, place, block, window)
         elif self._packs:
-            units = WORD if block[-1][1].source != 0 else self._itemsize, WORD
+            units = WORD32 if block[-1][1].source != 0 else self._itemsize, WORD32
             blocks.move_words(self._program, self._plan, place, block, units, window.start)
         else:
             self._move(place, block)

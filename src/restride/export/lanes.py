@@ -30,7 +30,7 @@ class _Vector(NamedTuple):
 
 
 class VectorMove(NamedTuple):
-    """Values for addresses, and what the compiler must have for them to be cheap."""
+    """(address, vector) pairs to store, and the macro, such as HAS_BYTE_SHUFFLES, under which they are cheap."""
 
     stores: list[tuple[Term, Term]]
     needs: Term
@@ -116,7 +116,7 @@ def _reversed(vector: _Vector) -> _Vector:
 
 
 def _networks(loaded: list[_Vector], wanted: list[Lanes]) -> Iterator[list[Term]]:
-    """The wanted vectors, by each number of rounds of one kind that makes them all."""
+    """The wanted vectors from rounds of zips alone, and from rounds of unzips alone, where either makes them all."""
     for mixed in (_zipped, _unzipped):
         vectors = loaded
         for _ in range(1 if len(loaded) % 2 else _MOST_ROUNDS + 1):

@@ -1,4 +1,4 @@
-"""What a plan lets the exporter compile in."""
+"""Finding a plan's cell: a few elements whose arrangement can be compiled in, such as the channels of a pixel."""
 
 import math
 from typing import NamedTuple
@@ -18,7 +18,7 @@ _WIDEST_ELEMENT = 8
 
 
 class CellPattern(NamedTuple):
-    """The dims of a cell, and the others. If `in_line`, cells lie close along the first of those."""
+    """A plan's dims, split into a cell's and the others. If `in_line`, cells lie close together along `others[0]`."""
 
     cell: list[Loop]
     others: list[Loop]

@@ -24,7 +24,7 @@ from restride.runtime.request import Request, check
 def make_job(
     request: Request, layout: Layout, coefficients: Coefficients | None = None, alignment: int = 1
 ) -> ExportJob:
-    """`request` is for an example, and `layout`, in elements, says what may differ from it."""
+    """`request` describes an example input. `layout`, in elements, has a symbol for each size that may differ."""
     example = request.source
     if is_static(layout):
         layout = Layout(example.shape, example.element_strides)

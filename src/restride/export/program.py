@@ -1,4 +1,4 @@
-"""Functions and statements: the one description that both renderers read."""
+"""Functions and statements: the one description that `render_c` and `render_llvm` both read."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Program:
         self._block: list[Statement] = []
 
     def functions(self) -> list[Function]:
-        """Each comes after those that it calls."""
+        """The public functions and all that they call, with callees first."""
         needed: set[str] = set()
         for function in reversed(self._functions.values()):
             if function.public or function.name in needed:

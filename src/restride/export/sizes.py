@@ -1,4 +1,4 @@
-"""Arithmetic on sizes, without division or 64 bits, for which small cores call a library.
+"""Arithmetic on sizes. It avoids division and 64-bit integers, for both of which small cores call a library.
 
 A plan's sizes are polynomials. Their values fit in 32 bits once the arguments are checked, but their partial sums may
 not, so they are worked out in unsigned arithmetic, which wraps.
@@ -81,7 +81,7 @@ def remainder(program: Program, dividend: Term, divisor: int) -> Term:
 
 
 def checked_product(program: Program, factors: Iterable[Number]) -> Term:
-    """-1 if it passes the limit or a factor is negative, unless another is 0."""
+    """The product, or -1 if it exceeds LIMIT or a factor is negative. A factor of 0 makes it 0 even then."""
 
     def write(left: Term, right: Term) -> None:
         with program.when(any_of(left.equals(0), right.equals(0))):

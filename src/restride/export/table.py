@@ -45,6 +45,7 @@ class LoopTable:
         program.assign(self.count, append(self.loops, before, *values[: len(self._fields)]))
 
     def choose_partner(self) -> None:
+        """Choose the loop that is tiled together with the first, and move it to second place."""
         program = self._program
 
         def write(loops: Term, count: Term) -> None:

@@ -8,7 +8,7 @@ from restride.jit.target import Target
 
 
 class Family(NamedTuple):
-    """The first of `systems`, which end a triple, and the first of `cpus`, given with their features, are defaults."""
+    """`systems` are ends of triples, such as "none-eabi". `cpus` maps cores to features. Each has its default first."""
 
     architecture: str
     systems: tuple[str, ...]

@@ -18,7 +18,7 @@ class Kind(NamedTuple):
     type: Type
 
 
-# An object holds these in whole registers. The checks on entry keep every index within 32 bits.
+# In an object file, an integer as wide as a pointer. The checks on entry keep every index within 32 bits.
 REGISTER = Type("register")
 INDEX, ADDRESS = Kind("int32_t", REGISTER), Kind("uintptr_t", REGISTER)
 UNSIGNED, STATUS, TRUTH, NOTHING = Kind("uint32_t", I32), Kind("int", I32), Kind("int", BIT), Kind("void", VOID)

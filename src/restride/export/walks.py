@@ -18,7 +18,7 @@ from restride.export.terms import (
     constant,
 )
 
-# The side of a square that is finished before the next is begun. Both of its images fit in 8 KB of cache.
+# The side of a square that is finished before the next is begun. Its source and destination fit in 8 KB of cache.
 TILE = 32
 
 

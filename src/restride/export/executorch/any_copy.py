@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from restride.export.blocks import Place, Strides
 from restride.export.dispatch import branch, try_short_loops
 from restride.export.executorch.runs import RunKernels
-from restride.export.job import WORD, Machine, Status
+from restride.export.job import WORD32, Machine, Status
 from restride.export.kernels import Kernels
 from restride.export.lanes import HAS_VECTORS
 from restride.export.patterns import SHORT
@@ -111,7 +111,7 @@ def _try_elements(program: Program, width: int, place: Place, table: LoopTable, 
     parameters = {"source": SOURCE_POINTER, "destination": DESTINATION_POINTER, "loops": LOOPS, "count": INDEX}
     choose = program.define(f"_{8 * width}", f"Chooses a kernel for {width}-byte elements.", STATUS, parameters, write)
     kernels = _kernels(program, width, place, table.loops, table.count)
-    with program.when(all_of(run.equals(width), kernels.can_move_words(min(width, WORD), both_sides=True))):
+    with program.when(all_of(run.equals(width), kernels.can_move_words(min(width, WORD32), both_sides=True))):
         program.finish(choose(*place[:2], table.loops, table.count))
 
 

@@ -18,7 +18,7 @@ _MOST_KERNELS = 1000
 
 
 def library_files(calls: Collection[Call]) -> dict[str, str]:
-    """Of `calls`, only integers reach the files, and names that equal those of `OPERATORS`."""
+    """Each file's text. No text from the .pte file gets into it: only integers, and names found in `OPERATORS`."""
     if len(calls) > _MOST_KERNELS:
         raise ValueError(f"the program needs {len(calls)} kernels: expected at most {_MOST_KERNELS}")
     files = {file.name: file.read_text("utf-8") for file in (importlib.resources.files(__package__) / "cpp").iterdir()}

@@ -11,7 +11,7 @@ _NUMBERS = {"uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "
 
 
 class Operator(NamedTuple):
-    """`tensors` counts the arguments that make its key. `arguments` are for one that ATen does not declare."""
+    """`tensors` counts the tensors in a `Call.key`. `arguments` is the signature of an operator that ATen lacks."""
 
     function: str
     tensors: int = 3
@@ -38,7 +38,7 @@ OPERATORS = {
 
 
 def why_left(call: Call) -> str | None:
-    """None if the library takes the call."""
+    """Why the call is left to ExecuTorch's own kernel, or None if the library takes it."""
     operator = OPERATORS.get(call.operator)
     if operator is None:
         return "restride has no such kernel"
