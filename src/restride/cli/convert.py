@@ -84,7 +84,7 @@ def _rules(relayout: Relayout, quantize: str | None, block_text: str | None, deq
 @contextmanager
 def _exiting_on_signals() -> Iterator[None]:
     """Let `kill` and a closed terminal unwind as Ctrl-C does, so that the partial file is removed."""
-    # One that is ignored, as under nohup, stays so.
+    # A signal that is ignored, as under nohup, stays so.
     fatal = [number for number in system.ENDING_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
     for number in fatal:
         signal.signal(number, lambda caught, frame: sys.exit(128 + caught))

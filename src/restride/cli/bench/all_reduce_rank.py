@@ -1,4 +1,4 @@
-"""One rank of a benchmark of the collectives. The rivals take turns, and each keeps its best on the slowest rank."""
+"""One rank of a benchmark of the collectives. Rivals take turns, and a turn's time is that of the slowest rank."""
 
 import importlib
 import importlib.util
@@ -31,7 +31,7 @@ class Rank(NamedTuple):
 
 
 class Case(NamedTuple):
-    """`reset` comes before each turn, and `is_right` is given what one call after it returned."""
+    """`reset` restores the arrays before each turn. `is_right` checks what the first call after a reset returned."""
 
     title: str
     size: str
@@ -76,7 +76,7 @@ def _tensor(x: np.ndarray) -> Any:
 
 
 def _pattern(shape: Any) -> np.ndarray:
-    """Small enough that every order of adding is exact, even in bfloat16."""
+    """Values so small that every order of adding is exact, even in bfloat16."""
     return np.resize(np.arange(1, 8, dtype=np.float32), shape)
 
 

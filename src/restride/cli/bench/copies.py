@@ -24,7 +24,7 @@ class Measurement(NamedTuple):
     mode: str
     case: str
     nbytes: int
-    # The first is that of a plain copy of as many bytes.
+    # By rival. The first entry is the baseline: a plain copy of as many bytes.
     seconds: dict[str, float]
 
     @property
@@ -74,7 +74,10 @@ def _streamed_copy(source: np.ndarray, destination: np.ndarray) -> Call:
 
 
 def memcpy_operands(nbytes: int) -> tuple[np.ndarray, np.ndarray]:
-    """Half a page apart. At 16 bytes, where malloc may put them, memcpy on Zen 3 is 15 times slower than it can be."""
+    """A source and a destination whose offsets in a page differ by half a page.
+
+    malloc may make them differ by 16 bytes, at which memcpy on Zen 3 is 15 times slower than it can be.
+    """
     source, room = np.ones(nbytes, np.uint8), np.ones(nbytes + mmap.PAGESIZE, np.uint8)
     start = (source.ctypes.data + mmap.PAGESIZE // 2 - room.ctypes.data) % mmap.PAGESIZE
     return source, room[start : start + nbytes]

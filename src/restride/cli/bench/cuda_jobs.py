@@ -17,7 +17,7 @@ from restride.cli.bench.quantize import CASES, BlockCase, dequantize_in_torch, q
 LARGE, SMALL, INDEXED = "over 16 MB", "smaller", "indexed and padded"
 QUANTISING, CROSSING = "quantising", "host and device"
 
-# It gives a tensor, or a tuple of them.
+# A call gives a tensor, or a tuple of them.
 Call = Callable[[], Any]
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WEIGHT_SHAPE = (4096, 7168)

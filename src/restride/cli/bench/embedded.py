@@ -28,7 +28,7 @@ from restride.cli.info import facts
 _LONGEST_STATIC = 4
 _SMALL_TARGET = "thumbv7em-none-eabi"
 
-# It is given its best form: a typed move in place of memcpy, and a counter in place of divisions.
+# The portable runtimes' loop at its best: a typed move in place of memcpy, and a counter in place of divisions.
 _PORTABLE_LOOP = """
 #include <stdint.h>
 

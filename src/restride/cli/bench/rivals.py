@@ -102,7 +102,7 @@ def _ducc0(case: Case, base: np.ndarray, out: np.ndarray | None, threads: int) -
 
 
 def _xla(case: Case, base: np.ndarray, out: np.ndarray | None, threads: int) -> Call | None:
-    """It allocates its own results, and takes every core."""
+    """XLA allocates its own results, and takes every core."""
     if out is not None or not base.dtype.isnative:
         return None
     jax = importlib.import_module("jax")
