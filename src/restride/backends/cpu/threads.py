@@ -13,7 +13,7 @@ _LAUNCHES_PER_CHECK = 64
 
 
 class Limit(Struct):
-    """What native code reads. It calls `get_num_threads` once it has no launches left."""
+    """The number of threads, for native code, which calls `get_num_threads` again when `launches_left` runs out."""
 
     count: int
     launches_left: int
@@ -35,7 +35,11 @@ def set_num_threads(n: int) -> None:
 
 def get_num_threads() -> int:
     """The count from `set_num_threads`, else RESTRIDE_NUM_THREADS, else the CPUs that this process may keep busy."""
-    return limit.update(count=_chosen or _default(), launches_left=_LAUNCHES_PER_CHECK).count
+    limit.update(count=_chosen or _default(), launches_left=_LAUNCHES_PER_CHECK)
+    # Another thread may have called `set_num_threads` while `_default` was reading files.
+    if _chosen:
+        limit.count = _chosen
+    return limit.count
 
 
 def _default() -> int:
