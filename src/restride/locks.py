@@ -19,7 +19,7 @@ from restride import system
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# `import restride` loads this module before any generator.
+# Taken before any code generator is imported, so `jit/sources.py` can tell which source files were edited since.
 IMPORTED_AT_NS = time.time_ns()
 # As much as a main thread has. LLVM recurses, and the program may have asked for small stacks.
 _STACK_BYTES = 8 << 20
@@ -30,7 +30,7 @@ _worker_lock: Any = threading.RLock()
 
 
 def locked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Hold `compile_lock` during each call. A plain `with` keeps it if a debugger raises as the block ends."""
+    """Hold `compile_lock` during each call. A `with` would leave it held if a debugger raised as the block ended."""
 
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
@@ -52,7 +52,8 @@ def locked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
 def uninterrupted(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Like `locked`, and an interrupt is raised only once the call has ended.
 
-    The caller holds `compile_lock` for the thread that runs `function`, so that may take it only through `locked`.
+    The caller holds `compile_lock` for the thread that runs `function`, so `function` may take the lock only
+    through `locked`.
     """
 
     @functools.wraps(function)

@@ -25,7 +25,7 @@ else:
 
 # Data that different cores write should lie this far apart. Apple's cores have lines of 128 bytes.
 CORE_GAP_BYTES = 128 if sys.platform == "darwin" else 64
-# Whether LLVM's newer linker serves. The older one needs code with 64-bit addresses.
+# Whether JITLink, LLVM's newer linker, works here. The older linker needs code with 64-bit addresses.
 HAS_JIT_LINK = sys.platform != "win32"
 # What `kill` and a closed terminal send. Windows has SIGBREAK in place of SIGHUP.
 ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
@@ -53,7 +53,7 @@ def cpu_quotas() -> dict[str, float]:
 
 
 def runtime_symbols() -> dict[str, int]:
-    """The functions that generated code may call, and that a search of the process would miss or mistake."""
+    """Addresses of the C functions that the linker's search by name would miss, or find in the wrong library."""
     if sys.platform == "win32":
         return windows.runtime_symbols(libc)
     return {}
@@ -72,7 +72,7 @@ def advise_huge_pages(address: int, nbytes: int) -> None:
 
 
 def is_private(path: Path) -> bool:
-    """Whether it is the user's own, and only the user and the system's administrators can change it."""
+    """Whether `path` is the user's own, and only the user and the system's administrators can change it."""
     if sys.platform == "win32":
         return windows.is_private(path)
     status = path.stat()
@@ -88,7 +88,7 @@ def read_some(file: io.FileIO, into: memoryview, position: int) -> int:
 
 
 def write_some(file: io.FileIO, content: memoryview, position: int) -> int:
-    """The reverse of `read_some`."""
+    """Gives the number of bytes written. As with `read_some`, threads must not share `file`."""
     if hasattr(os, "pwrite"):
         return os.pwrite(file.fileno(), content, position)
     file.seek(position)

@@ -22,7 +22,7 @@ def recent_quotas() -> dict[str, float]:
 
 
 def read_quotas(process: Path) -> dict[str, float]:
-    """In CPUs, for each limited group that holds the process. `process` is its folder in /proc."""
+    """The quota in CPUs, by inode, of each limited group that holds a process. `process` is its folder in /proc."""
     quotas = {}
     with contextlib.suppress(OSError, ValueError):
         for folder in _enclosing_groups(process):
@@ -33,7 +33,7 @@ def read_quotas(process: Path) -> dict[str, float]:
 
 
 def _enclosing_groups(process: Path) -> Iterator[Path]:
-    """The folder of the process's own group, and of those around it as far as they are mounted."""
+    """The folder of the process's own group and those of its ancestors, whose quotas also apply, as far as mounted."""
     groups = {}
     for line in _lines(process / "cgroup"):
         _, controllers, path = line.split(":", 2)

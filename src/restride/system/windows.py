@@ -1,4 +1,4 @@
-"""The answers that take calls into Windows' own libraries."""
+"""The parts of `restride.system` that have to call Windows' own libraries."""
 
 import ctypes
 import sys
@@ -76,7 +76,7 @@ def _writers(access_list: c_void_p) -> Iterator[str]:
 
 
 def _current_user() -> str:
-    # It receives a pointer to the account's identifier, and after that the identifier itself.
+    # `user` receives a pointer to the account's identifier, and after that the identifier itself.
     user, length = (c_void_p * 16)(), c_uint32()
     if not _security.GetTokenInformation(_THIS_PROCESS_TOKEN, _TOKEN_USER, user, ctypes.sizeof(user), byref(length)):
         raise ctypes.WinError()
