@@ -31,7 +31,7 @@ def clear_arena(arena: Arena) -> None:
 
 
 def close_arena(arena: Arena, result: Object) -> Object:
-    """Give a builtin's return value: `result`, or if that is 0, the exception that is set or else None."""
+    """Free everything, and give the builtin's return value: `result`, or for 0, None unless an exception is set."""
     if not result and not c.PyErr_Occurred():
         result = c.NONE
     c.Py_IncRef(result)

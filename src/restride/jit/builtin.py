@@ -7,7 +7,7 @@ from typing import Any
 from restride.caches import cached
 from restride.jit import compiler, native
 from restride.jit.lowering import Function, lower, name_of
-from restride.jit.record import WORD
+from restride.jit.structs import WORD
 from restride.jit.target import host_target
 
 _METH_FASTCALL = 0x80
@@ -33,9 +33,9 @@ def allocate_forever(nbytes: int) -> int:
 def load_native_builtin(
     function: Function, shared: tuple[Function, ...], optimised: tuple[Function, ...] = ()
 ) -> Callable[..., Any]:
-    """Wrap a native `function(self, arguments, count)`. Each of `shared` is compiled once for all who call it.
+    """Wrap a native `function(self, arguments, count)`. Each of `shared` is compiled once for all builtins.
 
-    So is each of `optimised`, and with care: those have loops that are worth it.
+    So is each of `optimised`, but with LLVM's optimisation on: those functions have long loops, which repay it.
     """
     imports = {name_of(callee): _load_native(callee, (), ()) for callee in shared}
     imports |= {name_of(callee): load_native(callee) for callee in optimised}
@@ -43,7 +43,7 @@ def load_native_builtin(
 
 
 def load_native(function: Function) -> int:
-    """The address of a native function, compiled with care."""
+    """The address of a native function, compiled with LLVM's optimisation on."""
     return _load_native(function, (), (), 2)
 
 

@@ -17,7 +17,7 @@ loaded_kernels: set[object] = set()
 def cache_folder() -> Path:
     if chosen := os.environ.get("RESTRIDE_CACHE_DIR", "").strip():
         return Path(os.path.expanduser(chosen))
-    # Imported late, so that `make gpu-check` runs on a machine that lacks it and has no network.
+    # Imported late, so that `make gpu-check` runs on a machine that lacks this package and has no network.
     import platformdirs
 
     return platformdirs.user_cache_path("restride")

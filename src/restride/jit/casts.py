@@ -129,11 +129,11 @@ def _to_float(number: Value, signed: bool, element: str) -> Value:
 
 
 def _to_odd_single(number: Value, signed: bool) -> Value:
-    """Round to a float whose last bit says that something was dropped, so that rounding it again is not felt."""
+    """Round to a float whose last bit says that something was dropped, so that a second rounding is correct."""
     if number.type.element_bits < 32 or number.type.element == "float":
         return _to_float(number, signed, "float")
     if number.type.element == "i64":
-        # The same trick, to get past a double's 53 bits.
+        # A double holds 53 bits, so first fold the lowest 11 into one bit that says whether any was set.
         sticky = (number | ((number & 0x7FF) + 0x7FF)) & ~0x7FF
         fits = ((number + (1 << 53)) >> 54 if signed else number >> 53).equals(0)
         number = fits.select(number, sticky)

@@ -23,7 +23,7 @@ class _Recipe(Struct):
 
 
 def follow(arena: Arena, packed: Object, inputs: Array[int], count: int) -> Array[int]:
-    """The outputs. It is null if the recipe, which may be 0 or empty, has no branch for these inputs or overflows."""
+    """The recipe's outputs. Null if `packed` is 0 or empty, has no branch for these inputs, or overflows on them."""
     if not packed or not c.PyBytes_Size(packed):
         return NULL
     recipe = cast(_Recipe, c.PyBytes_AsString(packed))

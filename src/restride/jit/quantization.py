@@ -1,6 +1,7 @@
 """The arithmetic of the quantised formats, for scalars and vectors on any target, with the same bits on all.
 
-An amax is the bits of a float32 without its sign. As integers those are in order, with NaN above infinity.
+An amax, a block's largest magnitude, is kept as the bits of a float32 without its sign. Compared as integers, such bits
+are in the order of their floats, with NaN above infinity.
 """
 
 import math
@@ -13,7 +14,7 @@ from restride.jit.target import Target
 from restride.plan.formats import E8M0, LEAST_AMAX, Format, Minifloat
 
 INFINITY, _NAN = 0x7F800000, 0x7FC00000
-# Its casts use only integers, which keep the sign and payload of a NaN where a GPU's conversions do not.
+# Casts for this target use only integers, which keep the sign and payload of a NaN where a GPU's conversions do not.
 _PORTABLE = Target("", "")
 
 
@@ -22,7 +23,7 @@ def magnitude(bits: Value) -> Value:
 
 
 def as_amax(largest: Value, dtype: np.dtype, target: Target) -> Value:
-    """From the largest `magnitude` of a block."""
+    """A block's amax, from its largest `magnitude`, which is still in the bits of `dtype`."""
     return casts.decode(largest, dtype, target).cast("bitcast", "i32")
 
 
@@ -40,7 +41,7 @@ def choose_scale(amax: Value, format: Format) -> tuple[Value, Value]:
 
 
 def encode(bits: Value, multiplier: Value, dtype: np.dtype, format: Format, target: Target, is_finite: bool) -> Value:
-    """A byte for each value. `is_finite` promises that the whole block is, which saves about half of the work."""
+    """A byte for each value. `is_finite` promises a block without NaN or infinity, which halves the work."""
     kind = format.element
     if kind and is_finite:
         product = casts.decode(magnitude(bits), dtype, target) * multiplier

@@ -13,9 +13,9 @@ from typing import Any
 from restride.jit.structs import WORD
 from restride.layout.standin import Operator, StandIn, computing
 
-# A step is four words: one of these, two operands, and for a guard the step to go to if it fails, or 0.
+# A step is four words: one of the kinds below, two operands, and for a guard the step to go to if it fails, or 0.
 # A recipe begins with one word more: the length of its longest branch.
-# The operands number the inputs and then the results of the steps so far, except where they are called a value.
+# An operand is a position among the inputs and then the steps' results so far, unless it is called a value below.
 (
     CONSTANT,  # a value
     ADD,
@@ -122,7 +122,7 @@ class TracedInteger(StandIn):
 
 
 def smaller(first: Any, second: Any) -> Any:
-    """`min` of two integers, as a step. The builtin would give a guard, and so twice the branches."""
+    """`min` of two integers, as a step. Python's own would give a guard, and so twice the branches."""
     traced = next((number for number in (first, second) if type(number) is TracedInteger), None)
     return min(first, second) if traced is None else traced.compute(min, first, second)
 

@@ -65,15 +65,3 @@ class Record:
         words = {name: next(head) for name in self._words}
         tables = {name: Table(start + next(head), next(head), columns) for name, columns in self._tables.items()}
         return Fields(words, tables)
-
-    def field(self, start: Value, name: str) -> Value:
-        """Where one word is, for code that writes it."""
-        return start + WORD * self.index(name)
-
-    def index(self, name: str) -> int:
-        return self._words.index(name)
-
-    @property
-    def nbytes(self) -> int:
-        """The size without the tables' rows."""
-        return WORD * (len(self._words) + 2 * len(self._tables))
