@@ -19,7 +19,7 @@ _TUNING = python_object("tuning", "tuning")
 class Batch(Arena):
     toolbox: Object
     tuning: Tuning
-    # Unless it is null, each copy is that of one item, and is repeated for every entry of an index.
+    # Null without an index. With one, each copy describes a single item, and is repeated for every entry.
     indexing: Indexing
     first: Copy
     last: Copy
@@ -51,7 +51,7 @@ def open_batch(batch: Batch, toolbox: Object) -> bool:
 
 
 def earlier_schedule(batch: Batch, nest: Nest) -> Schedule:
-    """The last copy's, if that differs only in its addresses, as the inputs of a `stack` do."""
+    """The last copy's schedule if `nest` differs from it only in addresses, as a `stack`'s inputs do. Else null."""
     nbytes = FIRST_LOOP - GEOMETRY + nest.rank * Loop.NBYTES
     planned, given = address(batch.planned) + GEOMETRY, address(nest) + GEOMETRY
     if batch.last and not batch.last.schedule.streams_lines and c.memcmp(planned, given, nbytes) == 0:
@@ -71,7 +71,7 @@ def append(batch: Batch, nest: Nest, schedule: Schedule) -> bool:
 
 
 def append_scheduled(batch: Batch, schedule: Schedule) -> Copy:
-    """The caller fills in the addresses that its driver reads."""
+    """Add a copy that has a schedule already. The caller fills in the addresses that the schedule's driver reads."""
     copy = cast(Copy, reserve(batch, Copy.NBYTES))
     if not copy:
         return NULL

@@ -12,7 +12,7 @@ from restride.jit.structs import Array
 
 # How much waste, in parts of 1024, is worth taking to avoid a box of twice, or half, the wanted size.
 _COST_OF_DOUBLING = 82
-# Each element of a sweep may take a slot of the carry, and these should stay in L2.
+# A sweep is a block's length along the source. Each of its elements may take a carry slot, which should stay in L2.
 _MAX_SWEEP = 1 << 11
 # A smaller share of a copy that takes turns would not repay the call of its driver.
 _LEAST_SHARE_BYTES = 4 * LINE
@@ -82,7 +82,7 @@ def cut(extent: int, wanted: int, inner: int, tile: int) -> int:
 def cover(draft: Draft, box: Array[int], order: DimGroup, count: int, wanted: int) -> None:
     """Grow `box` along `count` dims, each whole before the next, until it spans about `wanted` along them.
 
-    They are the first of `order`, or if that is null, the innermost.
+    The dims are the first `count` of `order`, or if `order` is null, the nest's innermost.
     """
     spanned = 1
     for position in range(count):

@@ -27,7 +27,7 @@ class Key(Struct):
     # 1 if the source alone has an index, and 2 if the destination has one.
     indexed: int
     stores: int
-    # Those of `Hints`.
+    # The fields of `Hints`, in `kernels/stores.py`.
     level: int
     aligns: int
     writes_ahead: int
@@ -62,7 +62,7 @@ class Draft(Struct):
     rank: int
     source_size: int
     destination_size: int
-    # Those of the nest, and with an index, those of all its items together.
+    # The elements of the nest, and of the whole copy: with an index, the nest is only one item.
     elements: int
     all_elements: int
     indexing: Indexing
@@ -74,11 +74,12 @@ class Draft(Struct):
     source_order: Annotated[DimGroup, Inline()]
     # The elements wanted in each run of the destination.
     run_length: int
-    # 1 if the kernel takes the innermost dim, contiguous on both sides, as one element. It has `width` bytes.
+    # 1 if the kernel takes the innermost dim, contiguous on both sides, as one element. Its elements are `width` bytes.
     folded: int
     width: int
     key: Annotated[Key, Inline()]
-    # Which dims the kernel has as its `Piece`'s own loop (or -1), reads and writes; and a bit for each that it handles.
+    # The dim that the kernel loops over itself, or -1; the dims behind its `Piece`'s tables `reads` and `writes`; and a
+    # bit for each dim that is folded, compiled in or in those tables.
     long: int
     reads: Annotated[DimGroup, Inline()]
     writes: Annotated[DimGroup, Inline()]
@@ -87,6 +88,7 @@ class Draft(Struct):
     block: Annotated[Array[int], Inline(MAX_LOOPS)]
     # How many dims, from the innermost, make one run of a piece.
     run_rank: int
+    # How many pieces ahead to prefetch; or if `ahead` is not 0, how many bytes.
     lookahead: int
     ahead: int
 

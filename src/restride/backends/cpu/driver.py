@@ -21,7 +21,8 @@ def generate_driver(code: Code, flush: Flush | None, target: Target) -> None:
 def driving(code: Code, flush: Flush | None, target: Target) -> Iterator[tuple[Any, Any, Value, Flusher | None, Value]]:
     """Define `drive(copy, claim, workspace)`. It renews the claim for as long as that stays within the copy.
 
-    The body is for one block. It gets the copy, its schedule, the block's number in it, the flush and the workspace.
+    The body of the `with` generates the code for one block. It gets the copy, its schedule, the block's number within
+    the copy, the `Flusher` and the workspace.
     """
     with code.function("drive", VOID, POINTER, POINTER, POINTER) as (copy_address, claim, workspace):
         copy = Copy.load(copy_address)
@@ -76,7 +77,10 @@ def block_origin(schedule: Any, block: Value) -> list[Value]:
 
 
 def box_origin(dims: Table, box: Value) -> list[Value]:
-    """Each operand's offset. A row has the number of boxes, their extent, where the last begins, and the strides."""
+    """Each operand's offset at box number `box`.
+
+    A row of `dims` has the number of boxes along a dim, their extent, where the last begins, and the strides.
+    """
     rest = Variable(box)
     origin = [Variable(box.like(0)) for _ in range(dims.columns - 3)]
     with dims.each() as (count, extent, last_start, *strides):

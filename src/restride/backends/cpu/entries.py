@@ -15,7 +15,7 @@ _WORDS = integers(WORD, _LANES)
 
 @macro
 def count_in_range(code: Code, entries: Value, step: Value, is_wide: Value, count: Value, extent: Value) -> Value:
-    """Gives 0 if any is out of range."""
+    """Gives the number of entries checked, or 0 if any of them is out of range."""
     whole, extents = _in_whole_vectors(step, is_wide, count), extent.splat(_LANES)
     outside = Variable(code.constant(_WORDS, 0))
     for _, places in _wrapped_vectors(code, entries, is_wide, whole, extents):
@@ -27,7 +27,7 @@ def count_in_range(code: Code, entries: Value, step: Value, is_wide: Value, coun
 def scale_entries(
     code: Code, entries: Value, step: Value, is_wide: Value, count: Value, extent: Value, stride: Value, offsets: Value
 ) -> Value:
-    """An entry out of range gets the offset 0."""
+    """Write each entry times `stride` to `offsets`. An entry out of range gets the offset 0."""
     whole, extents, strides = _in_whole_vectors(step, is_wide, count), extent.splat(_LANES), stride.splat(_LANES)
     for item, places in _wrapped_vectors(code, entries, is_wide, whole, extents):
         is_inside = places.compare("ult", "", extents)
@@ -47,14 +47,14 @@ def scale_positions(code: Code, first: Value, count: Value, stride: Value, offse
 
 
 def _in_whole_vectors(step: Value, is_wide: Value, count: Value) -> Value:
-    """None are, if there are gaps between the entries."""
+    """How many of `count` entries fill whole vectors: 0 if there are gaps between the entries."""
     return step.equals(is_wide.differs(0).select(step.like(8), 4)).select(count & -_LANES, 0)
 
 
 def _wrapped_vectors(
     code: Code, entries: Value, is_wide: Value, count: Value, extents: Value
 ) -> Iterator[tuple[Value, Value]]:
-    """Generates a loop for each width of entry."""
+    """Generates a loop for each width of entry. Gives a position and a vector of entries, negative ones wrapped."""
     for wide in code.cases(is_wide.differs(0)):
         width = 8 if wide else 4
         with code.loop(count, step=_LANES) as item:

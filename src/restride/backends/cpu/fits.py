@@ -28,7 +28,7 @@ _L2_WAY_BYTES = 64 << 10
 
 
 def fit_moves(draft: Draft) -> bool:
-    """Serves every copy."""
+    """The rows kernel, or else the plain kernel. One of the two suits every copy."""
     is_row = written_bytes(draft, draft.width) >= LINE and (draft.folded or draft.width >= LINE)
     start_fit(draft, ROWS if is_row else PLAIN)
     # One kernel moves all widths between two powers of two.

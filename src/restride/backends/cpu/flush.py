@@ -91,7 +91,7 @@ class Flusher:
                 self._evict(slot)
 
     def _is_consecutive(self, pattern: Table) -> Value:
-        """Whether a run takes at least a vector of rows of the table, one after another."""
+        """Whether a run takes consecutive rows of the table of scale and bias, and at least a vector of them."""
         is_so = Variable(pattern.length >= _ROWS_AT_ONCE)
         with self._code.loop(pattern.length) as element:
             is_so.set(is_so.get() & pattern.row(element)[0].equals(element))

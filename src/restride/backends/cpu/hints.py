@@ -3,7 +3,7 @@
 from restride.backends.cpu.draft import DIRECT, LINES, ROWS, SHUFFLE, STAGED, TRANSPOSE, Draft, box_size, group_size
 from restride.backends.cpu.tuning import LINE
 
-# Aligning a run takes one more step, which a shorter one would not repay.
+# Aligning a run's stores takes one more step, which a run shorter than this would not repay.
 _ALIGNED_RUN_BYTES = 16 * LINE
 # How far along its streams a shuffle prefetches, into L1 and into L2.
 _NEAR_BYTES, _FAR_BYTES = 1024, 8192
@@ -19,7 +19,7 @@ def has_long_streams(draft: Draft) -> bool:
 
 
 def leaves_rows_to_memcpy(draft: Draft) -> bool:
-    """Long rows are best left to it while they are in the caches. From memory, the kernel's prefetches win."""
+    """Long rows are best left to memcpy while they are in the caches. From memory, the kernel's prefetches win."""
     key, tuning, size = draft.key, draft.tuning, draft.source_size
     is_plain = key.kind == ROWS and key.stores == DIRECT and not key.conversion
     # No hardware foresees where the next item begins.
@@ -33,7 +33,7 @@ def choose_hints(draft: Draft) -> None:
     is_far = draft.all_elements * max(draft.source_size, draft.destination_size) >= tuning.far_bytes
     draft.lookahead, draft.ahead = 1, 0
     if has_long_streams(draft):
-        # The hardware brings these into L2, unless ordinary stores keep it busy.
+        # The hardware prefetcher brings long streams into L2, unless ordinary stores keep it busy.
         is_far &= key.stores != LINES
         draft.ahead = (_FAR_BYTES if is_far else _NEAR_BYTES) * (1 if key.step > 0 else -1)
     elif leaves_rows_to_memcpy(draft):

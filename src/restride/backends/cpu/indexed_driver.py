@@ -45,7 +45,7 @@ class _Chunk:
             self.last += find(self._first + schedule.chunk, extra, self._offsets + self.count * WORD)
 
     def offsets(self, item: Value) -> list[Value]:
-        """In the source, in the destination, and among the rows of scale and bias."""
+        """An item's offset in the source, in the destination, and among the rows of scale and bias."""
         place, position = self._offsets + item * WORD, self._first + item
         if self._scatters:
             return [(place + column * MAX_CHUNK * WORD).load() for column in range(3)]
@@ -54,7 +54,7 @@ class _Chunk:
 
 @dataclass(frozen=True)
 class Items:
-    """`scatters`: the destination has an index."""
+    """The driver that calls one of the usual kernels for each item. `scatters`: the destination has an index."""
 
     flush: Flush | None
     scatters: bool

@@ -21,6 +21,7 @@ class Index(Struct):
 
     entries: int
     step: int
+    # Whether entries have 64 bits, and not 32.
     is_wide: int
     # The indexed dims, the fastest first, and the product of their extents.
     extent: int
@@ -35,9 +36,10 @@ class Indexing(Struct):
     count: int
     # How many rows of the table of scale and bias lie between two items.
     row_step: int
+    # Whether items with the entry `ignored` are skipped.
     ignores: int
     ignored: int
-    # Unless it is null, a bit for each item, set if a later one writes the same place.
+    # Null, or a bit for each item, set if a later item writes the same place.
     overwritten: Array[int]
     source: Annotated[Index, Inline()]
     destination: Annotated[Index, Inline()]
@@ -94,7 +96,7 @@ def pack_entries(index: Index, count: int, is_wide: bool, packed: int) -> None:
 
 
 def mark_overwritten(indexing: Indexing, seen: Array[int]) -> None:
-    """`seen` has a bit for each place of the destination. All those, and those of `overwritten`, are clear."""
+    """`seen` has a bit for each place of the destination. It and `indexing.overwritten` must start as zeros."""
     index = indexing.destination
     for position in range(indexing.count - 1, -1, -1):
         place = _wrapped(index, position)
@@ -106,8 +108,8 @@ def mark_overwritten(indexing: Indexing, seen: Array[int]) -> None:
 def find_offsets(indexing: Indexing, first: int, count: int, offsets: Array[int]) -> int:
     """Write the offsets of up to `count` items, and give their number. Skipped items are left out.
 
-    Those in the source come first. With an index on the destination, those there follow from `MAX_CHUNK` on, and the
-    rows of scale and bias from twice that. An entry that another thread has since put out of range does no harm.
+    The source's offsets come first. If the destination has an index, its offsets follow from `MAX_CHUNK` on, and the
+    rows of scale and bias from twice that. An entry that another thread put out of range after the check does no harm.
     """
     end, source, destination = min(first + count, indexing.count), indexing.source, indexing.destination
     if end <= first:
@@ -155,13 +157,13 @@ def _entry(index: Index, position: int) -> int:
 
 
 def _wrapped(index: Index, position: int) -> int:
-    """Negative if it is out of range."""
+    """The entry at `position`, with -1 turned into the last place and so on. Negative if it is out of range."""
     entry = _entry(index, position)
     return entry + index.extent if entry < 0 else entry if entry < index.extent else -1
 
 
 def _is_ignored(indexing: Indexing, index: Index, other: Index, position: int) -> bool:
-    """By its entry on either side."""
+    """Whether the item at `position` has the ignored entry in either index."""
     return indexing.ignores != 0 and (
         _entry(index, position) == indexing.ignored
         or (other.entries != 0 and _entry(other, position) == indexing.ignored)

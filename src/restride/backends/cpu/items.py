@@ -18,7 +18,7 @@ _MAX_ITEMS_AHEAD = 64
 
 
 def fit_gather(draft: Draft) -> bool:
-    """It suits small items, and those whose elements share their lines with other items, as columns do."""
+    """The gather kernel suits small items, and items that share their lines with other items, as columns do."""
     first, source, destination = draft.loops[0], draft.indexing.source, draft.indexing.destination
     draft.folded = not draft.key.conversion and first.source == first.destination == draft.source_size
     draft.width = draft.source_size * (first.extent if draft.folded else 1)
@@ -48,7 +48,7 @@ def _lie_between(item_stride: int, element_stride: int) -> bool:
 
 
 def _nearest_source(draft: Draft) -> int:
-    """The least stride there, but for that within a folded element."""
+    """The smallest stride in the source, leaving out a dim that is folded into the element."""
     for position in range(draft.source_order.count):
         if draft.source_order.dims[position] >= draft.folded:
             return abs(draft.loops[draft.source_order.dims[position]].source)
@@ -56,7 +56,7 @@ def _nearest_source(draft: Draft) -> int:
 
 
 def pack_items(schedule: Schedule, draft: Draft) -> None:
-    """Make the schedule of one item that of them all."""
+    """Extend the schedule of one item to cover every item of the index."""
     count, larger = draft.indexing.count, max(draft.source_size, draft.destination_size)
     block_bytes = box_size(draft.block, 0, draft.rank) * larger
     schedule.chunk = min(divide_up(draft.tuning.block_bytes, block_bytes), MAX_CHUNK - _MAX_ITEMS_AHEAD)
@@ -75,7 +75,7 @@ def _pack_gather(schedule: Schedule, draft: Draft) -> None:
         schedule.chunk = _NEAR_CHUNK
     elif draft.rank > draft.folded:
         schedule.chunk = MAX_CHUNK
-    # While it works on one row, it prefetches the next from start to end, `pitch` bytes for each item.
+    # While the kernel works on one row, it prefetches the next from start to end, `pitch` bytes for each item.
     index = indexing.destination if indexing.destination.entries else indexing.source
     schedule.pitch = index.strides[0] * index.extent // min(indexing.count, schedule.chunk)
     schedule.ahead = row.destination if indexing.destination.entries else row.source

@@ -9,7 +9,7 @@ from restride.arrays.operand import numpy_address
 from restride.backends.cpu import threads, toolbox
 from restride.backends.cpu.draft import LINES, MEMCPY, Draft
 from restride.backends.cpu.driver import generate_driver
-from restride.backends.cpu.entry import launch_nests, load_builtin, plan_nest
+from restride.backends.cpu.entry import launch_nests, load_builtin, plan_only
 from restride.backends.cpu.flush import Flush
 from restride.backends.cpu.kernels.stores import Hints
 from restride.backends.cpu.records import Schedule
@@ -46,7 +46,7 @@ def launch(copies: Sequence[Copy], device: str) -> None:
 
 def preload(transfers: Sequence[Transfer], device: str) -> Toolbox:
     tools, plans = default_toolbox(), [plan for transfer in transfers for plan in transfer.plans()]
-    # With these, any strides can be copied.
+    # The first kernel and drivers can copy any strides. The loop over the plans then adds faster ones.
     kernels = {(toolbox.kernel_for_any_strides(max(plans[0].source_itemsize, 1)), Hints())}
     conversion = plans[0].conversion
     drivers: set[Flush | None] = {None}
@@ -108,8 +108,8 @@ class _Everything:
 
 def schedule_of(plan: Plan, tools: Toolbox) -> tuple[Draft, bytes]:
     """The planner's decisions for a plan that is not empty, and their `Schedule`, which has no code."""
-    both = load_builtin(plan_nest)(_Everything(tools.tuning), pack_nest(plan, 0, 0, 0))
-    return Draft.unpack(both), both[Draft.NBYTES :]
+    draft, _, schedule = plan_only(_Everything(tools.tuning), plan)
+    return draft, schedule
 
 
 def _address(handle: np.ndarray | int | None) -> int:

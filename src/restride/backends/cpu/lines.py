@@ -6,7 +6,7 @@ from restride.jit.native import lowest_bit
 
 
 def can_cast(draft: Draft) -> bool:
-    """Each vector must have one scale and one bias."""
+    """Whether the kernel can cast in registers. All lanes of a vector must then share one scale and one bias."""
     if draft.key.scatter or not (draft.key.kind == SHUFFLE or (draft.key.kind == ROWS and draft.folded)):
         return False
     # A vector holds the dims up to the long one, or else all that the kernel handles.
@@ -50,7 +50,7 @@ def pieces_keep_to_lines(draft: Draft) -> bool:
 
 
 def destination_alignment(draft: Draft, first: int) -> int:
-    """At every step of the dims from `first` on, up to a line."""
+    """The alignment, at most a line, that the destination keeps at every step of the dims from `first` on."""
     bits = draft.destination | LINE
     for dim in range(first, draft.rank):
         bits |= draft.loops[dim].destination

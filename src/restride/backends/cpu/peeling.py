@@ -13,7 +13,7 @@ from restride.jit.native import lowest_bit
 
 
 def add_copy(batch: Batch, nest: Nest) -> bool:
-    """Plan a normalised nest that is not empty. It may be changed."""
+    """Plan a normalised nest that is not empty, and add it to the batch. Peeling changes `nest` in place."""
     size, written_size = nest.element.source_size, nest.element.destination_size
     tuning, nbytes, across = batch.tuning, written_size, 0
     for dim in range(nest.rank):
@@ -28,7 +28,7 @@ def add_copy(batch: Batch, nest: Nest) -> bool:
             destination_pitches |= nest.loops[dim].destination if dim else 0
         if source_pitches % LINE == 0 and not _peel(batch, nest, nest.loops[across], nest.source, size):
             return False
-        # The carry aligns what is streamed from scratch.
+        # What is streamed through scratch needs no peeling of the destination: the carry aligns its stores.
         is_carried = nbytes >= tuning.stream_bytes and (nest.element.conversion or not tuning.line_tiles)
         if destination_pitches % LINE == 0 and not (
             is_carried or _peel(batch, nest, nest.loops[0], nest.destination, written_size)

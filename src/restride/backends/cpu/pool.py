@@ -39,7 +39,7 @@ from restride.jit.structs import WORD, Array, Inline, Struct
 _IDLE, _ASLEEP, _OFFERED, _RUNNING = range(4)
 # How often an idle worker yields before it sleeps: about 0.1 ms, to catch the next of a series of copies.
 _POLLS = 200
-# Claims per range. More balance better, but break more runs.
+# A thread's range of blocks is taken in this many claims. More balance better, but interrupt more streamed runs.
 _CLAIMS = 8
 _LINE_WORDS = system.CORE_GAP_BYTES // WORD
 
@@ -109,7 +109,7 @@ def run_batch(batch: Batch, most_threads: int, known_apart: bool) -> bool:
 
 
 def count_threads(batch: Batch) -> int:
-    """The most that may share the batch. 0 if an exception is set."""
+    """The most threads that may share the batch. 0 if an exception is set."""
     if batch.work < 2 * batch.tuning.thread_bytes:
         return 1
     limit = cast(threads.Limit, _LIMIT)
@@ -196,7 +196,7 @@ def _work(thread: _Thread) -> None:
     while True:
         polls += 1
         if atomic_load(state) == _OFFERED and compare_and_swap(state, _OFFERED, _RUNNING):
-            # Without memory, it leaves the blocks to the others.
+            # A worker that gets no memory leaves its blocks to the other threads.
             workspace = c.malloc(pool.workspace + LINE)
             if workspace:
                 _copy_all(pool, thread.number, workspace)

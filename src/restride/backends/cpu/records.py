@@ -29,7 +29,7 @@ class Piece(Struct):
     count: int
     source_step: int
     destination_step: int
-    # The offsets of the places that it reads side by side, and of those that it writes side by side.
+    # The offsets of the places that the kernel reads side by side, such as a tile's rows, and of those it writes.
     reads: Annotated[Offsets, Inline()]
     writes: Annotated[Offsets, Inline()]
     # For each step of the other loops, the source's offset and the destination's.
@@ -40,7 +40,7 @@ class Piece(Struct):
 
 
 class Schedule(Struct):
-    """It is followed by its tables. It holds no address of an array, so copies of one geometry can share it."""
+    """How to run a copy, followed by its tables. It has no array's address, so copies of one geometry can share it."""
 
     nbytes: int
     # Addresses of generated code.
@@ -51,7 +51,7 @@ class Schedule(Struct):
     work: int
     # Whether the kernel streams lines, and so suits only a destination that is aligned as this one is.
     streams_lines: int
-    # How many pieces ahead to prefetch; or unless it is 0, how many bytes.
+    # How many pieces ahead to prefetch; or if `ahead` is not 0, how many bytes.
     lookahead: int
     ahead: int
     # One run of a piece: its length, its step in the destination, and the distance to the next in scratch.
@@ -97,7 +97,7 @@ class Copy(Struct):
 
 
 class Claim(Struct):
-    """The blocks that a thread has yet to copy. Unless it is 0, `renew(claim)` takes more of them from `job`."""
+    """The blocks that a thread has yet to copy. If `renew` is not 0, `renew(claim)` takes more from `job`."""
 
     block: int
     end_block: int

@@ -39,7 +39,7 @@ class Network:
         self._outputs = list(self._route(loads, results))
 
     def is_shorter(self) -> bool:
-        """Than building each result from its own windows."""
+        """Whether the network takes fewer permutes than a `Picker`, which builds each result from its own loads."""
         return self._permutes < sum(len(choose_windows(taps, self._readable, self._size)) - 1 for taps in self._results)
 
     def generate(self, streams: Sequence[Value], target: Target) -> Iterator[Value]:

@@ -109,7 +109,7 @@ def _survey(draft: Draft, batch: Batch, nest: Nest) -> None:
     if batch.indexing:
         written = batch.indexing.destination
         draft.all_elements, draft.key.indexed = draft.elements * batch.indexing.count, 2 if written.entries else 1
-        # Only its alignment matters, which every item must have.
+        # `draft.destination` is used only for its alignment, which must hold for every item.
         for dim in range(written.rank):
             draft.destination |= written.strides[dim]
 
@@ -233,7 +233,7 @@ def _is_fast(draft: Draft) -> bool:
 
 
 def _has_long_runs(draft: Draft) -> bool:
-    """The ends of a run are not whole lines. Those that get ordinary stores hold up the streaming for longer."""
+    """The ends of a run are not whole lines. Ends that get ordinary stores hold up the streaming for longer."""
     streams_ends = draft.key.kind == ROWS and draft.key.step
     run_bytes = (
         box_size(draft.piece, 0, draft.run_rank if streams_ends else max(draft.long, 0) + 1) * draft.destination_size

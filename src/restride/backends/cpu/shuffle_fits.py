@@ -10,7 +10,7 @@ _MAX_VECTORS = 16
 _LEAST_ITERATIONS = 8
 # Past this size a small permutation has sides long enough for the transpose kernel.
 _MAX_BATCHED_BYTES = 4 * LINE
-# A box's exact shape is compiled in, which takes this many of them to repay.
+# `_fit_box` compiles a box's exact shape in, which only a copy of this many boxes repays.
 _LEAST_BOXES = 64
 # What a transposition with a short side moves in 16 cycles.
 _TRANSPOSED_BYTES = 72
@@ -99,7 +99,10 @@ def _fit_along(draft: Draft, long: int, period_bytes: int) -> bool:
 
 
 def _fit_batched(draft: Draft, far: int) -> bool:
-    """Take as the period the dims below `far`, as streams, and the most that then lie close together in the source."""
+    """Fit a shuffle with no long dim, whose whole pattern is compiled in.
+
+    The dims below `far` are read as separate streams. As many further dims join as lie close together in the source.
+    """
     streams, width = 1, draft.width
     for dim in range(draft.folded, far):
         streams *= draft.loops[dim].extent

@@ -3,20 +3,13 @@
 import numpy as np
 
 from restride.arrays.operand import numpy_address
-from restride.backends.cpu.batch import Batch, open_batch
-from restride.backends.cpu.entry import load_builtin
-from restride.backends.cpu.peeling import add_copy
+from restride.backends.cpu.entry import plan_only
 from restride.backends.cpu.records import Claim, Copy, Schedule
 from restride.backends.cpu.toolbox import Toolbox
 from restride.backends.cpu.tuning import Tuning
-from restride.backends.nest import Nest, pack_nest
 from restride.caches import cached
-from restride.jit import externs as c
-from restride.jit.arena import close_arena, keep, reserve
 from restride.jit.code import VOID, Value, integers
-from restride.jit.externs import Object
-from restride.jit.native import address, local, pointer
-from restride.jit.structs import Array
+from restride.jit.native import pointer
 from restride.jit.target import Target
 from restride.plan.plan import Plan
 
@@ -26,9 +19,9 @@ _NEVER = 1 << 60
 
 
 def plan_staging(plan: Plan, target: Target, tuning: bytes, is_large: bool, is_result: bool) -> np.ndarray:
-    """The words of a `Copy` and then of its `Schedule`. `is_large` is said of the whole array."""
-    tools = _staging_toolbox(target, tuning, is_large, is_result)
-    return np.frombuffer(load_builtin(plan_copy)(tools, pack_nest(plan, 0, 0, 0)), np.int64).copy()
+    """The words of a `Copy` and then of its `Schedule`. `is_large` describes the whole array, not the tile."""
+    _, copy, schedule = plan_only(_staging_toolbox(target, tuning, is_large, is_result), plan)
+    return np.frombuffer(copy + schedule, np.int64).copy()
 
 
 def workspace_of(staging: np.ndarray) -> int:
@@ -36,7 +29,7 @@ def workspace_of(staging: np.ndarray) -> int:
 
 
 def run_copy(model: Value, source: Value, destination: Value, workspace: Value) -> None:
-    """`model` was planned between address 0 and address 0, and its schedule follows it."""
+    """Generate a call of the copy from `plan_staging` at `model`. Its addresses are offsets from these two."""
     code = model.code
     copy, claim, planned = code.buffer(Copy.NBYTES), code.buffer(Claim.NBYTES), Copy.load(model)
     copy.store(model.load(integers(1, Copy.NBYTES)))
@@ -48,24 +41,9 @@ def run_copy(model: Value, source: Value, destination: Value, workspace: Value) 
     code.call(pointer(Schedule.load(model + Copy.NBYTES).driver), VOID, copy, claim, workspace)
 
 
-def plan_copy(_: Object, arguments: Array[int], count: int) -> Object:
-    """`plan_copy(toolbox, nest)` gives the bytes of a `Copy` and then of its `Schedule`. The toolbox must not peel."""
-    batch, nest = local(Batch), local(Nest)
-    c.memcpy(address(nest), c.PyBytes_AsString(arguments[1]), c.PyBytes_Size(arguments[1]))
-    if not (open_batch(batch, arguments[0]) and add_copy(batch, nest)):
-        return close_arena(batch, 0)
-    schedule = batch.last.schedule
-    both = reserve(batch, Copy.NBYTES + schedule.nbytes)
-    if not both:
-        return close_arena(batch, 0)
-    c.memcpy(both, address(batch.last), Copy.NBYTES)
-    c.memcpy(both + Copy.NBYTES, address(schedule), schedule.nbytes)
-    return close_arena(batch, keep(batch, c.PyBytes_FromStringAndSize(both, Copy.NBYTES + schedule.nbytes)))
-
-
 @cached
 def _staging_toolbox(target: Target, tuning: bytes, is_large: bool, is_result: bool) -> Toolbox:
-    """Its schedules suit any addresses: it neither peels edges nor streams from registers."""
+    """A toolbox whose schedules suit any addresses: it neither peels edges nor streams from registers."""
     tuned = {name: getattr(Tuning.unpack(tuning), name) for name in Tuning.FIELDS}
     tuned |= {"peeled_bytes": _NEVER, "line_tiles": 0, "line_run_bytes": _NEVER}
     # The planner sees one tile, but whether to stream and how far to prefetch depends on the whole array.

@@ -11,14 +11,15 @@ from restride.jit.arena import reserve
 from restride.jit.native import NULL, address, divide_up, local_words, round_up
 from restride.jit.structs import WORD, Array
 
-# A loop this long hides its own overhead, so the plain kernel's need not be the piece's longest.
+# A loop this long hides its own overhead, so the plain kernel need not loop over the piece's longest dim.
 _LONG_LOOP = 8
 
 
 def pack_schedule(batch: Batch, draft: Draft) -> Schedule:
     piece, staged = draft.piece, draft.key.stores >= STAGED
     casts = (draft.key.conversion and not staged) or draft.key.kind == GATHER
-    # Streamed rows keep to the destination's order, and those that are cast look up their scale and bias.
+    # Choose the kernel's own loop. Streamed rows must keep to the destination's order. Rows that are cast get no such
+    # loop, because scale and bias are looked up for each step of the outer loops.
     if draft.key.kind >= ROWS and not casts:
         for dim in range(draft.folded, min(draft.rank, 2) if draft.key.stores == LINES else draft.rank):
             if draft.long < 0 or min(piece[dim], _LONG_LOOP) > min(piece[draft.long], _LONG_LOOP):
@@ -93,7 +94,7 @@ def _pack_blocks(schedule: Schedule, draft: Draft) -> None:
 
 
 def _pack_pieces(schedule: Schedule, draft: Draft, runs: int) -> int:
-    """List them in the source's order, and give the number of carry slots."""
+    """List a block's pieces in the source's order, and give the number of carry slots."""
     words, length, slots, order = _start_table(schedule, schedule.pieces, 4), 4, runs, draft.source_order
     # Dims that stay in place in the source come last.
     for position in range(order.count + draft.rank):

@@ -29,7 +29,7 @@ _kernels: dict[tuple[AnyKernel, Hints, Target], int] = {}
 class Toolbox(Cache):
     """From a key's bytes to the addresses of its driver and its kernel, or to None if the planner must choose again.
 
-    With `drivers`, it compiles nothing: it has those, and the kernels that are loaded.
+    Given `drivers`, it compiles nothing, and offers only those drivers and the kernels that are loaded already.
     """
 
     def __init__(self, target: Target, tuning: bytes, drivers: frozenset[Flush | None] | None = None) -> None:
@@ -47,7 +47,7 @@ class Toolbox(Cache):
         kernel, hints, flush = read_key(key)
         if self._drivers is not None and flush not in self._drivers:
             return None
-        # A process that meets pattern after pattern ends up making do with what it has.
+        # Code is never unloaded, so past `max_kernels` a new pattern takes the nearest loaded kernel.
         is_full = isinstance(kernel, Shuffle | Transpose) and len(_kernels) >= Tuning.unpack(self.tuning).max_kernels
         find = _nearest_loaded if is_full or self._drivers is not None else load_kernel
         address = find(kernel, hints, self.target)
@@ -100,7 +100,7 @@ def _nearest_loaded(best: AnyKernel, hints: Hints, target: Target) -> int | None
 
 
 def _has_smaller_tiles(kernel: AnyKernel, best: AnyKernel) -> bool:
-    """Then it does the same job in more steps."""
+    """Whether `kernel` is the transposition `best` with tiles no larger, and so can stand in for it."""
     return (
         isinstance(best, Transpose)
         and isinstance(kernel, Transpose)

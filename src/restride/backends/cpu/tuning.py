@@ -14,7 +14,7 @@ PADDING = 8 * LINE
 
 
 class Tuning(Struct):
-    # The target's.
+    # Copied from the `Target`.
     vector_bytes: int = LANE
     two_source_unit: int = LANE
     # Fewer elements than this take the plain loop: a special kernel would never repay its compile time.
@@ -54,7 +54,7 @@ class Tuning(Struct):
     peeled_bytes: int = 2048
     # A run needs this many to be streamed from registers, because the lines at its ends are not written whole.
     line_run_bytes: int = 4096
-    # For comparing the planner's choice with the others: unless it is -1, the one candidate to take.
+    # The one candidate that the planner must take, or -1. It lets benchmarks and tests try each candidate.
     forced: int = -1
     # Each thread needs this much work to repay waking it.
     thread_bytes: int = 96 << 10
@@ -65,11 +65,11 @@ class Tuning(Struct):
 def tuning_for(cpu: str) -> dict[str, int]:
     """Where a family of CPUs differs from the defaults."""
     if cpu in ("skylake-avx512", "cascadelake", "cooperlake"):
-        # One core of these streams no faster than it writes with the hardware prefetcher's help.
+        # On these CPUs one core streams no faster than it writes with the hardware prefetcher's help.
         # Nor do their stores of 64 bytes beat memcpy's, which leave the clock at full speed.
         return {"stream_rows": 128, "memcpy_row_bytes": 512}
     if cpu.startswith("znver"):
-        # Short streamed runs cost these more than many source rows do, and their L3 is fast.
+        # On AMD Zen, short streamed runs cost more than reading many source rows at once does, and L3 is fast.
         zen = {"least_streamed_run_bytes": 512, "stream_bytes": 12 << 20}
         # Up to Zen 3, lines that are streamed to scattered places take twice as long as runs of 512 bytes.
         return zen | {"line_tiles": 0 if cpu <= "znver3" else 256}

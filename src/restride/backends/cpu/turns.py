@@ -22,7 +22,7 @@ def plan_turns(batch: Batch, nbytes: int) -> None:
 
 
 def take_turns(batch: Batch) -> bool:
-    """Call this after adding them."""
+    """After the copies have been added, replace them by one whose blocks are the turns. False if memory ran out."""
     part = batch.first
     # A carry is emptied whenever its driver returns, which would leave lines half streamed at every turn.
     while part and not (part.schedule.workspace and part.schedule.slots):

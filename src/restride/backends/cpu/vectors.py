@@ -163,7 +163,7 @@ class Picker:
 
 
 def choose_windows(taps: Sequence[Tap | None], readable: range, reach: int) -> list[Tap]:
-    """The starts of few windows of `reach` bytes that hold all `taps`. Those on a grid win a tie: they get shared."""
+    """The starts of few windows of `reach` bytes that hold all `taps`. A regular grid wins a tie: results share it."""
     wanted = sorted(set(filter(None, taps)))
     last = max(readable.stop - reach, readable.start)
     on_grid = {Tap(stream, min(offset - (offset - readable.start) % reach, last)) for stream, offset in wanted}

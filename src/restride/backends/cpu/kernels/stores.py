@@ -17,13 +17,13 @@ Factors = tuple[Value, Value] | None
 
 
 class Hints(NamedTuple):
-    """They change only a kernel's speed."""
+    """Choices that change a kernel's speed, and never its result."""
 
     # The cache into which the source is prefetched. L1 can wait for too few lines at once to keep memory busy.
     level: int = 1
-    # Whether to take one more step along a run, so that the others store whole lines.
+    # Whether to take one extra step at the start of a run, so that the later steps store whole lines.
     aligns: bool = False
-    # Whether to prefetch a later piece's destination, because the lines that follow these are not the next to miss.
+    # Whether to prefetch a later piece's destination, and not the lines just after each store, which are not next.
     writes_ahead: bool = False
 
 

@@ -12,7 +12,7 @@ from restride.jit.structs import WORD
 from restride.jit.target import Target
 from restride.plan.quantization import DATA, VALUES
 
-# It follows the `Schedule` of the pool's copy, whose `table` is the address of the four operands' addresses.
+# The driver's arguments, stored just after the `Schedule`. The `Copy`'s `table` points to the four operands' addresses.
 JOB = Record(
     # The kernel's loops: see `kernel.py`.
     *("run", "count", "values_step", "data_step", "scale_step", "amax_step"),

@@ -1,4 +1,4 @@
-"""The threads, for copies that Python puts together."""
+"""The builtin that runs schedules made in Python on the pool's threads."""
 
 from typing import cast
 

@@ -99,7 +99,7 @@ class TileWriter:
         largest.set(largest.get().maximum(arithmetic.magnitude(place.load(self._values_type))))
 
     def _choose_scales(self) -> Value:
-        """Store the scales, and leave the multipliers. Gives whether every value is finite."""
+        """Store the scales, and turn each amax in `numbers` into a multiplier. Gives whether all values are finite."""
         code, job = self._code, self._job
         self._number(job.count).store(code.constant(integers(4, SCALE_LANES), 0))
         is_finite, spilled = Variable(code.constant(BIT, 1)), code.buffer(4 * SCALE_LANES)
@@ -127,7 +127,7 @@ class TileWriter:
                 self._number(block).store(arithmetic.read_scale(bits, self._kernel.format))
 
     def _vectors(self) -> Iterator[tuple[Value, Value, Value]]:
-        """Generates the loops over a group. Gives where a vector's values and data are, and each lane's number."""
+        """Generates the loops over a group. Gives where a vector's values and data are, and each lane's factor."""
         code, job, step = self._code, self._job, self._kernel.step
         with job["rows"].each() as offsets:
             values, data = self._group[VALUES] + offsets[VALUES], self._group[DATA] + offsets[DATA]

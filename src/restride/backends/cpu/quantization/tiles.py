@@ -14,7 +14,7 @@ from restride.plan.quantization import DATA, VALUES, Quantization, measured_dtyp
 
 # A tile of one contiguous run is read the second time from L1.
 RUN_TILE_BYTES = 16 << 10
-# Any other stays in L2, beside the next one, which is prefetched. A larger one has longer runs.
+# Any other tile stays in L2, beside the next tile, which is prefetched. Larger tiles have longer runs.
 TILE_BYTES = 256 << 10
 STAGED_TILE_BYTES = 512 << 10
 # Blocks that need a larger tile than this are measured in a pass of their own, and so are read twice.
@@ -116,7 +116,7 @@ class _Tile:
         return self._width * math.prod(self.extents)
 
     def grow(self, positions: Iterable[int], nbytes: int) -> None:
-        """Lengthen those loops in turn, for as long as the tile stays within `nbytes`."""
+        """Lengthen the loops at `positions` in turn, for as long as the tile stays within `nbytes`."""
         for at in positions:
             self._lengthen(at, nbytes * self.extents[at] // self.nbytes)
 

@@ -18,13 +18,13 @@ from restride.plan.swizzled import ARRAY, BUFFER
 # Wider stores into NumPy's arrays, which are aligned to 16 bytes, would nearly all straddle two lines.
 _STORE_BYTES = 32
 
-# It follows the `Schedule` of the pool's copy.
+# The driver's arguments, stored just after the `Schedule`.
 JOB = Record(
     # Where the first tile begins: in the array in bytes, and in the buffer in elements, which are `step` bytes apart.
     *("array_start", "buffer_start", "step"),
     # The address and the size of the table of moves.
     *("moves", "moves_bytes"),
-    # If it is staged: the address of the `Copy` between the array and scratch, and the place of that in the workspace.
+    # For a staged tile: the address of the `Copy` between the array and scratch, and scratch's place in the workspace.
     *("staging", "scratch"),
     # For each loop: the number of tiles, their extent, where the last begins, and the two strides.
     tiles=5,
@@ -32,7 +32,7 @@ JOB = Record(
 
 
 class Mover(NamedTuple):
-    """Follows a table. Each row has the offset of one store, those of its `loads` units, and lines to prefetch."""
+    """Code that follows a table of moves. A row has offsets: of one store, of its `loads`, and of lines to prefetch."""
 
     writes_buffer: bool
     is_staged: bool
@@ -41,7 +41,7 @@ class Mover(NamedTuple):
     prefetches: int
     entry_bytes: int
     streams: bool
-    # Unless it is None, the table has the buffer's offsets in elements, and not yet swizzled.
+    # None if the table is swizzled already. Otherwise its offsets in the buffer are in elements, and the code swizzles.
     swizzle: Swizzle | None
 
 

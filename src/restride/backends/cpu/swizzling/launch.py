@@ -18,9 +18,9 @@ from restride.layout.swizzle import apply, period
 from restride.plan.nest import Loop
 from restride.plan.swizzled import ARRAY, BUFFER, SwizzledCopy
 
-# While the arrays are in the caches, so many tiles make a block: one then shares L1 with its table.
+# While the arrays fit the caches, a tile is this many times smaller than a block, so it fits in L1 with its table.
 _NEAR_TILES = 8
-# For each row of a table. More would be for a source that is mostly gaps.
+# Limits for one row of the table of moves. Only a source that is mostly gaps would need more prefetches.
 _MAX_LOADS, _MAX_PREFETCHES = 16, 4
 
 

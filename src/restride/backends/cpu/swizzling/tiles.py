@@ -53,7 +53,7 @@ def _tile(copy: SwizzledCopy, nest: Nest, tile_bytes: int) -> Tiling:
     is_periodic = math.prod(extents) <= most
     if not is_periodic:
         extents = [1 if position else unit for position in range(len(loops))]
-    # A staged tile has the cost of starting its ordinary copy to spread.
+    # A staged tile is twice as large, to spread the cost of starting its copy through scratch.
     wanted = min(most, tile_bytes * (2 if is_staged else 1) // copy.widest)
     while 2 * math.prod(extents) <= wanted and math.prod(extents) < nest.size:
         (read, along_source), (written, along_destination) = (_run(loops, extents, side) for side in copy.sides)
