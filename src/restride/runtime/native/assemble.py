@@ -33,7 +33,7 @@ class _Result(Struct):
     array: Strided
     table: int
     row_steps: Array[int]
-    # The constant that fills the gaps, or until one is met, 0.
+    # The address of the constant that fills the gaps, or 0 until it is needed.
     fill: int
     value: Object
 

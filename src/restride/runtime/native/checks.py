@@ -76,7 +76,7 @@ def find_result(
 
 
 def size_of(array: Strided) -> int:
-    """The bytes of its elements."""
+    """The bytes of all the array's elements, not counting gaps between them."""
     nbytes = cast(DType, array.dtype).itemsize
     for dim in range(array.rank):
         nbytes *= array.shape[dim]
@@ -108,7 +108,7 @@ def add_if_safe(batch: DeviceBatch, nest: Nest, source: Strided, destination: St
 
 
 def promote_all(batch: Batch, sources: Array[int], count: int) -> Object:
-    """The dtype that holds those of all the `Strided`s."""
+    """The dtype that the dtypes of all `sources` promote to. Each source is the address of a `Strided`."""
     dtype = last_dtype = cast(Strided, sources[0]).dtype
     for position in range(count):
         its_dtype = cast(Strided, sources[position]).dtype
@@ -134,7 +134,7 @@ def is_apart(batch: Batch, out: Strided, sources: Array[int], count: int) -> boo
 
 
 def _span_of(array: Strided, span: Span) -> bool:
-    """As `measure`, for one array."""
+    """Find the bytes that one array spans. False if its dims interleave, so that it might overlap itself."""
     element, nest = local(Element), local(Nest)
     element.source_size = element.destination_size = cast(DType, array.dtype).itemsize
     start_nest(nest, element, array.data, array.data)

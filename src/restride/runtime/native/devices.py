@@ -1,6 +1,6 @@
 """Sending a builtin's copies to the CPU or to a GPU, according to where their arrays are.
 
-All arrays on a GPU must share one device and one stream. The host's must be pinned, which the launch finds out.
+All arrays on a GPU must share one device and one stream. Host arrays must be pinned, which the launch checks.
 """
 
 from typing import Annotated, cast
@@ -24,7 +24,7 @@ _TOOLBOX, _LAUNCHERS, _WAITS, _DRIVER = (
 
 
 class DeviceBatch(Batch):
-    """Once an array on a GPU has been read, `gpu` is that of its `Strided`, and the copies go to `work_on_gpu`."""
+    """Once an array on a GPU has been read, `gpu` is its ordinal plus 1, and the copies go to `work_on_gpu`."""
 
     context: Object
     gpu: int

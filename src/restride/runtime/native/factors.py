@@ -74,7 +74,7 @@ def read_factors(
 ) -> int:
     """The table for a result of `shape`, and in `row_steps` how many rows a step along each dim moves in it.
 
-    It is 0 if the two are refused, and an address that must not be read if both are None.
+    The table is 0 if `scale` or `bias` is declined, and 1, which must not be read, if both are None.
     """
     for dim in range(rank):
         row_steps[dim] = 0
@@ -103,7 +103,7 @@ def read_factors(
 def _read_factor(
     batch: DeviceBatch, factor: _Factor, item: Object, name: Object, rank: int, shape: Array[int], varies: Array[int]
 ) -> bool:
-    """Sets `varies` for each dim of the result along which this one does."""
+    """Fill in `factor` from `item`, and set `varies` for each dim of the result along which the factor varies."""
     factor.is_double, factor.stride = True, 0
     if type_of(item) == c.FLOAT or type_of(item) == c.INT:
         factor.data = place_of(factor.scalar)

@@ -18,7 +18,7 @@ from restride.jit.structs import WORD, Array, Inline, Struct
 from restride.runtime.native.objects import Strided, new_tuple, type_of
 
 _MAX_INPUTS, _MAX_KEY, _MAX_DEPTH = 320, 64, 2
-# What each item of the arguments is, as a digit in base 4.
+# The arguments' structure as digits in base 4: `(1, ("a", 2))` is _INTEGER, _OPEN, _OTHER, _INTEGER, _CLOSE.
 _INTEGER, _OTHER, _OPEN, _CLOSE = range(4)
 _RECIPES, _LEARN = (python_object(name, name) for name in ("recipes", "learn"))
 

@@ -127,7 +127,7 @@ def _add_as_slice(indexing: Indexing, nest: Nest) -> bool:
 
 
 def _integer(item: Object) -> int:
-    """The lowest of all if it is no integer of 64 bits."""
+    """The value of `item`, or -2**63 if it is not an `int` that fits in 64 bits."""
     number = c.PyLong_AsSsize_t(item) if type_of(item) == c.INT else -1 << 63
     if number == -1 and c.PyErr_Occurred():
         c.PyErr_Clear()
@@ -136,7 +136,7 @@ def _integer(item: Object) -> int:
 
 
 def _read_index(batch: DeviceBatch, indexing: Indexing, index: Index, item: Object, otherwise: int) -> int:
-    """Gives its `Strided`, or `otherwise` for None."""
+    """Fill in `index` from `item`. Gives the address of its `Strided`, `otherwise` for None, or 0 to decline."""
     index.entries = index.step = 0
     if item == c.NONE:
         return otherwise
@@ -152,7 +152,7 @@ def _read_index(batch: DeviceBatch, indexing: Indexing, index: Index, item: Obje
 
 
 def _read_dims(given: Object, rank: int, dims: Array[int]) -> int:
-    """Gives their number."""
+    """Fill in `dims` from an integer or a tuple. Gives their number, or 0 if one is out of range or repeated."""
     count, seen = c.PyTuple_Size(given) if type_of(given) == c.TUPLE else 1, 0
     for position in range(count):
         dim = _integer(c.PyTuple_GetItem(given, position) if type_of(given) == c.TUPLE else given)

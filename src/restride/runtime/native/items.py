@@ -1,4 +1,4 @@
-"""The jobs of an indexed copy on a GPU: one for the items, after those that upload an index from the host."""
+"""The jobs of an indexed copy on a GPU: one for the items, after the jobs that upload an index from the host."""
 
 from typing import cast
 
@@ -42,7 +42,7 @@ def add_items(batch: DeviceBatch, indexing: Indexing, nest: Nest, inputs: Array[
 
 
 def _move_indices(batch: DeviceBatch, indexing: Indexing, inputs: Array[int], like: Strided) -> bool:
-    """Check those that are on the host, and upload them. Python deals with a bad entry, or a place named twice."""
+    """Check and upload each index that is on the host. Python deals with a bad entry, or a place named twice."""
     read, written = indexing.source, indexing.destination
     moves_read = read.entries != 0 and not cast(Strided, inputs[1]).gpu
     moves_written = written.entries != 0 and not cast(Strided, inputs[2]).gpu

@@ -79,7 +79,7 @@ class _Torch(Struct):
     guards: Object
     # From DLPack's C exchange API.
     export: int
-    # Those of `_TORCH_FUNCTIONS`.
+    # The addresses of the functions in `_TORCH_FUNCTIONS`.
     is_neg: int
     is_conj: int
     requires_grad: int
@@ -160,7 +160,7 @@ def read(batch: Batch, item: Object, write: bool) -> Strided:
 
 
 def read_numpy_or_torch(batch: Batch, item: Object, write: bool) -> Strided:
-    """Its shape is copied, because Python code may run before the call is over."""
+    """Null for any other kind of array. The shape is copied, because Python code may run before the call is over."""
     torch, kind = cast(_Torch, _TORCH), type_of(item)
     if kind == NDARRAY:
         array = cast(NumPyArray, item)
@@ -184,9 +184,9 @@ def describe(
 
 
 def _read_tensor(batch: Batch, torch: _Torch, item: Object) -> Strided:
-    """Only one whose own storage holds its values as they are, and that autograd need not see."""
+    """Null unless the tensor's own storage holds its values as they are, and autograd need not see the call."""
     handle = item + Header.NBYTES
-    # They return a C++ bool, of which only the lowest byte counts.
+    # torch's predicates return a C++ bool, of which only the lowest byte counts.
     if (call(torch.is_neg, handle) | call(torch.is_conj, handle)) & 255:
         return NULL
     if call(torch.requires_grad, cast(Array[int], handle)[0]) & 255 and call(torch.is_grad_enabled) & 255:
@@ -198,7 +198,7 @@ def _read_tensor(batch: Batch, torch: _Torch, item: Object) -> Strided:
     if not dtype or dtype == c.NONE:
         return NULL
     tensor, itemsize = local(_DLTensor), cast(DType, dtype).itemsize
-    # It fails for a tensor that has no storage or no strides, such as a sparse one or one inside vmap.
+    # The export fails for a tensor that has no storage or no strides, such as a sparse one or one inside vmap.
     if call(torch.export, item, tensor) & 255:
         c.PyErr_Clear()
         return NULL
@@ -325,7 +325,7 @@ def _torch_dtype(batch: Batch, torch: _Torch, dtype: Object) -> Object:
 
 
 def mark_written(batch: Batch, destination: Strided) -> bool:
-    """Give a tensor of the user's a new version."""
+    """Raise the version counter of a tensor that the user passed in, so that autograd notices the write."""
     if not destination.is_tensor:
         return True
     tensors = new_tuple(batch, cast(Array[int], place_of(destination.object)), 1)

@@ -66,7 +66,7 @@ _TABLE = symbol("repeats", allocate_forever(_Entry.NBYTES << _PLACE_BITS))
 
 
 def sign(signature: Signature, given: Array[int]) -> bool:
-    """`given` are the arguments of `copy_view`."""
+    """Fill in the signature of a call from `given`, the arguments of `copy_view`. False if it cannot be remembered."""
     signature.length = 0
     if type_of(given[1]) != NDARRAY or given[6] != c.NONE or given[7] != c.NONE or given[8] != c.NONE:
         return False
@@ -89,7 +89,7 @@ def sign(signature: Signature, given: Array[int]) -> bool:
 
 
 def _sign_array(words: Array[int], length: int, array: NumPyArray) -> int:
-    """Each of these gives the new length, which is too large if the call cannot be signed."""
+    """Add an array's rank, dtype, shape and strides. Gives the new length, or `_KEY_WORDS` if they do not fit."""
     rank = array.rank
     if length + 2 * rank + 2 > _KEY_WORDS:
         return _KEY_WORDS
@@ -100,7 +100,11 @@ def _sign_array(words: Array[int], length: int, array: NumPyArray) -> int:
 
 
 def _sign_items(words: Array[int], length: int, items: Object, takes_objects: bool) -> int:
-    """Integers and sequences follow their type. A list may change, so it cannot keep an object alive."""
+    """Add a tuple's items. Gives the new length, or `_KEY_WORDS` if the call cannot be remembered.
+
+    An integer or a sequence is written after its type. A string or None is written as its address, but not within a
+    list, which may change and so cannot be trusted to keep the object alive.
+    """
     count = c.PyTuple_Size(items)
     if length + 2 > _KEY_WORDS:
         return _KEY_WORDS

@@ -41,7 +41,7 @@ class _Prefix(Struct):
 
 
 def _from_numpy_api(place: int) -> int:
-    """The places in this table are part of NumPy's ABI."""
+    """An entry of NumPy's table of C functions and objects. The places in that table are part of its ABI."""
     table = capsule_pointer(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
     return ctypes.c_size_t.from_address(table + place * WORD).value
 

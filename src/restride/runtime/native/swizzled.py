@@ -34,7 +34,7 @@ class Planned(Struct):
 
 
 def copy_swizzled(_: Object, arguments: Array[int], count: int) -> Object:
-    """`copy_swizzled(toolbox, plans, dst, src)` gives True. A plan is a tuple: a `Planned`'s bytes, and more."""
+    """`copy_swizzled(toolbox, plans, dst, src)` gives True. Each plan is a tuple led by a `Planned`'s bytes."""
     batch = local(Batch)
     done = open_batch(batch, arguments[0]) and _copy(batch, arguments[1], arguments[2], arguments[3])
     return close_arena(batch, c.TRUE if done else 0)
