@@ -121,6 +121,7 @@ def test_a_closed_group_refuses_every_call(group):
 
 
 def test_other_systems_are_told_so(monkeypatch):
+    monkeypatch.setattr("restride.collectives.host.channel.IS_LINUX", False)
     monkeypatch.setattr(sys, "platform", "darwin")
     with pytest.raises(NotImplementedError, match=r"need Linux.*darwin"):
         restride.Group("a", 0, 1)

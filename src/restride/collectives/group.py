@@ -9,10 +9,10 @@ from restride.collectives import arguments
 from restride.collectives.arguments import Norm, is_on_gpu, native_dtype, operand, publish, rank_in, result_for, shares
 from restride.collectives.calls import ALGORITHMS, choice
 from restride.collectives.host import staging
+from restride.collectives.host.call_specs import call_spec
 from restride.collectives.host.channel import Channel
 from restride.collectives.host.mail import Mailbox, transfer_view
 from restride.collectives.host.mail_entry import RECEIVES, SENDS
-from restride.collectives.host.recipes import recipe
 from restride.collectives.host.shared_arrays import shared_array
 from restride.collectives.reduction import OPS, require_reducible
 from restride.collectives.tables import MAX_RANKS
@@ -103,7 +103,10 @@ class Group:
         self._channel.require_open()
         source = operand(x, "x")
         shape, _, dtype, _ = source.description
-        result, steps = result_for(source, (self.world_size, *shape), out), recipe("all_gather", self.world_size, dtype)
+        result, steps = (
+            result_for(source, (self.world_size, *shape), out),
+            call_spec("all_gather", self.world_size, dtype),
+        )
         staging.run_between(self._channel, steps, dtype, source.to_numpy(), result.to_numpy(write=True))
         return publish(result, source, out)
 
@@ -113,7 +116,7 @@ class Group:
         source = operand(x, "x")
         shape, dtype = source.description.shape, native_dtype(source)
         share = shares(shape, "x", None, "", self.world_size)[0]
-        steps = recipe("reduce_scatter", self.world_size, dtype, choice(op, "op", OPS))
+        steps = call_spec("reduce_scatter", self.world_size, dtype, choice(op, "op", OPS))
         result = result_for(source, (share, *shape[1:]), out)
         staging.run_between(self._channel, steps, dtype, source.to_numpy(), result.to_numpy(write=True))
         return publish(result, source, out)
@@ -124,7 +127,7 @@ class Group:
         root = rank_in(root, "root", self.world_size)
         array = operand(x, "x", write=self.rank != root)
         view, dtype = array.to_numpy(write=self.rank != root), array.description.dtype
-        steps = recipe("broadcast", self.world_size, dtype, root=root)
+        steps = call_spec("broadcast", self.world_size, dtype, root=root)
         staging.run_in_place(self._channel, steps, dtype, view, None if self.rank == root else view)
         if self.rank != root:
             array.adapter.written(array)
@@ -195,7 +198,7 @@ class Group:
             self._reducer_for_devices().all_reduce(array, op, algorithm)
         else:
             steps = channel.remember(
-                (op, algorithm), dtype, recipe("all_reduce", self.world_size, dtype, op, algorithm)
+                (op, algorithm), dtype, call_spec("all_reduce", self.world_size, dtype, op, algorithm)
             )
             # Described again, because under a lazy negative bit the values to read are not those in memory.
             staging.run_in_place(channel, steps, dtype, operand(x, "x").to_numpy(), array.to_numpy(write=True))
@@ -211,7 +214,7 @@ class Group:
             self._reducer_for_devices().all_reduce_rms_norm(norm, algorithm)
         else:
             dtype = native_dtype(norm.x)
-            steps = recipe("all_reduce_rms_norm", self.world_size, dtype, algorithm=algorithm, eps=norm.eps)
+            steps = call_spec("all_reduce_rms_norm", self.world_size, dtype, algorithm=algorithm, eps=norm.eps)
             channel.remember(("norm", norm.eps, algorithm), dtype, steps)
             added, scales = (
                 staging.readable(each.to_numpy(True), dtype) for each in (operand(residual, "residual"), norm.weight)
@@ -232,7 +235,7 @@ class Group:
         elif out is not None and sent != sent[:1] * len(sent):
             shape = (*operand(out, "out", write=True).description.shape[:1], *shape[1:])
         received = shares(shape, "the result", received, "output_split_sizes", self.world_size)
-        result, steps = result_for(source, shape, out), recipe("all_to_all", self.world_size, dtype)
+        result, steps = result_for(source, shape, out), call_spec("all_to_all", self.world_size, dtype)
         self._channel.remember("all_to_all", dtype, steps)
         pieces = arguments.split(source.to_numpy(), sent), arguments.split(result.to_numpy(write=True), received)
         staging.dealer(self._channel, steps, *pieces)(False)

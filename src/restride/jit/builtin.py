@@ -39,7 +39,7 @@ def load_native_builtin(
     """
     imports = {name_of(callee): _load_native(callee, (), ()) for callee in shared}
     imports |= {name_of(callee): load_native(callee) for callee in optimised}
-    return _wrap(_load_native(function, shared + optimised, tuple(imports.items())), function.__name__)
+    return as_builtin(_load_native(function, shared + optimised, tuple(imports.items())), function.__name__)
 
 
 def load_native(function: Function) -> int:
@@ -55,7 +55,7 @@ def _load_native(
     return compiler.load_generated(name, lambda: lower(function, shared), host_target(), name, symbols, speed=speed)
 
 
-def _wrap(address: int, name: str) -> Callable[..., Any]:
+def as_builtin(address: int, name: str) -> Callable[..., Any]:
     text = name.encode()
     definition = allocate_forever(4 * WORD + len(text) + 1)
     ctypes.memmove(definition + 4 * WORD, text, len(text))

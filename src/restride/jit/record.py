@@ -8,7 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from restride.jit.code import Value
-from restride.jit.structs import WORD as WORD
+from restride.jit.structs import WORD
 
 
 class Table(NamedTuple):

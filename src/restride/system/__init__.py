@@ -27,6 +27,8 @@ else:
 CORE_GAP_BYTES = 128 if sys.platform == "darwin" else 64
 # Whether JITLink, LLVM's newer linker, works here. The older linker needs code with 64-bit addresses.
 HAS_JIT_LINK = sys.platform != "win32"
+# The collectives need its futexes and shared memory.
+IS_LINUX = sys.platform == "linux"
 # What `kill` and a closed terminal send. Windows has SIGBREAK in place of SIGHUP.
 ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 

@@ -72,18 +72,18 @@ class ProcessGroupRestride(dist.ProcessGroup):
             serve(group, self._routes)
 
     def allreduce(self, *arguments: Any, **keywords: Any) -> Any:
-        # The fast path: one plain tensor, with a dtype and an op that an earlier call has stored a recipe for.
+        # The fast path: one plain tensor, with a dtype and an op that an earlier call has stored a call spec for.
         if len(arguments) == 2 and not (keywords or profiler._is_profiler_enabled or _count_modes()):
             tensors, options = arguments
             is_usual = type(options) is AllreduceOptions and type(tensors) is list and len(tensors) == 1
             if is_usual and type(tensor := tensors[0]) in _PLAIN_TYPES:
                 routes, wanted = self._routes, options.reduceOp
-                for op, recipe in routes.recipes.get(tensor.dtype, ()):
+                for op, call_spec in routes.call_specs.get(tensor.dtype, ()):
                     if wanted == op:
-                        if not options.asyncOp and routes.run_at_once(recipe, tensor, tensor, options):
+                        if not options.asyncOp and routes.run_at_once(call_spec, tensor, tensor, options):
                             return _finished(tensors, _DIST_ALL_REDUCE)
                         if is_ordinary(tensor) and not allows_inflight():
-                            return routes.repeat_allreduce(recipe, tensors, options)
+                            return routes.repeat_allreduce(call_spec, tensors, options)
         return self._any_allreduce(*arguments, **keywords)
 
     def all_to_all_single(self, *arguments: Any, **keywords: Any) -> Any:

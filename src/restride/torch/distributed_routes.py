@@ -70,8 +70,8 @@ class Routes:
         channel.current_timeout = self.timeout.seconds
         self.gloo_may_be_busy = False
         self.messages = Messages(channel, self.timeout.of_group, steps.is_one_host)
-        # For each dtype, the ops that have been through an all-reduce on one host, and their recipes.
-        self.recipes: dict[torch.dtype, list[tuple[object, np.ndarray]]] = {}
+        # For each dtype, the ops that have been through an all-reduce on one host, and their call specs.
+        self.call_specs: dict[torch.dtype, list[tuple[object, np.ndarray]]] = {}
         self._steps, self._gloo, self._size, self._is_one_host = steps, gloo, gloo.size(), steps.is_one_host
 
     def allreduce(self, tensors: Any, options: Options) -> Work | None:
@@ -81,26 +81,26 @@ class Routes:
         op = self._reduction(tensors, options)
         if op is None:
             return None
-        known = self.recipes.setdefault(tensors[0].dtype, [])
+        known = self.call_specs.setdefault(tensors[0].dtype, [])
         if self._is_one_host and not any(seen is OPS[op] for seen, _ in known):
-            known.append((OPS[op], self._steps.all_reduce_recipe(tensors[0].dtype, op)))
+            known.append((OPS[op], self._steps.all_reduce_call_spec(tensors[0].dtype, op)))
         steps = [self._steps.all_reduce(tensor, op) for tensor in tensors]
         return self._submit("all_reduce", steps, tensors, tensors, options)
 
-    def repeat_allreduce(self, recipe: np.ndarray, tensors: list[Tensor], options: Options) -> Work:
-        """An all-reduce of one tensor that `is_ordinary`, with its `recipe` from `self.recipes`."""
-        return self._submit("all_reduce", [self._steps.in_place(recipe, tensors[0])], tensors, tensors, options)
+    def repeat_allreduce(self, call_spec: np.ndarray, tensors: list[Tensor], options: Options) -> Work:
+        """An all-reduce of one tensor that `is_ordinary`, with its `call_spec` from `self.call_specs`."""
+        return self._submit("all_reduce", [self._steps.in_place(call_spec, tensors[0])], tensors, tensors, options)
 
-    def run_at_once(self, recipe: object, input: Tensor, output: Tensor, options: Options) -> bool:
+    def run_at_once(self, call_spec: object, input: Tensor, output: Tensor, options: Options) -> bool:
         """Run a synchronous call natively, on this thread. Gives False, having done nothing, if that is not possible.
 
-        `recipe` may also be the key under which the channel remembers one.
+        `call_spec` may also be the key under which the channel remembers one.
         """
         runner, channel = self.runner, self.channel
         with runner.lock, channel.lock:
             self.timeout.running = options
             try:
-                return not runner.backlog and channel.attempt(recipe, False, input, output) is not None
+                return not runner.backlog and channel.attempt(call_spec, False, input, output) is not None
             except BaseException as error:
                 channel.after_error(error)
                 raise

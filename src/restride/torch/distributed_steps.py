@@ -19,8 +19,8 @@ from restride.arrays.torch import plain_address
 from restride.caches import cached
 from restride.collectives import CollectiveError, arguments
 from restride.collectives.host import staging
+from restride.collectives.host.call_specs import call_spec
 from restride.collectives.host.channel import Channel
-from restride.collectives.host.recipes import recipe
 from restride.collectives.reduction import is_reducible
 from restride.ops.copies import contiguous
 from restride.ops.lists import copyto
@@ -59,25 +59,25 @@ class Steps:
     def can_reduce(self, dtype: torch.dtype, op: str) -> bool:
         return _is_reducible(dtype, op) and (self.is_one_host or dtype not in _NOT_IN_GLOO)
 
-    def all_reduce_recipe(self, dtype: torch.dtype, op: str) -> np.ndarray:
-        return recipe("all_reduce", self.channel.world_size, from_torch(dtype), op, "auto")
+    def all_reduce_call_spec(self, dtype: torch.dtype, op: str) -> np.ndarray:
+        return call_spec("all_reduce", self.channel.world_size, from_torch(dtype), op, "auto")
 
     def all_reduce(self, tensor: Tensor, op: str) -> Step:
         if self.is_one_host:
-            return self.in_place(self.all_reduce_recipe(tensor.dtype, op), tensor)
+            return self.in_place(self.all_reduce_call_spec(tensor.dtype, op), tensor)
         _require_usable(tensor, write=True)
         return self._whole(lambda: _store(tensor, self._reduce_across_hosts(_dense(tensor), op)))
 
     def broadcast(self, tensor: Tensor, root: int) -> Step:
-        call_recipe = recipe("broadcast", self._size, from_torch(tensor.dtype), root=root)
-        return self.in_place(call_recipe, tensor, is_written=self._rank != root)
+        call_call_spec = call_spec("broadcast", self._size, from_torch(tensor.dtype), root=root)
+        return self.in_place(call_call_spec, tensor, is_written=self._rank != root)
 
     def reduce(self, tensor: Tensor, op: str, root: int) -> Step:
-        call_recipe = recipe("reduce", self._size, from_torch(tensor.dtype), op, root=root)
-        return self.in_place(call_recipe, tensor, is_written=self._rank == root)
+        call_call_spec = call_spec("reduce", self._size, from_torch(tensor.dtype), op, root=root)
+        return self.in_place(call_call_spec, tensor, is_written=self._rank == root)
 
     def all_gather(self, output: Tensor, input: Tensor) -> Step:
-        return self._between(recipe("all_gather", self._size, from_torch(input.dtype)), output, input)
+        return self._between(call_spec("all_gather", self._size, from_torch(input.dtype)), output, input)
 
     def all_gather_list(self, outputs: Sequence[Tensor], input: Tensor) -> Step:
         for output in outputs:
@@ -96,8 +96,8 @@ class Steps:
 
     def reduce_scatter(self, output: Tensor, input: Tensor, op: str) -> Step:
         if self.is_one_host:
-            call_recipe = recipe("reduce_scatter", self._size, from_torch(input.dtype), op)
-            return self._between(call_recipe, output, input)
+            call_call_spec = call_spec("reduce_scatter", self._size, from_torch(input.dtype), op)
+            return self._between(call_call_spec, output, input)
         _require_usable(output, write=True)
         _require_usable(input)
 
@@ -117,9 +117,9 @@ class Steps:
         except ValueError as error:
             raise RuntimeError(str(error)) from None  # as on gloo
         dtype, written = from_torch(input.dtype), written_operand(output)
-        call_recipe = self.channel.remember("all_to_all", dtype, recipe("all_to_all", self._size, dtype))
+        call_call_spec = self.channel.remember("all_to_all", dtype, call_spec("all_to_all", self._size, dtype))
         pieces = arguments.split(values_of(input), sent), arguments.split(written.to_numpy(write=True), received)
-        return _then_settle(staging.dealer(self.channel, call_recipe, *pieces), [written])
+        return _then_settle(staging.dealer(self.channel, call_call_spec, *pieces), [written])
 
     def deal(self, kind: str, outputs: Mapping[int, Tensor], inputs: Mapping[int, Tensor], root: int = 0) -> Step:
         """The tensors, all of one dtype, are listed under the rank that each comes from or goes to."""
@@ -127,43 +127,43 @@ class Steps:
         written, nothing = {rank: written_operand(output) for rank, output in outputs.items()}, np.empty(0, dtype)
         sources = [values_of(inputs[rank]) if rank in inputs else nothing for rank in ranks]
         outs = [written[rank].to_numpy(write=True) if rank in written else nothing for rank in ranks]
-        run = staging.dealer(self.channel, recipe(kind, self._size, dtype, root=root), sources, outs)
+        run = staging.dealer(self.channel, call_spec(kind, self._size, dtype, root=root), sources, outs)
         return _then_settle(run, written.values())
 
-    def in_place(self, call_recipe: np.ndarray, tensor: Tensor, is_written: bool = True) -> Step:
+    def in_place(self, call_call_spec: np.ndarray, tensor: Tensor, is_written: bool = True) -> Step:
         _require_usable(tensor, is_written)
         alias = tensor.data
 
         def run_staged() -> None:
             values, written = values_of(alias), written_operand(alias) if is_written else None
             staging.run_in_place(
-                self.channel, call_recipe, values.dtype, values, written and written.to_numpy(write=True)
+                self.channel, call_call_spec, values.dtype, values, written and written.to_numpy(write=True)
             )
             if written:
                 settle(written)
 
-        return self._direct_or(run_staged, call_recipe, alias, alias)
+        return self._direct_or(run_staged, call_call_spec, alias, alias)
 
-    def _between(self, call_recipe: np.ndarray, output: Tensor, input: Tensor) -> Step:
+    def _between(self, call_call_spec: np.ndarray, output: Tensor, input: Tensor) -> Step:
         _require_usable(output, write=True)
         _require_usable(input)
         output, input = output.data, input.data
 
         def run_staged() -> None:
             values, written = values_of(input), written_operand(output)
-            staging.run_between(self.channel, call_recipe, values.dtype, values, written.to_numpy(write=True))
+            staging.run_between(self.channel, call_call_spec, values.dtype, values, written.to_numpy(write=True))
             settle(written)
 
-        return self._direct_or(run_staged, call_recipe, input, output)
+        return self._direct_or(run_staged, call_call_spec, input, output)
 
-    def _direct_or(self, run_staged: Callable[[], None], call_recipe: np.ndarray, *aliases: Tensor) -> Step:
+    def _direct_or(self, run_staged: Callable[[], None], call_call_spec: np.ndarray, *aliases: Tensor) -> Step:
         """A step that runs natively on the tensors, or calls `run_staged` if the builtin declines them.
 
         It holds aliases (`.data`), since the caller may point its tensors elsewhere before the step has run.
         """
 
         def step(may_postpone: bool) -> bool:
-            is_done = self.channel.run(call_recipe, *aliases, may_postpone=may_postpone)
+            is_done = self.channel.run(call_call_spec, *aliases, may_postpone=may_postpone)
             return self._whole(run_staged)(may_postpone) if is_done is None else is_done
 
         return step
@@ -191,13 +191,13 @@ class Steps:
         self.channel.require_open()
         is_alone = self.channel.world_size == 1
         if not is_alone:
-            self.in_place(self.all_reduce_recipe(dense.dtype, op), dense)(False)
+            self.in_place(self.all_reduce_call_spec(dense.dtype, op), dense)(False)
         if self.channel.rank == 0:
             self._reduce_among_leaders(dense, op)
             if is_average:
                 dense.data.div_(self._size)
         if not is_alone:
-            self.in_place(recipe("broadcast", self.channel.world_size, from_torch(dense.dtype)), dense)(False)
+            self.in_place(call_spec("broadcast", self.channel.world_size, from_torch(dense.dtype)), dense)(False)
         return dense
 
     def _reduce_among_leaders(self, dense: Tensor, op: str) -> None:

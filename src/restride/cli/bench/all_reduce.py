@@ -20,6 +20,7 @@ from rich.table import Column, Table
 
 from restride.cli.errors import one_line_errors
 from restride.cli.info import facts
+from restride.system import IS_LINUX
 
 _SIZES = [1024 << doubling for doubling in range(16)]
 _QUICK_SIZES = [1 << 10, 16 << 10, 1 << 20]
@@ -91,7 +92,7 @@ def _speed_up(row: dict[str, Any], rival: str) -> float:
 
 
 def _measure(suite: str, ranks: int, sizes: Sequence[object], turns: int) -> list[dict[str, Any]]:
-    if sys.platform != "linux":
+    if not IS_LINUX:
         raise OSError(f"restride's collectives need Linux: this is {sys.platform}")
     mpiexec = _find_mpiexec()
     with tempfile.TemporaryDirectory(prefix="restride-bench-") as folder:

@@ -31,10 +31,10 @@ from restride.jit.structs import Array
 
 def run_job(job: Job) -> None:
     """Each rank proposes a route for its own array. If the proposals differ, all start again and stage."""
-    state, is_dealt = job.state, job.recipe.kind >= calls.ALL_TO_ALL
+    state, is_dealt = job.state, job.call_spec.kind >= calls.ALL_TO_ALL
     job.payload = Header.NBYTES if is_dealt or job.nbytes <= INLINE_BYTES else LINE_PAIR
     job.window = window_of_deals(job) if is_dealt else window_of(state, job.source, job.nbytes)
-    least = state.single_copy_bytes if job.recipe.kind >= calls.ALL_REDUCE else state.single_copy_move_bytes
+    least = state.single_copy_bytes if job.call_spec.kind >= calls.ALL_REDUCE else state.single_copy_move_bytes
     job.header.route = SINGLE_COPY if job.nbytes >= least and not is_dealt else STAGED
     if job.window:
         job.header.route = job.window.number
@@ -50,7 +50,7 @@ def run_job(job: Job) -> None:
 
 
 def _follow_route(job: Job) -> None:
-    kind, is_staged = job.recipe.kind, job.header.route == STAGED
+    kind, is_staged = job.call_spec.kind, job.header.route == STAGED
     if kind >= calls.ALL_TO_ALL:
         deal(job)
         return
@@ -88,24 +88,24 @@ def _share_origins(job: Job) -> bool:
 
 def _one_shot(job: Job) -> None:
     """Each rank that wants the result reduces everything."""
-    state, recipe = job.state, job.recipe
-    is_root = state.rank == recipe.root
+    state, call_spec = job.state, job.call_spec
+    is_root = state.rank == call_spec.root
     for round in range(count_rounds(job.nbytes, state.chunk_bytes)):
         start = round * state.chunk_bytes
         length = clip(job.nbytes, start, state.chunk_bytes)
         if job.header.route == STAGED:
-            if recipe.kind != calls.REDUCE or not is_root:
+            if call_spec.kind != calls.REDUCE or not is_root:
                 copy(outgoing(job), job.source + start, length)
             if not meet(job):
                 return
-        if recipe.kind == calls.REDUCE and not is_root:
+        if call_spec.kind == calls.REDUCE and not is_root:
             continue
         if not find_operands(job, start, 0, length):
             return
-        if recipe.kind == calls.RMS_NORM:
-            _add_and_normalise(job, recipe.add_all, state.world_size, start, length)
+        if call_spec.kind == calls.RMS_NORM:
+            _add_and_normalise(job, call_spec.add_all, state.world_size, start, length)
         else:
-            call(recipe.reduce, job.destination + start, job.operands, length)
+            call(call_spec.reduce, job.destination + start, job.operands, length)
 
 
 def _two_shot(job: Job) -> None:
@@ -114,7 +114,7 @@ def _two_shot(job: Job) -> None:
     A rank need not stage its own share, so that place in its slot carries its reduced share of the chunk before.
     One barrier then serves both shots.
     """
-    state, recipe, is_norm = job.state, job.recipe, job.recipe.kind == calls.RMS_NORM
+    state, call_spec, is_norm = job.state, job.call_spec, job.call_spec.kind == calls.RMS_NORM
     largest = (state.chunk_bytes // state.world_size) & -LINE
     share = _even_share(job, largest, job.row_bytes if is_norm and 0 < job.row_bytes <= largest else LINE)
     chunk, own = share * state.world_size, state.rank * share
@@ -130,14 +130,14 @@ def _two_shot(job: Job) -> None:
             owner = turn if is_norm else rank_after(state, turn)
             start, job.operands[0] = first - chunk + owner * share, incoming(job, owner) + owner * share
             if is_norm:
-                _add_and_normalise(job, recipe.add_sum, 1, start, clip(job.nbytes, start, share))
+                _add_and_normalise(job, call_spec.add_sum, 1, start, clip(job.nbytes, start, share))
             elif turn:
                 copy(job.destination + start, job.operands[0], clip(job.nbytes, start, share))
         length = clip(job.nbytes, first + own, share)
         if not find_operands(job, first + own, own, length):
             return
         reduced = outgoing(job) + own if is_norm else job.destination + first + own
-        call(recipe.reduce, reduced, job.operands, length)
+        call(call_spec.reduce, reduced, job.operands, length)
         copy(outgoing(job) + own, reduced, length)
 
 
@@ -158,7 +158,7 @@ def _add_and_normalise(job: Job, add: int, operands: int, start: int, nbytes: in
         for operand in range(operands):
             job.operands[operand] += length
         if start == row + job.row_bytes:
-            call(job.recipe.normalise, job.destination + row, job.residual + row, job.weight, job.header.detail, eps)
+            call(job.call_spec.normalise, job.destination + row, job.residual + row, job.weight, job.header.detail, eps)
 
 
 def _all_reduce_by_reading(job: Job) -> None:
@@ -169,7 +169,7 @@ def _all_reduce_by_reading(job: Job) -> None:
         start = (round * state.world_size + state.rank) * share
         if not find_operands(job, start, 0, clip(job.nbytes, start, share)):
             return
-        call(job.recipe.reduce, job.destination + start, job.operands, clip(job.nbytes, start, share))
+        call(job.call_spec.reduce, job.destination + start, job.operands, clip(job.nbytes, start, share))
         if not meet(job):
             return
         for distance in range(1, state.world_size):
@@ -187,7 +187,7 @@ def _all_reduce_in_window(job: Job) -> None:
     while start < stop:
         length = min(stop - start, tuning.WINDOW_BLOCK_BYTES)
         find_operands(job, start, 0, length)
-        call(job.recipe.reduce, job.destination + start, job.operands, length)
+        call(job.call_spec.reduce, job.destination + start, job.operands, length)
         for distance in range(1, state.world_size):
             copy(job.origins[rank_after(state, distance)] + start, job.destination + start, length)
         start += length
@@ -208,25 +208,25 @@ def _reduce_scatter(job: Job) -> None:
                 return
         if not find_operands(job, state.rank * share + start, state.rank * length, length):
             return
-        call(job.recipe.reduce, job.destination + start, job.operands, length)
+        call(job.call_spec.reduce, job.destination + start, job.operands, length)
 
 
 def _spread(job: Job) -> None:
     """All-gather, or broadcast, in which only the root's source counts."""
-    state, is_staged, is_gather = job.state, job.header.route == STAGED, job.recipe.kind != calls.BROADCAST
+    state, is_staged, is_gather = job.state, job.header.route == STAGED, job.call_spec.kind != calls.BROADCAST
     most = state.chunk_bytes if is_staged else job.nbytes
     for round in range(count_rounds(job.nbytes, most)):
         start = round * most
         length = clip(job.nbytes, start, most)
         if is_staged:
-            if is_gather or state.rank == job.recipe.root:
+            if is_gather or state.rank == job.call_spec.root:
                 copy(outgoing(job), job.source + start, length)
             if not meet(job):
                 return
         for distance in range(state.world_size):
             rank = rank_after(state, distance)
             destination = job.destination + start + (rank * job.nbytes if is_gather else 0)
-            if not is_gather and rank != job.recipe.root:
+            if not is_gather and rank != job.call_spec.root:
                 continue
             if is_staged or rank == state.rank:
                 copy(destination, incoming(job, rank) if distance else job.source + start, length)

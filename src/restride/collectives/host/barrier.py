@@ -16,7 +16,7 @@ from restride.collectives.host.records import State
 from restride.collectives.host.tables import BELLS, CORES, Header
 from restride.jit import compiler
 from restride.jit.code import BIT, I32, I64, POINTER, VOID, Code, Value, Variable
-from restride.jit.record import WORD
+from restride.jit.structs import WORD
 from restride.jit.target import Target
 
 # A barrier's outcomes. MIXED: all ranks came with the same call, but with different values of `Header.route`.

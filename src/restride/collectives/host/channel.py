@@ -1,4 +1,4 @@
-"""One rank's end of a group: it runs recipes on dense arrays, watches the other ranks, and closes on any fault."""
+"""One rank's end of a group: it runs call specs on dense arrays, watches the other ranks, and closes on any fault."""
 
 import os
 import platform
@@ -19,8 +19,8 @@ from restride.collectives.calls import Call
 from restride.collectives.errors import CollectiveError, disagreement, lateness
 from restride.collectives.host import crowding, deadlock, single_copy, system
 from restride.collectives.host.barrier import FUTEX_CALLS, load_barrier
+from restride.collectives.host.call_specs import call_spec
 from restride.collectives.host.entry import collective
-from restride.collectives.host.recipes import recipe
 from restride.collectives.host.records import BROKEN, IDLE, RUNNING, State, new_struct
 from restride.collectives.host.segment import Segment
 from restride.collectives.host.strided import Mover
@@ -29,7 +29,7 @@ from restride.collectives.host.trial import faster_threshold
 from restride.collectives.host.windows import Windows
 from restride.jit.target import host_target
 from restride.runtime.native.objects import connect_torch
-from restride.system import at_fork
+from restride.system import IS_LINUX, at_fork
 
 _NOTHING = np.empty(0, np.uint8)
 _DYING_SECONDS = 1.5
@@ -38,7 +38,7 @@ _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
 
 def require_supported_system() -> None:
-    if sys.platform != "linux" or platform.machine() not in FUTEX_CALLS:
+    if not IS_LINUX or platform.machine() not in FUTEX_CALLS:
         raise NotImplementedError(
             f"restride's collectives need Linux on one of {', '.join(FUTEX_CALLS)}: "
             f"this is {sys.platform} on {platform.machine()}"
@@ -55,7 +55,7 @@ class Channel:
         self.current_timeout: Callable[[], float] = lambda: self.timeout
         # `lock` is held for a collective, and `mail_lock` to advance sends and recvs. Take `lock` first.
         self.lock, self.mail_lock = threading.RLock(), threading.RLock()
-        self.recipes: dict[Any, dict[np.dtype, np.ndarray]] = {}
+        self.call_specs: dict[Any, dict[np.dtype, np.ndarray]] = {}
         # The running call's strided arrays: key 2r packs what goes to rank r, and 2r + 1 unpacks what comes from it.
         self.movers: dict[int, Mover] = {}
         self.on_close: list[Callable[[], None]] = []
@@ -80,14 +80,14 @@ class Channel:
             self.abandon(error)
             raise
 
-    def run(self, recipe: np.ndarray, *arrays: Any, may_postpone: bool = False) -> bool | None:
+    def run(self, call_spec: np.ndarray, *arrays: Any, may_postpone: bool = False) -> bool | None:
         """Call `entry.collective` on arrays whose sizes are checked. Gives None if it declines, as for strided ones.
 
         With `may_postpone`, gives False if another rank is late. The same call must then be this rank's next.
         """
         with self.lock:
             try:
-                result = self.attempt(recipe, may_postpone, *arrays)
+                result = self.attempt(call_spec, may_postpone, *arrays)
             except BaseException as error:
                 self.after_error(error)
                 raise
@@ -96,22 +96,22 @@ class Channel:
                 return None
             return result is not False
 
-    def remember(self, key: Hashable, dtype: np.dtype, recipe: np.ndarray) -> np.ndarray:
-        """Let `attempt` take `key` in place of the recipe, for dense arrays of this dtype."""
+    def remember(self, key: Hashable, dtype: np.dtype, call_spec: np.ndarray) -> np.ndarray:
+        """Let `attempt` take `key` in place of the call spec, for dense arrays of this dtype."""
         connect_torch()
         if not has_gaps(dtype):
-            self.recipes.setdefault(key, {}).setdefault(dtype, recipe)
-        if len(self.recipes) > BOUND:
-            del self.recipes[next(iter(self.recipes))]  # a norm has a key for each eps
-        return recipe
+            self.call_specs.setdefault(key, {}).setdefault(dtype, call_spec)
+        if len(self.call_specs) > BOUND:
+            del self.call_specs[next(iter(self.call_specs))]  # a norm has a key for each eps
+        return call_spec
 
     def barrier(self, may_postpone: bool = False) -> bool:
-        return bool(self.run(recipe("barrier", self.world_size), _NOTHING, _NOTHING, may_postpone=may_postpone))
+        return bool(self.run(call_spec("barrier", self.world_size), _NOTHING, _NOTHING, may_postpone=may_postpone))
 
     def exchange(self, message: bytes) -> list[bytes]:
         """Every rank's message. Their lengths may differ."""
         with self.lock:
-            steps, lengths = recipe("exchange", self.world_size), np.empty(self.world_size, np.int64)
+            steps, lengths = call_spec("exchange", self.world_size), np.empty(self.world_size, np.int64)
             self.run(steps, np.array([len(message)], np.int64).view(np.uint8), lengths.view(np.uint8))
             rows = np.zeros((self.world_size, lengths.max()), np.uint8)
             rows[self.rank, : len(message)] = np.frombuffer(message, np.uint8)
@@ -195,7 +195,7 @@ class Channel:
             slots=address + slots.start,
             emitter_stride=slots.offset(emitter=1, parity=0) - slots.start,
             parity_stride=slots.offset(emitter=0, parity=1) - slots.start,
-            recipes=id(self.recipes),
+            call_specs=id(self.call_specs),
             single_copy_bytes=tuning.NEVER,
             single_copy_move_bytes=tuning.NEVER,
             single_copy_chunk_bytes=tuning.SINGLE_COPY_CHUNK_BYTES,

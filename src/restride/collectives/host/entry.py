@@ -6,7 +6,7 @@ from restride.backends.cpu.batch import Batch, clear_batch
 from restride.collectives import calls
 from restride.collectives.host.algorithms import run_job
 from restride.collectives.host.barrier import PASSED, RAISED
-from restride.collectives.host.records import BROKEN, IDLE, RUNNING, Deal, Job, Recipe, State
+from restride.collectives.host.records import BROKEN, IDLE, RUNNING, CallSpec, Deal, Job, State
 from restride.collectives.host.system import PyDict_GetItem
 from restride.jit import externs as c
 from restride.jit.arena import close_arena
@@ -23,11 +23,11 @@ _EQUAL = 2
 
 
 def collective(_: Object, arguments: Array[int], count: int) -> Object:
-    """`collective(state, recipe, may_postpone, source, destination)`. A norm's residual and weight follow.
+    """`collective(state, call_spec, may_postpone, source, destination)`. A norm's residual and weight follow.
 
     It gives the destination, or False if it postponed, or None if the arrays need a closer look. A destination of None
-    is allocated like the source. In place of the recipe may stand its key in `state.recipes`, and then the arrays may
-    be any objects. With no destination at all, the source is a table of `Deal`s, whose itemsize follows them.
+    is allocated like the source. In place of `call_spec` may stand its key in `state.call_specs`, and then the arrays
+    may be any objects. With no destination at all, the source is a table of `Deal`s, whose itemsize follows them.
     """
     state, batch, job = cast(State, cast(NumPyArray, arguments[0]).data), local(Batch), local(Job)
     clear_batch(batch)
@@ -42,8 +42,8 @@ def collective(_: Object, arguments: Array[int], count: int) -> Object:
             return close_arena(batch, 0)
     if state.status != IDLE or state.closed:
         return close_arena(batch, 0)
-    job.header.call = job.recipe.call | (calls.TWO_SHOT_BIT if job.nbytes >= job.recipe.two_shot_bytes else 0)
-    job.header.dtype = job.recipe.dtype
+    job.header.call = job.call_spec.call | (calls.TWO_SHOT_BIT if job.nbytes >= job.call_spec.two_shot_bytes else 0)
+    job.header.dtype = job.call_spec.dtype
 
     state.status = RUNNING
     thread = c.PyEval_SaveThread()
@@ -70,8 +70,8 @@ def dense_bytes(array: Strided) -> int:
     return nbytes if is_dense or nbytes == 0 else -1
 
 
-def _take_deals(job: Job, recipe: NumPyArray, table: NumPyArray) -> None:
-    job.recipe, nbytes = cast(Recipe, recipe.data), job.state.world_size * Deal.NBYTES
+def _take_deals(job: Job, call_spec: NumPyArray, table: NumPyArray) -> None:
+    job.call_spec, nbytes = cast(CallSpec, call_spec.data), job.state.world_size * Deal.NBYTES
     c.memcpy(address(job.deals), table.data, nbytes)
     job.itemsize = cast(Array[int], table.data + nbytes)[0]
     job.nbytes = job.header.count = job.header.detail = 0
@@ -79,21 +79,24 @@ def _take_deals(job: Job, recipe: NumPyArray, table: NumPyArray) -> None:
 
 def _take_arrays(batch: Batch, job: Job, arguments: Array[int], residual: Strided) -> Strided:
     """Describe the arrays in `job`. Gives the destination, or NULL if Python has to check or copy them first."""
-    state, recipe, is_in_place = job.state, arguments[1], arguments[3] == arguments[4]
-    is_checked = type_of(recipe) == NDARRAY
+    state, call_spec, is_in_place = job.state, arguments[1], arguments[3] == arguments[4]
+    is_checked = type_of(call_spec) == NDARRAY
     source = read(batch, arguments[3], is_in_place and not is_checked)
     nbytes = dense_bytes(source)
     if nbytes >= 0 and not is_checked:
-        recipe = PyDict_GetItem(state.recipes, recipe)
-        recipe = PyDict_GetItem(recipe, source.dtype) if recipe else 0
-    if nbytes < 0 or not recipe:
+        call_spec = PyDict_GetItem(state.call_specs, call_spec)
+        call_spec = PyDict_GetItem(call_spec, source.dtype) if call_spec else 0
+    if nbytes < 0 or not call_spec:
         return NULL
-    job.recipe, job.itemsize = cast(Recipe, cast(NumPyArray, recipe).data), max(cast(DType, source.dtype).itemsize, 1)
+    job.call_spec, job.itemsize = (
+        cast(CallSpec, cast(NumPyArray, call_spec).data),
+        max(cast(DType, source.dtype).itemsize, 1),
+    )
     if arguments[4] == c.NONE:
         written = allocate(batch, source, c.NONE, source.rank, source.shape, source.dtype, nbytes)
     else:
         written = source if is_in_place else read(batch, arguments[4], True)
-    room, kind = dense_bytes(written), job.recipe.kind
+    room, kind = dense_bytes(written), job.call_spec.kind
     if room < 0 or not _is_same(source.dtype, written.dtype) or not (is_checked or _is_like(source, written)):
         return NULL
     job.source, job.destination, job.nbytes = source.data, written.data, nbytes
@@ -115,7 +118,7 @@ def _take_arrays(batch: Batch, job: Job, arguments: Array[int], residual: Stride
 
 def _is_harmless(job: Job, room: int) -> bool:
     """Whether an overlap is that of a call in place: of the whole array, or of this rank's own share of it."""
-    kind, distance = job.recipe.kind, job.source - job.destination
+    kind, distance = job.call_spec.kind, job.source - job.destination
     if kind == calls.ALL_GATHER or kind == calls.EXCHANGE:
         return distance == job.state.rank * job.nbytes
     if kind == calls.REDUCE_SCATTER:

@@ -60,8 +60,8 @@ class State(Struct):
     refuse_read: Object
     refuse_sizes: Object
     move: Object
-    # `Channel.recipes`: key -> dtype -> `Recipe`.
-    recipes: Object
+    # `Channel.call_specs`: key -> dtype -> `CallSpec`.
+    call_specs: Object
     # Whether a tensor that is written gets a new version.
     counts_versions: int
     # Sizes named as in `tuning.py`. A threshold is `NEVER` if the group does not use that route.
@@ -78,7 +78,7 @@ class State(Struct):
     finished: Annotated[Array[int], Inline(MAX_RANKS)]
 
 
-class Recipe(Struct):
+class CallSpec(Struct):
     """A collective call without its arrays: which collective it is, its options, and its kernels."""
 
     kind: int
@@ -106,7 +106,7 @@ class Job(Struct):
     """One rank's side of a call in progress. `nbytes` is the size of the source."""
 
     state: State
-    recipe: Recipe
+    call_spec: CallSpec
     header: Annotated[Header, Inline()]
     may_postpone: int
     outcome: int

@@ -21,7 +21,7 @@ from restride.collectives.errors import CollectiveError, name_ranks
 from restride.collectives.host import tables
 from restride.collectives.host.tables import ABSENT, FAILED, JOINED, LEFT, NOTE_BYTES, NOTES, STATES, TERMS
 from restride.collectives.tables import MAX_RANKS
-from restride.jit.record import WORD
+from restride.jit.structs import WORD
 
 FOLDER = Path("/dev/shm")
 

@@ -30,27 +30,27 @@ def deliver(result: np.ndarray, destination: np.ndarray | None) -> None:
 
 
 def run_in_place(
-    channel: Channel, recipe: np.ndarray, dtype: np.dtype, values: np.ndarray, destination: np.ndarray | None
+    channel: Channel, call_spec: np.ndarray, dtype: np.dtype, values: np.ndarray, destination: np.ndarray | None
 ) -> None:
     """Run an in-place collective on `values`. `destination` takes the result, and is None if this rank gets none."""
     dense = readable(values, dtype)
-    channel.run(recipe, dense, dense)
+    channel.run(call_spec, dense, dense)
     deliver(dense, destination)
 
 
 def run_between(
-    channel: Channel, recipe: np.ndarray, dtype: np.dtype, source: np.ndarray, out: np.ndarray, *others: np.ndarray
+    channel: Channel, call_spec: np.ndarray, dtype: np.dtype, source: np.ndarray, out: np.ndarray, *others: np.ndarray
 ) -> None:
     """Run a call from `source` to `out`. `others`, a norm's residual and weight, are dense and overlap nothing."""
     dense, result = readable(source, dtype), writable(out, dtype)
-    if channel.run(recipe, dense, result, *others) is None:
+    if channel.run(call_spec, dense, result, *others) is None:
         # They overlap, and not as the call allows.
-        channel.run(recipe, _copy(dense, dtype), result, *others)
+        channel.run(call_spec, _copy(dense, dtype), result, *others)
     deliver(result, out)
 
 
 def dealer(
-    channel: Channel, recipe: np.ndarray, sources: Sequence[np.ndarray], outs: Sequence[np.ndarray]
+    channel: Channel, call_spec: np.ndarray, sources: Sequence[np.ndarray], outs: Sequence[np.ndarray]
 ) -> Callable[[bool], bool]:
     """Gives `run(may_postpone)`, which sends `sources[r]` to each rank r and fills `outs[r]` from it."""
     sources = [_apart(source, outs) for source in sources]
@@ -68,7 +68,7 @@ def dealer(
             channel.require_ready()
             channel.movers = movers
             try:
-                if not channel.run(recipe, table, may_postpone=may_postpone):
+                if not channel.run(call_spec, table, may_postpone=may_postpone):
                     return False
             finally:
                 channel.movers = {}

@@ -43,7 +43,7 @@ def load(function: Callable[..., Object]) -> Callable[..., Any]:
     """A native function as a builtin, optimised because a whole small collective takes about a microsecond."""
     name = name_of(function)
     entry = compiler.load_generated(name, lambda: lower(function), host_target(), name, dict(native.symbols))
-    return builtin._wrap(entry, function.__name__)
+    return builtin.as_builtin(entry, function.__name__)
 
 
 def copy(destination: int, source: int, nbytes: int) -> None:

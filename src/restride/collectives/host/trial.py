@@ -6,7 +6,7 @@ from time import perf_counter
 import numpy as np
 
 from restride.collectives import tuning
-from restride.collectives.host.recipes import recipe
+from restride.collectives.host.call_specs import call_spec
 from restride.collectives.host.records import State
 
 
@@ -15,7 +15,7 @@ def faster_threshold(state: State, run: Callable[..., object]) -> int:
     if not tuning.TRIAL_TURNS:
         return tuning.SINGLE_COPY_BYTES
     x = np.zeros(tuning.TRIAL_BYTES // 4, np.float32)
-    steps = recipe("all_reduce", state.world_size, x.dtype, "sum", "auto")
+    steps = call_spec("all_reduce", state.world_size, x.dtype, "sum", "auto")
     seconds = np.empty((tuning.TRIAL_TURNS, 2), np.float32)
     for turn in seconds:
         for route, threshold in enumerate((tuning.NEVER, 0)):

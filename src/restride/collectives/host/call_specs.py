@@ -1,4 +1,4 @@
-"""Turning a collective's arguments into a `Recipe` struct. Unlike the recipe of a view, it is not traced."""
+"""Turning a collective's arguments into a `CallSpec` struct. It holds all but the arrays."""
 
 import numpy as np
 
@@ -6,13 +6,13 @@ from restride.caches import cached
 from restride.collectives import tuning
 from restride.collectives.calls import ALL_REDUCE, BYTE, KINDS, REDUCE_SCATTER, RMS_NORM, Call
 from restride.collectives.host.kernels import load_adder, load_normaliser, load_reducer
-from restride.collectives.host.records import Recipe, new_struct
+from restride.collectives.host.records import CallSpec, new_struct
 from restride.collectives.reduction import FLOATS, require_reducible
 from restride.jit.target import host_target
 
 
 @cached
-def recipe(
+def call_spec(
     kind: str,
     world_size: int,
     dtype: np.dtype = BYTE,
@@ -21,8 +21,8 @@ def recipe(
     root: int = 0,
     eps: float = 0.0,
 ) -> np.ndarray:
-    """The bytes of a `Recipe`, for `Channel.run`. For a reduction, `dtype` must be in native byte order."""
-    (made, memory), call, target = new_struct(Recipe), Call.of(kind, dtype, op, root, eps), host_target()
+    """The bytes of a `CallSpec`, for `Channel.run`. For a reduction, `dtype` must be in native byte order."""
+    (made, memory), call, target = new_struct(CallSpec), Call.of(kind, dtype, op, root, eps), host_target()
     made.update(kind=KINDS.index(kind), call=call.call, dtype=call.dtype, root=root)
     if ALL_REDUCE <= made.kind <= REDUCE_SCATTER:
         require_reducible(dtype, op)
