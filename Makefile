@@ -45,7 +45,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@ .venv/.installed
 
 $(OLDEST)/.installed: tests/project/lower_bounds.py .venv/.installed-dev

@@ -141,7 +141,7 @@ def test_signals_during_the_first_copy_of_a_process(tmp_path):
         assert "llvmlite" not in sys.modules
         for kind, steps in {
             "import ('llvmlite": (0, 8), "import ('restride": (0, 8), "ctypes.dlsym": (100,),
-            "os.scandir": (0,), "tempfile.mkstemp": (0,), "os.rename": (0, 2),
+            "os.scandir": (0,), "os.mkdir": (0,), "os.rename": (0, 2),
         }.items():
             for step in steps:
                 in_a_child(interrupt, kind, step)
