@@ -170,3 +170,18 @@ def test_few_and_evenly_spaced_entries(index, dim):
     for position, entry in enumerate(index):
         expected.swapaxes(0, dim)[entry] = written.swapaxes(0, dim)[position]
     assert_same_bits(dst, expected)
+
+
+@pytest.mark.parametrize("lazy", [torch.conj, torch._neg_view])
+def test_a_partial_write_keeps_the_rest_of_a_lazy_tensor(lazy):
+    dst, row = lazy(torch.arange(8.0).reshape(4, 2) * (1 + 2j)), torch.full((1, 2), 5 + 7j)
+    expected = dst.clone().index_copy_(0, torch.tensor([1]), row)
+    restride.index_copyto(dst, 0, [1], row)
+    assert torch.equal(dst, expected)
+    with pytest.raises(ValueError, match="lazy conjugate or negative"):
+        restride.copyto(restride.view(dst, "2:2"), row[0])
+    with pytest.raises(ValueError, match="lazy conjugate or negative"):
+        restride.index_copyto(restride.view(dst, "(4,2):(2,1)"), 0, [1], row)
+    assert torch.equal(dst, expected)
+    restride.copyto(restride.view(dst, "(2,4):(1,2)"), expected.T * 2)
+    assert torch.equal(dst, expected * 2)

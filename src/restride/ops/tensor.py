@@ -9,6 +9,7 @@ import numpy as np
 
 from restride import arrays
 from restride.arrays.operand import MAX_RANK, Adapter, Description, Operand
+from restride.arrays.torch import has_lazy_bit
 from restride.caches import cached
 from restride.layout.algebra import cosize
 from restride.layout.core import Layout, Nested, SwizzledLayout, flatten, is_static, modes, static_leaves
@@ -209,6 +210,9 @@ class _TensorAdapter(Adapter):
         inner = arrays.operand(array._array, name, write)
         if inner.description != array._original:
             raise ValueError(f"{name} was made from an array of {array._original}, which is now {inner.description}")
+        # The lazy bit is applied to the whole buffer after a write, which would change the elements that it skipped.
+        if write and has_lazy_bit(array._array) and product(array.shape) != product(inner.description.shape):
+            raise ValueError(f"{name} is part of a lazy conjugate or negative: expected a resolved tensor as buffer")
         handle = inner.adapter.shifted(inner, array._start) if array._start else inner.handle
         if handle is None:
             raise ValueError(f"{name} begins inside its buffer, which is not supported on {inner.description.device}")

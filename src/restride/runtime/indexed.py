@@ -14,7 +14,7 @@ from restride.arrays.torch import has_lazy_bit
 from restride.plan.conversion import find_conversion
 from restride.plan.indexed import Indexed, scatter_source, select_shape
 from restride.runtime import context as native
-from restride.runtime.calls import Allocator, finish, load_for_cuda
+from restride.runtime.calls import Allocator, assign_now, finish, load_for_cuda
 from restride.runtime.coefficients import Coefficients, find_affine, read_coefficients, shapes_of
 from restride.runtime.crossing import download
 from restride.runtime.gathers import Side, is_walkable
@@ -69,6 +69,13 @@ def index_copyto_now(
     if dst is not None and index is not None and native.copy_indexed(context, *arguments) is dst:
         return
     destination, source = arrays.operand(dst, "dst", write=True), arrays.operand(src, "src")
+    if has_lazy_bit(destination.owner):
+        # `written` conjugates or negates all of a tensor, so all of it has to be written.
+        if destination.owner is not dst:
+            raise ValueError("the buffer of dst is a lazy conjugate or negative: expected a resolved tensor")
+        resolved = dst.resolve_conj().resolve_neg()
+        index_copyto_now(resolved, dim, index, src, src_index, ignore_index, scale, bias)
+        return assign_now(native.shared, (dst,), (resolved,))
     shape, _, dtype, device = destination.description
     if source.description.device != device and "cpu" not in (source.description.device, device):
         raise ValueError(f"src is on {source.description.device}: expected {device}, like dst, or the host")
@@ -85,7 +92,7 @@ def index_copyto_now(
     if ignore_index is not None and not -_LIMIT < ignore_index < _LIMIT:
         raise ValueError(f"ignore_index={ignore_index} is too large: expected an integer of 64 bits")
     _check_ranges([(written, "index"), (read, "src_index")], ignore_index)
-    run_items(route, read, written, ignore_index, coefficients, context.waits or has_lazy_bit(dst))
+    run_items(route, read, written, ignore_index, coefficients, context.waits)
     destination.adapter.written(destination)
 
 
