@@ -260,3 +260,8 @@ def test_dlpack(name):
 def test_a_read_only_dlpack_array_is_not_written():
     with pytest.raises(ValueError, match="read-only"):
         restride.copyto(Foreign(read_only(np.zeros(3))), np.ones(3))
+
+
+def test_a_view_of_more_elements_than_64_bits_count_cannot_be_written():
+    with pytest.raises(ValueError, match="too large"):
+        restride.copyto(restride.view(np.zeros(4), restride.Layout(10**30, 0)), 1)

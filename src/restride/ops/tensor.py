@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -210,6 +212,8 @@ class _TensorAdapter(Adapter):
         inner = arrays.operand(array._array, name, write)
         if inner.description != array._original:
             raise ValueError(f"{name} was made from an array of {array._original}, which is now {inner.description}")
+        if write and math.prod(array.shape) > sys.maxsize:
+            raise ValueError(f"{name} is too large ({array.layout}): expected fewer than 2^63 elements")
         # The lazy bit is applied to the whole buffer after a write, which would change the elements that it skipped.
         if write and has_lazy_bit(array._array) and product(array.shape) != product(inner.description.shape):
             raise ValueError(f"{name} is part of a lazy conjugate or negative: expected a resolved tensor as buffer")
