@@ -26,12 +26,15 @@ def executorch(
 
     with one_line_errors():
         calls, delegates = read_program(program)
-        covered = {call: count for call, count in calls.items() if why_left(call) is None}
-        left = Counter({(name, "it runs in a delegate"): count for name, count in delegates.items()})
+        covered: list[Call] = []
         rows: Counter[tuple[str, str]] = Counter()
+        left = Counter({(name, "it runs in a delegate"): count for name, count in delegates.items()})
         for call, count in calls.items():
-            reason = why_left(call)
-            (left if reason else rows)[call.operator, reason or _tensors(call)] += count
+            if reason := why_left(call):
+                left[call.operator, reason] += count
+            else:
+                covered.append(call)
+                rows[call.operator, _tensors(call)] += count
         files = library.library_files(covered) if covered else {}
         library.require_ours(output, files)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from restride.arrays.operand import Description, dense_strides
+from restride.arrays.operand import MAX_RANK, Description, dense_strides
 from restride.files import tiles
 from restride.files.tiles import Box, dense, extents_of, with_dim, within
 from restride.ops.copies import contiguous
@@ -19,8 +19,6 @@ from restride.runtime.request import Request, check
 
 # A system call costs about as much as reading this much more, so shorter gaps between runs are read and dropped.
 SHORT_GAP_BYTES = 32 << 10
-# NumPy's limit.
-_MAX_RANK = 64
 
 
 class Lazy(ABC):
@@ -60,8 +58,8 @@ class Stored(Lazy):
         self.file, self.offset = file, offset
 
     def read(self, box: Box) -> np.ndarray:
-        if len(box) > _MAX_RANK:
-            raise ValueError(f"{self.file.path} has a tensor of {len(box)} dims: expected at most {_MAX_RANK}")
+        if len(box) > MAX_RANK:
+            raise ValueError(f"{self.file.path} has a tensor of {len(box)} dims: expected at most {MAX_RANK}")
         cover = self._with_short_gaps(box)
         array = np.empty(extents_of(cover), self.dtype)
         with open(self.file.path, "rb", buffering=0) as file:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from restride.export.blocks import Place, Strides
 from restride.export.dispatch import branch, try_short_loops
+from restride.export.executorch.operators import MAX_RANK
 from restride.export.executorch.runs import RunKernels
 from restride.export.job import WORD32, Machine, Status
 from restride.export.kernels import Kernels
@@ -30,8 +31,8 @@ from restride.plan.plan import Plan
 
 NAME = "restride_copy"
 WIDTHS = (1, 2, 4, 8)
-# ExecuTorch's 16 dims, and the two that a pixel shuffle adds.
-_MAX_RANK = 18
+# A tensor's dims, and the two that a pixel shuffle adds.
+_MAX_DIMS = MAX_RANK + 2
 _CHANNELS = (2, 3, 4)
 # From this many bytes on, a call of memcpy costs less than it gains.
 _LONG_RUN = 128
@@ -46,7 +47,7 @@ HEADER = f"""\
 #include <stdint.h>
 
 #define RESTRIDE_COPY_OK 0
-#define RESTRIDE_COPY_MAX_RANK {_MAX_RANK}
+#define RESTRIDE_COPY_MAX_RANK {_MAX_DIMS}
 
 #ifdef __cplusplus
 extern "C"
@@ -68,7 +69,7 @@ def source_code(widths: Sequence[int]) -> str:
 
     def write(src: Term, dst: Term, itemsize: Term, dims: Term, rank: Term) -> None:
         # The run, and two loops that the kernels may look at even if they are not there.
-        whole = LoopTable(program, program.array("all_loops", LOOPS, _MAX_RANK + 3), program.variable("all_count", 1))
+        whole = LoopTable(program, program.array("all_loops", LOOPS, _MAX_DIMS + 3), program.variable("all_count", 1))
         program.comment("The first loop is over the bytes that follow one another on both sides.")
         whole.set(0, (itemsize, 1, 1))
         for position in (1, 2):

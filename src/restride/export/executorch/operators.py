@@ -5,7 +5,7 @@ from typing import NamedTuple
 from restride.export.executorch.program import Call
 
 _DIM_ORDER_ARGUMENTS = "(Tensor self, *, bool non_blocking=False, int[]? dim_order=None, Tensor(a!) out) -> Tensor(a!)"
-_MAX_RANK = 16
+MAX_RANK = 16
 # The types to which a pad's value, or an input of cat, can be converted.
 _NUMBERS = {"uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "bool"}
 
@@ -49,6 +49,6 @@ def why_left(call: Call) -> str | None:
     dtype = call.tensors[0].dtype
     if not dtype.itemsize or (operator.function == "constant_pad_nd_out" and dtype.name not in _NUMBERS):
         return f"it is on {dtype.name}"
-    if max(len(tensor.dim_order) for tensor in call.tensors) > _MAX_RANK:
-        return f"it has over {_MAX_RANK} dims"
+    if max(len(tensor.dim_order) for tensor in call.tensors) > MAX_RANK:
+        return f"it has over {MAX_RANK} dims"
     return None

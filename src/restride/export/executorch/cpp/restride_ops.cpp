@@ -72,6 +72,33 @@ void match_pixels(View& deep, View& wide, int64_t factor) {
   wide.insert(channels + 1, down);
 }
 
+// From channels to height and width if `widens`, and otherwise back.
+Tensor& shuffle_pixels(Context& context, const Tensor& in, int64_t factor, bool widens, Tensor& out) {
+  REQUIRE_ALIKE();
+  View from(in), shape(from);
+  REQUIRE(from.rank >= 3 && 0 < factor && factor <= INT32_MAX, "there must be 3 dims, and a positive factor");
+  View::Dim* const last = shape.dims + shape.rank - 3;
+  int64_t &channels = last[0].extent, &height = last[1].extent, &width = last[2].extent;
+  if (widens) {
+    REQUIRE(channels % (factor * factor) == 0, "the factor's square must divide the channels");
+    channels /= factor * factor;
+    height *= factor;
+    width *= factor;
+  } else {
+    REQUIRE(height % factor == 0 && width % factor == 0, "the factor must divide the height and width");
+    REQUIRE(channels <= INT32_MAX / (factor * factor), "the result has too many channels");
+    channels *= factor * factor;
+    height /= factor;
+    width /= factor;
+  }
+  REQUIRE_RESIZED(shape);
+  if (from.empty()) return out;
+  View to(out);
+  match_pixels(widens ? from : to, widens ? to : from, factor);
+  copy(context, from, to);
+  return out;
+}
+
 template <typename To, typename From>
 bool store_if_it_fits(From value, void* element) {
   if (!std::is_same_v<To, bool> && c10::overflows<To, From>(value)) return false;
@@ -332,38 +359,11 @@ Tensor& constant_pad_nd_out(Context& context, const Tensor& in, Integers pad, co
 }
 
 Tensor& pixel_shuffle_out(Context& context, const Tensor& in, int64_t factor, Tensor& out) {
-  REQUIRE_ALIKE();
-  View deep(in), shape(deep);
-  REQUIRE(deep.rank >= 3 && 0 < factor && factor <= INT32_MAX, "there must be 3 dims, and a positive factor");
-  View::Dim* const last = shape.dims + shape.rank - 3;
-  REQUIRE(last[0].extent % (factor * factor) == 0, "the factor's square must divide the channels");
-  last[0].extent /= factor * factor;
-  last[1].extent *= factor;
-  last[2].extent *= factor;
-  REQUIRE_RESIZED(shape);
-  if (deep.empty()) return out;
-  View wide(out);
-  match_pixels(deep, wide, factor);
-  copy(context, deep, wide);
-  return out;
+  return shuffle_pixels(context, in, factor, /*widens=*/true, out);
 }
 
 Tensor& pixel_unshuffle_out(Context& context, const Tensor& in, int64_t factor, Tensor& out) {
-  REQUIRE_ALIKE();
-  View wide(in), shape(wide);
-  REQUIRE(wide.rank >= 3 && 0 < factor && factor <= INT32_MAX, "there must be 3 dims, and a positive factor");
-  View::Dim* const last = shape.dims + shape.rank - 3;
-  REQUIRE(last[1].extent % factor == 0 && last[2].extent % factor == 0, "the factor must divide the height and width");
-  REQUIRE(last[0].extent <= INT32_MAX / (factor * factor), "the result has too many channels");
-  last[0].extent *= factor * factor;
-  last[1].extent /= factor;
-  last[2].extent /= factor;
-  REQUIRE_RESIZED(shape);
-  if (wide.empty()) return out;
-  View deep(out);
-  match_pixels(deep, wide, factor);
-  copy(context, wide, deep);
-  return out;
+  return shuffle_pixels(context, in, factor, /*widens=*/false, out);
 }
 
 Tensor& dim_order_copy_out(Context& context, const Tensor& in, bool /*non_blocking*/,
