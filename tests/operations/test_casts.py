@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 
 import restride
+from restride.plan.conversion import promote
 
 from support.casts import (
     DESTINATIONS,
@@ -144,7 +145,7 @@ def test_any_layout_with_a_cast(cpu_level, tuned):
 @pytest.mark.parametrize("tuned", TUNINGS)
 @given(generators)
 def test_scale_and_bias(tuned, random):
-    shape, source_dtype = random_shape(random, 8000), np.dtype(random.choice(["u1", "u1", "f4"]))
+    shape, source_dtype = random_shape(random, 8000), np.dtype(random.choice(["u1", "u1", "f4", "f8"]))
     dtype = np.dtype(random.choice(FLOATS) if source_dtype == "u1" else random.choice(["f4", "u1"]))
     source, _ = random_placement(random, shape, source_dtype.itemsize).build(source_dtype)
     scale, bias = (random.choice([None, 0.1, random_factor(random, shape)]) for _ in range(2))
@@ -195,3 +196,118 @@ def test_spellings_of_a_dtype(spelling):
 def test_refusals(options, error, message):
     with pytest.raises(error, match=message):
         restride.contiguous(np.ones((3, 4), np.float32), **options)
+
+
+NUMPY_TYPES = ["bool", *INTEGERS, "float16", "float32", "float64", "complex64", "complex128"]
+JOINS = [
+    restride.stack,
+    restride.collate,
+    lambda items: restride.cat([item[None] for item in items]),
+    lambda items: restride.rearrange(items, "n a -> n a"),
+    lambda items: restride.repeat(items, "n a -> n (a 1)"),
+]
+
+
+class Subclass(np.ndarray):
+    """No builtin reads one of these, so Python describes it."""
+
+
+@pytest.mark.parametrize("kind", [np.ndarray, Subclass])
+@pytest.mark.parametrize("join", JOINS)
+def test_numpy_arrays_promote_as_in_numpy(join, kind):
+    for names in [("i8", "f2"), ("i2", "f2"), ("f4", "i4"), ("u8", "i8"), ("i4", "c8"), ("i1", "u1", "f2")]:
+        items = [np.array([70000 if name in ("i8", "i4") else 7]).astype(name) for name in names]
+        assert_same_bits(join([item.view(kind) for item in items]), np.stack(items))
+
+
+def test_every_set_of_numpy_types_promotes_as_in_numpy():
+    for names in itertools.product(NUMPY_TYPES, repeat=3):
+        assert promote(map(np.dtype, names), are_tensors=False) == np.result_type(*names)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", *FLOAT8S])
+def test_the_types_that_numpy_lacks_promote_to_one_that_holds_both(name):
+    for other in ["bool", *INTEGERS[:6], *FLOATS, *FLOAT8S]:
+        items = [interesting_values(each) for each in (name, other)]
+        expected = np.concatenate([reference_cast(item, "float64") for item in items])
+        assert_same_values(reference_cast(restride.cat(items), "float64"), expected)
+
+
+@pytest.mark.parametrize("join", JOINS[:2])
+def test_only_lists_of_tensors_promote_as_in_torch(join):
+    whole, half = torch.tensor([70000]), torch.ones(1, dtype=torch.float16)
+    for wrap in (lambda tensor: tensor, restride.from_dlpack):
+        assert join([wrap(whole), wrap(half)]).dtype == torch.float16
+        assert join([wrap(whole), half.numpy()]).tolist() == [[70000], [1]]
+        assert join([whole.numpy(), wrap(half)]).tolist() == [[70000], [1]]
+
+
+def scatter(array, dtype, **factors):
+    destination = np.zeros(array.shape, dtype)
+    restride.index_copyto(destination, 0, range(len(array)), array, **factors)
+    return destination
+
+
+SCALED_CALLS = [
+    restride.contiguous,
+    scatter,
+    lambda array, **options: restride.pad(array, (0, 0), **options),
+    lambda array, **options: restride.collate(list(array), **options),
+    lambda array, **options: restride.index_select(array[[0, 2, 1]], 0, [0, 2, 1], **options),
+    lambda array, **options: restride.compile(restride.contiguous, array, **options)(array),
+    lambda array, **options: restride.contiguous(restride.view(array, "(3,(2,2)):(4,(1,2))"), **options),
+]
+
+
+@pytest.mark.parametrize("call", SCALED_CALLS)
+@pytest.mark.parametrize(
+    ("source", "value", "bias", "dtype", "expected"),
+    [
+        ("i4", 2**24 + 1, 0, "i4", 2**24 + 1),
+        ("f8", 1700000001.25, -1700000000, "f4", 1.25),
+        (">u4", 2**32 - 1, 3 - 2**32, "u1", 2),
+        ("i8", 2**40 + 1, -(2**40), "f2", 1),
+        ("u1", 1, 2**24, "i4", 2**24 + 1),
+    ],
+)
+def test_wide_types_are_scaled_in_float64(call, source, value, bias, dtype, expected):
+    for given_bias in (bias, np.full(4, bias), np.full((3, 4), bias)):
+        result = call(np.full((3, 4), value, source), dtype=dtype, bias=given_bias)
+        assert_same_bits(result, np.full((3, 4), expected, dtype))
+
+
+@pytest.mark.parametrize("kind", [np.ndarray, Subclass])
+def test_each_item_of_a_list_is_scaled_as_its_own_dtype_needs(kind):
+    items = [np.array([1]).astype("u1"), np.int32([2**24 + 1])] * 2
+    result = restride.collate([item.view(kind) for item in items], dtype="f4", bias=-(2**24))
+    assert result.tolist() == [[1 - 2**24], [1]] * 2
+
+
+@pytest.mark.parametrize("call", SCALED_CALLS)
+def test_a_scale_or_bias_that_would_become_infinite_is_refused(call):
+    array = np.zeros((3, 4), "f4")
+    for name, huge in itertools.product(("scale", "bias"), (10**400, [-(10**400)], 1e39, np.full((3, 4), 1e39))):
+        with pytest.raises(ValueError, match=f"{name} is too large for float"):
+            call(array, dtype="f4", **{name: huge})
+    assert np.isinf(call(array, dtype="f4", bias=np.inf)).all()
+    assert (call(array, dtype="f8", bias=[10**39]) == 1e39).all()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        restride.contiguous,
+        lambda tensor, **options: restride.roll(tensor, 0, **options),
+        lambda tensor, **options: restride.index_select(tensor, 0, [0], **options),
+    ],
+)
+def test_derivatives_are_as_exact_as_the_arithmetic(call):
+    time, scale = (torch.tensor([value], dtype=torch.float64, requires_grad=True) for value in (1700000001.25, 0.1))
+    call(time, dtype="f4", scale=scale).backward()
+    assert (time.grad.item(), scale.grad.item()) == (0.1, 1700000001.25)
+
+    def scaled(scale, bias):
+        return call(torch.tensor([2**24 + 1], dtype=torch.int32), dtype="f4", scale=scale, bias=bias)
+
+    one = torch.ones(1)
+    assert torch.func.jvp(scaled, (one, one), (one, one * -(2**24)))[1].item() == 1

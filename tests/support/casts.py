@@ -108,7 +108,8 @@ def reference_cast(values, name):
 
 def reference_scaled(values, scale, bias, name):
     dtype = np.dtype(name)
-    working = np.dtype("float64" if dtype.itemsize == 8 else "float32")
+    wide = {"int32", "uint32", "int64", "uint64", "float64"} & {dtype.name, values.dtype.name}
+    working = np.dtype("float64" if wide else "float32")
     with np.errstate(all="ignore"):
         exact = reference_cast(values, working)
         exact = exact if scale is None else exact * np.asarray(scale).astype(working)

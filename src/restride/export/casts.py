@@ -42,7 +42,7 @@ def cast_function(name: str, job: ExportJob) -> str:
             f"const volatile {real} scaled = ({real}){number} * {name}_coefficients[row][0];",
         ]
         if result.kind == "f":
-            body.append(f"return {total};")
+            body.append(f"return {total};" if result == working else f"return ({output})({total});")
         else:
             half = _literal(0.5, working)
             body += [

@@ -16,7 +16,7 @@ from restride.plan.nesting import TooManyPartsError
 from restride.runtime import context as native
 from restride.runtime.admission import Admission, spread
 from restride.runtime.calls import ArrayT, copy_described
-from restride.runtime.coefficients import read_coefficients
+from restride.runtime.coefficients import read_coefficients, require_in_range
 from restride.runtime.prepared import backend_for
 from restride.runtime.request import Request, check
 
@@ -38,6 +38,7 @@ class Kernel:
         given = read_coefficients(call.scale, call.bias)
         scale, bias = (values.astype("float64") for values in given) if given else (None, None)
         dtype = None if call.dtype is None else to_dtype(call.dtype)
+        require_in_range(given, description.dtype, description.dtype if dtype is None else dtype)
         self.__setstate__((call._replace(dtype=dtype, scale=scale, bias=bias), admission))
 
     def __getstate__(self) -> tuple[Call, Admission]:

@@ -63,12 +63,12 @@ def copyto_many(dsts: Sequence[Any], srcs: Sequence[Any], *, non_blocking: bool 
 
 
 def cat(tensors: Sequence[ArrayT], dim: int = 0, *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:
-    """Join `tensors` along an existing dimension. Their dtypes are promoted as torch promotes them."""
+    """Join `tensors` along an existing dimension. Dtypes are promoted as in NumPy, or for torch tensors as in torch."""
     return _join(tensors, dim, False, out, dtype)
 
 
 def stack(tensors: Sequence[ArrayT], dim: int = 0, *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:
-    """Join `tensors`, all of one shape, along a new dimension. Their dtypes are promoted as torch promotes them."""
+    """Join `tensors`, all of one shape, along a new dimension. Dtypes are promoted as in `cat`."""
     return _join(tensors, dim, True, out, dtype)
 
 

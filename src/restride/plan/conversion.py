@@ -1,5 +1,7 @@
 """Which casts exist."""
 
+import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import ml_dtypes
@@ -11,6 +13,10 @@ FLOAT8S = tuple(map(np.dtype, (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)))
 _COMPLEX: dict[np.dtype, np.dtype] = {np.dtype("f4"): np.dtype("c8"), np.dtype("f8"): np.dtype("c16")}
 _COMPLEX |= {np.dtype(np.float16): np.dtype(ml_dtypes.complex32)} if hasattr(ml_dtypes, "complex32") else {}
 _PARTS = {whole: part for part, whole in _COMPLEX.items()}
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+# For each type of ml_dtypes, the smallest of NumPy's own that holds all its values.
+_HOLDERS: dict[np.dtype, np.dtype] = {_BFLOAT16: np.dtype("f4"), **dict.fromkeys(FLOAT8S, np.dtype("f2"))}
+_HOLDERS |= {whole: np.dtype("c8") for whole in _PARTS if whole.itemsize < 8}
 
 
 class Conversion(NamedTuple):
@@ -24,8 +30,11 @@ class Conversion(NamedTuple):
 
     @property
     def working_dtype(self) -> np.dtype:
-        """The type in which `x * scale + bias` is computed."""
-        return np.dtype(np.float64 if self.destination.itemsize == 8 else np.float32)
+        """The type in which `x * scale + bias` is computed: float32, if that holds every value of both sides."""
+        is_wide = any(
+            side.itemsize == 8 or (side.itemsize == 4 and side.kind in "iu") for side in (self.source, self.destination)
+        )
+        return np.dtype(np.float64 if is_wide else np.float32)
 
     def __str__(self) -> str:
         return f"{self.source} to {self.destination}" + (", with scale and bias" if self.affine else "")
@@ -76,16 +85,34 @@ def _is_number(dtype: np.dtype) -> bool:
     return (issubclass(dtype.type, (np.bool, np.integer)) and dtype.kind != "m") or native(dtype) in FLOATS
 
 
-def promote(first: np.dtype, second: np.dtype) -> np.dtype:
-    """The dtype that holds both, by torch's rule: complex outranks floating, which outranks any integer."""
-    if first == second:
-        return first
-    first, second = native(first), native(second)
+def promote(dtypes: Iterable[np.dtype], are_tensors: bool) -> np.dtype:
+    """The dtype of a result that joins arrays of `dtypes`: torch's if all are torch tensors, and otherwise NumPy's."""
+    distinct = list(dict.fromkeys(dtypes))
+    if len(distinct) > 1:
+        distinct = list(dict.fromkeys(map(native, distinct)))
+    if len(distinct) == 1:
+        return distinct[0]
+    return functools.reduce(_promote_as_torch, distinct) if are_tensors else _promote_as_numpy(distinct)
+
+
+def _promote_as_numpy(dtypes: list[np.dtype]) -> np.dtype:
+    """The types of ml_dtypes are widened first, because its rules lose values: int8 and a float8 give the float8."""
+    if not all(_is_real(dtype) or dtype in _PARTS for dtype in dtypes):
+        raise _no_common_dtype(*dtypes)
+    # bfloat16 holds every value of a one-byte type.
+    if [dtype for dtype in dtypes if dtype.itemsize > 1] == [_BFLOAT16]:
+        return _BFLOAT16
+    # All at once, because the rule is not associative: int8, uint8 and float16 give float16, but in pairs float32.
+    return np.result_type(*(_HOLDERS.get(dtype, dtype) for dtype in dtypes))
+
+
+def _promote_as_torch(first: np.dtype, second: np.dtype) -> np.dtype:
+    """Complex outranks floating, which outranks any integer."""
     if first == second:
         return first
     parts = _PARTS.get(first, first), _PARTS.get(second, second)
     if parts != (first, second) and all(map(_is_number, parts)):
-        return _COMPLEX[promote(*parts)]
+        return _COMPLEX[_promote_as_torch(*parts)]
     floats = [dtype for dtype in (first, second) if dtype in FLOATS]
     if len(floats) == 2:
         return np.dtype(np.float64 if np.float64 in floats else np.float32)
@@ -93,4 +120,8 @@ def promote(first: np.dtype, second: np.dtype) -> np.dtype:
         promoted = floats[0] if floats else np.promote_types(first, second)
         if floats or promoted.kind != "f":
             return promoted
-    raise TypeError(f"no dtype holds both {first} and {second}: pass dtype=, or arrays of one dtype")
+    raise _no_common_dtype(first, second)
+
+
+def _no_common_dtype(*dtypes: np.dtype) -> TypeError:
+    return TypeError(f"no dtype holds {' and '.join(map(str, dtypes))}: pass dtype=, or arrays of one dtype")

@@ -14,10 +14,10 @@ from restride.plan.conversion import find_conversion
 from restride.plan.view import Axis, View
 from restride.runtime import context as native
 from restride.runtime.calls import Allocator, as_ndarrays, finish, load_for_cuda
-from restride.runtime.coefficients import Coefficients, find_affine, read_coefficients, shapes_of
+from restride.runtime.coefficients import Coefficients, find_affine, read_coefficients, require_in_range, shapes_of
 from restride.runtime.crossing import map_to, run_anywhere, settle
 from restride.runtime.fills import fill_bytes
-from restride.runtime.joins import joined_dtype
+from restride.runtime.joins import promoted_dtype
 from restride.runtime.request import check_destination, check_device, check_size
 from restride.runtime.staging import Task, are_apart, snapshot, task_between_views
 
@@ -33,8 +33,7 @@ def assemble_now(
     value: Any = None,
 ) -> Any:
     """`scale` and `bias` broadcast against the result, and leave alone what is filled with `value`."""
-    options = placement, arguments, dtype, scale, bias, value
-    result = native.assemble(native.shared, tuple(inputs), out, *options, None)
+    result = native.assemble(native.shared, tuple(inputs), out, placement, arguments, dtype, scale, bias, value, None)
     if result is not None:
         return result
     names = ["input"] if len(inputs) == 1 else [f"arrays[{position}]" for position in range(len(inputs))]
@@ -42,6 +41,7 @@ def assemble_now(
     destination = None if out is None else arrays.operand(out, "out", write=True)
     read, written = as_ndarrays(sources), as_ndarrays([destination], write=True) if destination else (None,)
     allocator = Allocator(sources[0])
+    options = placement, arguments, promoted_dtype(sources) if dtype is None else dtype, scale, bias, value
     if not (read and written) or native.load("assemble")(native.shared, read, *written, *options, allocator) is None:
         for source, name in zip(sources, names):
             require_plain_bits(source.description.dtype, name)
@@ -64,10 +64,10 @@ def _assemble_by_tasks(
 ) -> None:
     assemblies = place_all(placement, arguments, [source.description.shape for source in sources])
     shape, coefficients = assemblies[0].shape, read_coefficients(scale, bias, sources[0].description.device)
-    dtypes = [source.description.dtype for source in sources]
-    dtype = joined_dtype(dtypes, None) if dtype is None else to_dtype(dtype)
-    for source_dtype in set(dtypes):
+    dtype = to_dtype(dtype)
+    for source_dtype in {source.description.dtype for source in sources}:
         find_conversion(source_dtype, dtype, coefficients is not None)
+        require_in_range(coefficients, source_dtype, dtype)
     if coefficients:
         find_affine(*shapes_of(coefficients), shape)
     if len(shape) > MAX_RANK:

@@ -15,7 +15,7 @@ from restride.arrays.operand import Operand
 from restride.arrays.torch import has_lazy_bit
 from restride.plan.changes import broadcast_to, unchanged
 from restride.runtime import context as native
-from restride.runtime.coefficients import read_coefficients, shapes_of
+from restride.runtime.coefficients import read_coefficients, require_in_range, shapes_of
 from restride.runtime.context import Context
 from restride.runtime.crossing import map_to, run_anywhere
 from restride.runtime.fills import fill_bytes
@@ -112,6 +112,7 @@ def copy_described(
         coefficients and shapes_of(coefficients),
         available=available,
     )
+    require_in_range(coefficients, source.description.dtype, request.result_dtype)
     if destination is None:
         return source.adapter.publish(allocate_and_run(request, source, coefficients), source)
     run_anywhere([Task(request, source, destination, coefficients)])

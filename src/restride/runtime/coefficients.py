@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import zip_longest
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from restride import arrays
 from restride.arrays.operand import Operand
 from restride.arrays.torch import TORCH
 from restride.layout.expression import Size
-from restride.plan.conversion import FLOAT8S, FLOATS, native
+from restride.plan.conversion import FLOAT8S, FLOATS, Conversion, native
 from restride.plan.plan import Affine
 
 # A scale and a bias: NumPy arrays, or `OnDevice`.
@@ -72,15 +73,30 @@ def table_shape(coefficients: Coefficients) -> tuple[int, ...]:
 def coefficient_table(coefficients: Coefficients, working: np.dtype) -> np.ndarray:
     """A row of scale and bias for each index of the dims along which either varies, in C order."""
     columns = np.empty((math.prod(shape := table_shape(coefficients)), 2), working)
-    with np.errstate(over="ignore"):
-        for column, given in zip(columns.T, coefficients):
-            column.reshape(shape)[...] = given
+    for column, given in zip(columns.T, coefficients):
+        column.reshape(shape)[...] = given
     return columns
+
+
+def require_in_range(coefficients: Coefficients | None, source: np.dtype, result: np.dtype) -> None:
+    """Refuse a finite scale or bias on the host that the arithmetic would read as infinity."""
+    for given, name in zip(coefficients or (), ("scale", "bias")):
+        working = Conversion(source, result).working_dtype
+        if isinstance(given, np.ndarray) and given.itemsize > working.itemsize:
+            try:
+                with np.errstate(over="raise", invalid="ignore", under="ignore"):
+                    given.astype(working)
+            except FloatingPointError:
+                raise ValueError(
+                    f"{name} is too large for {working}, in which {source} is scaled to {result}: expected magnitudes "
+                    f"up to {np.finfo(working).max:.1e}, or a float64 result"
+                ) from None
 
 
 def read_coefficient(given: Any, name: str) -> np.ndarray:
     if isinstance(given, int | float | list | tuple):
-        values = np.asarray(float(given) if isinstance(given, int) else given)
+        # Copy a list first, because NumPy reads it twice and another thread may change it in between.
+        values = np.asarray((*given,) if isinstance(given, list) else given)
     else:
         operand = arrays.operand(given.cpu() if TORCH.accepts(given) and given.is_cuda else given, name)
         if operand.description.device != "cpu":
@@ -91,6 +107,12 @@ def read_coefficient(given: Any, name: str) -> np.ndarray:
         if not isinstance(operand.description.strides, tuple):
             raise TypeError(f"{name} has a nested layout: expected one stride for each dim, as `contiguous` gives")
         values = operand.to_numpy()
+    # NumPy keeps an integer of over 64 bits as an object.
+    if values.dtype == object and all(isinstance(number, Real) for number in values.flat):
+        try:
+            values = values.astype(np.float64)
+        except OverflowError:
+            raise ValueError(f"{name} is too large for float64: expected magnitudes up to 1.8e+308") from None
     _require_real(values.dtype, name)
     return np.asarray(values)
 

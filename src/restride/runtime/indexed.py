@@ -15,7 +15,7 @@ from restride.plan.conversion import find_conversion
 from restride.plan.indexed import Indexed, scatter_source, select_shape
 from restride.runtime import context as native
 from restride.runtime.calls import Allocator, assign_now, finish, load_for_cuda
-from restride.runtime.coefficients import Coefficients, find_affine, read_coefficients, shapes_of
+from restride.runtime.coefficients import Coefficients, find_affine, read_coefficients, require_in_range, shapes_of
 from restride.runtime.crossing import download
 from restride.runtime.gathers import Side, is_walkable
 from restride.runtime.items import Route, find_route, run_items
@@ -140,6 +140,7 @@ def _check_elements(
     require_plain_bits(source.description.dtype, name)
     coefficients = read_coefficients(scale, bias, source.description.device)
     find_conversion(source.description.dtype, dtype, coefficients is not None)
+    require_in_range(coefficients, source.description.dtype, dtype)
     if coefficients:
         find_affine(*shapes_of(coefficients), shape)
     return coefficients

@@ -1,6 +1,5 @@
 """`cat` and `stack`: one copy for each input, into its part of the result."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from restride import arrays
 from restride.arrays.dtypes import require_plain_bits, to_dtype
 from restride.arrays.operand import MAX_RANK, Description, Operand
+from restride.arrays.torch import TorchAdapter
 from restride.plan import changes
 from restride.plan.conversion import find_conversion, promote
 from restride.plan.view import View
@@ -31,7 +31,7 @@ def join_now(tensors: Sequence[Any], dim: int, new_dim: bool, out: Any, dtype: A
     sources = _operands(tensors)
     destination = None if out is None else arrays.operand(out, "out", write=True)
     read, written = as_ndarrays(sources), as_ndarrays([destination], write=True) if destination else (None,)
-    allocator = Allocator(sources[0])
+    allocator, dtype = Allocator(sources[0]), promoted_dtype(sources) if dtype is None else dtype
     if (
         not (read and written)
         or native.load("join")(native.shared, read, dim, new_dim, *written, dtype, allocator) is None
@@ -76,9 +76,16 @@ def _stack(sources: list[Operand], dim: int) -> _Joined:
     return parts, dim, (*model.shape[:dim], len(sources), *model.shape[dim:])
 
 
+def promoted_dtype(sources: Sequence[Operand]) -> np.dtype:
+    """Call this before a builtin gets NumPy views of the sources, from which it cannot tell their library."""
+    are_tensors = all(isinstance(source.adapter, TorchAdapter) for source in sources)
+    return promote([source.description.dtype for source in sources], are_tensors)
+
+
 def joined_dtype(dtypes: Iterable[np.dtype], dtype: Any) -> np.dtype:
+    """`dtype`, once it is known that all `dtypes` can be cast to it. For None, what torch promotes them to."""
     distinct = dict.fromkeys(dtypes)
-    result_dtype = functools.reduce(promote, distinct) if dtype is None else to_dtype(dtype)
+    result_dtype = promote(distinct, are_tensors=True) if dtype is None else to_dtype(dtype)
     for source_dtype in distinct:
         find_conversion(source_dtype, result_dtype)
     return result_dtype

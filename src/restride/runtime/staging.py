@@ -111,11 +111,11 @@ def _needs_device_table(task: Task) -> bool:
 
 
 def _with_device_tables(tasks: Iterable[Task]) -> Iterator[Task]:
-    """The parts of one result share their table."""
-    tables: dict[int, Operand] = {}
+    """The parts of one result share their table, if their arithmetic is in the same type."""
+    tables: dict[tuple[int, np.dtype], Operand] = {}
     for task in tasks:
         if task.coefficients and _needs_device_table(task):
-            key = id(task.coefficients)
+            key = id(task.coefficients), _working_dtype(task)
             tables[key] = tables.get(key) or device_table(task.coefficients, task.source, _working_dtype(task))
             task = task._replace(request=task.request._replace(table_on_device=True), table=tables[key])
         yield task

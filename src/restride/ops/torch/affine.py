@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from restride.arrays.dtypes import from_torch
+from restride.plan.conversion import Conversion
+
 
 class Like(NamedTuple):
     """What a gradient must match in its tensor, so that the tensor itself need not be kept for the backward pass."""
@@ -30,21 +33,30 @@ def as_dtype(grad: Tensor, dtype: torch.dtype) -> Tensor:
     return (grad.real if grad.is_complex() and not dtype.is_complex else grad).to(dtype)
 
 
-def working_dtype(result: torch.dtype) -> torch.dtype:
-    return result if result.itemsize >= 4 else torch.float32
+def working_dtype(result: torch.dtype, inputs: Sequence[Like | Tensor] = ()) -> torch.dtype:
+    """Derivatives are computed in the type in which the op itself scales `inputs`."""
+    if result.is_complex:
+        return result
+    sizes = {Conversion(from_torch(side.dtype), from_torch(result)).working_dtype.itemsize for side in inputs}
+    return torch.float64 if result.itemsize == 8 or 8 in sizes else torch.float32
 
 
-def scaled(grad: Tensor, scale: Tensor | None) -> Tensor:
+def scaled(grad: Tensor, scale: Tensor | None, inputs: Sequence[Like]) -> Tensor:
     """The gradient of `moved`."""
-    working = working_dtype(grad.dtype)
+    working = working_dtype(grad.dtype, inputs)
     return grad if scale is None else grad.to(working) * scale.to(grad.device, working)
 
 
 def coefficient_gradients(
-    grad: Tensor, moved: Callable[[torch.dtype], Tensor], wanted: Sequence[bool], scale: Like, bias: Like
+    grad: Tensor,
+    moved: Callable[[torch.dtype], Tensor],
+    wanted: Sequence[bool],
+    inputs: Sequence[Like],
+    scale: Like,
+    bias: Like,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of `scale` and `bias`, which are the last two arguments of an op and the last two of `wanted`."""
-    working = working_dtype(grad.dtype)
+    working = working_dtype(grad.dtype, inputs)
     return (
         scale.reduce(grad.to(working) * moved(working).conj()) if wanted[-2] else None,
         bias.reduce(grad.to(working)) if wanted[-1] else None,
@@ -52,7 +64,12 @@ def coefficient_gradients(
 
 
 def total_tangent(
-    result: Tensor, of_input: Tensor | None, moved: Callable[[torch.dtype], Tensor], of_scale: Any, of_bias: Any
+    result: Tensor,
+    inputs: Sequence[Tensor],
+    of_input: Tensor | None,
+    moved: Callable[[torch.dtype], Tensor],
+    of_scale: Any,
+    of_bias: Any,
 ) -> Tensor:
     """The result's tangent. `of_input` is the input's tangent, already moved and scaled.
 
@@ -60,7 +77,7 @@ def total_tangent(
     """
     if of_input is not None and of_scale is None and of_bias is None:
         return of_input
-    working = working_dtype(result.dtype)
+    working = working_dtype(result.dtype, inputs)
     total = torch.zeros(result.shape, dtype=working, device=result.device) if of_input is None else of_input.to(working)
     if of_scale is not None:
         total = total + moved(working) * of_scale.to(result.device, working)

@@ -88,7 +88,7 @@ class _Assemble(Rules):
         of_inputs = assemble(or_zeros(tangents[0], inputs), *placing, None, result.dtype, scale, None)
         of_bias = None if of_bias is None else of_bias.to(result.device) * _covered(inputs, placing)
         return affine.total_tangent(
-            result, of_inputs, lambda to: assemble(inputs, *placing, None, to, None, None), of_scale, of_bias
+            result, inputs, of_inputs, lambda to: assemble(inputs, *placing, None, to, None, None), of_scale, of_bias
         )
 
     @staticmethod
@@ -100,7 +100,7 @@ class _Assemble(Rules):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Sequence[Any]:
         scale, *inputs = ctx.saved_tensors
-        scaled, count = affine.scaled(grad, scale), len(ctx.inputs)
+        scaled, count = affine.scaled(grad, scale, ctx.inputs), len(ctx.inputs)
         for_inputs = [
             affine.as_dtype(parts(scaled, *ctx.placing, position, count, like.shape, True), like.dtype)
             if wanted
@@ -110,7 +110,12 @@ class _Assemble(Rules):
         if any(ctx.wanted[-2:]):
             grad = torch.where(_covered(ctx.inputs, ctx.placing), grad, 0)
         for_coefficients = affine.coefficient_gradients(
-            grad, lambda to: assemble(inputs, *ctx.placing, None, to, None, None), ctx.wanted, ctx.scale, ctx.bias
+            grad,
+            lambda to: assemble(inputs, *ctx.placing, None, to, None, None),
+            ctx.wanted,
+            ctx.inputs,
+            ctx.scale,
+            ctx.bias,
         )
         return for_inputs, None, None, None, None, None, *for_coefficients
 

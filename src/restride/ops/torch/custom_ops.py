@@ -80,7 +80,9 @@ class _Copy(Rules):
     def tangent(result: Tensor, tangents: Any, input: Tensor, *rest: Any) -> Tensor:
         *view, _, scale, _ = rest
         of_input = None if tangents[0] is None else copy(tangents[0], *view, result.dtype, scale, None)
-        return affine.total_tangent(result, of_input, lambda to: copy(input, *view, to, None, None), *tangents[-2:])
+        return affine.total_tangent(
+            result, [input], of_input, lambda to: copy(input, *view, to, None, None), *tangents[-2:]
+        )
 
     @staticmethod
     def save(ctx: Any, input: Tensor, *rest: Any) -> None:
@@ -92,9 +94,11 @@ class _Copy(Rules):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Sequence[Any]:
         input, scale = ctx.saved_tensors
-        for_input = adjoint_like(affine.scaled(grad, scale), ctx.view, ctx.input) if ctx.wanted[0] else None
+        for_input = (
+            adjoint_like(affine.scaled(grad, scale, [ctx.input]), ctx.view, ctx.input) if ctx.wanted[0] else None
+        )
         for_coefficients = affine.coefficient_gradients(
-            grad, lambda to: copy(input, *ctx.view, to, None, None), ctx.wanted, *ctx.coefficients
+            grad, lambda to: copy(input, *ctx.view, to, None, None), ctx.wanted, [ctx.input], *ctx.coefficients
         )
         return for_input, None, None, None, None, *for_coefficients
 

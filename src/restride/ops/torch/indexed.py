@@ -80,7 +80,7 @@ class _IndexSelect(Rules):
         *selection, _, scale, _ = rest
         of_input = None if tangents[0] is None else index_select(tangents[0], *selection, result.dtype, scale, None)
         return affine.total_tangent(
-            result, of_input, lambda to: index_select(input, *selection, to, None, None), *tangents[-2:]
+            result, [input], of_input, lambda to: index_select(input, *selection, to, None, None), *tangents[-2:]
         )
 
     @staticmethod
@@ -95,13 +95,19 @@ class _IndexSelect(Rules):
         if ctx.wanted[0]:
             indexed, entries = Indexed.of(ctx.input.shape, tuple(map(int, ctx.dims))), _entries(index, grad)
             wide = affine.working_dtype(torch.float64 if ctx.input.dtype == torch.float64 else grad.dtype)
-            items = affine.as_dtype(affine.scaled(grad, scale), ctx.input.dtype if ctx.input.dtype.is_complex else wide)
+            items = affine.as_dtype(
+                affine.scaled(grad, scale, [ctx.input]), ctx.input.dtype if ctx.input.dtype.is_complex else wide
+            )
             entries = torch.where(entries < 0, entries + indexed.extent, entries)
             total = items.new_zeros(indexed.copied_shape(indexed.extent))
             total = total.index_add(indexed.place, entries, items.reshape(indexed.copied_shape(entries.shape[0])))
             for_input = _unmerged(total, indexed).reshape(ctx.input.shape).to(ctx.input.dtype)
         for_coefficients = affine.coefficient_gradients(
-            grad, lambda to: index_select(input, ctx.dims, index, to, None, None), ctx.wanted, *ctx.coefficients
+            grad,
+            lambda to: index_select(input, ctx.dims, index, to, None, None),
+            ctx.wanted,
+            [ctx.input],
+            *ctx.coefficients,
         )
         return for_input, None, None, None, *for_coefficients
 

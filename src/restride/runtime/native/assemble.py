@@ -21,7 +21,7 @@ from restride.runtime.native.checks import (
     size_of,
 )
 from restride.runtime.native.devices import DeviceBatch, add_between, open_for, read_all, run_anywhere
-from restride.runtime.native.factors import read_factors
+from restride.runtime.native.factors import read_factors, works_in_double
 from restride.runtime.native.follow import OutlineAxis, outline_of
 from restride.runtime.native.objects import DType, Strided, call_with, mark_written, new_integers, new_tuple
 
@@ -64,7 +64,8 @@ def _assemble(batch: DeviceBatch, given: Array[int]) -> Object:
     result, dtype = local(_Result), promote_all(batch, sources, count) if given[5] == c.NONE else given[5]
     dtype = find_element(batch, context, element, first.dtype, dtype, affine) if dtype else 0
     result.row_steps, result.fill, result.value = local_words(MAX_RANK), 0, given[8]
-    result.table = read_factors(batch, given[6], given[7], element, rank, shape, result.row_steps) if dtype else 0
+    is_double = dtype != 0 and works_in_double(first.dtype, dtype)
+    result.table = read_factors(batch, given[6], given[7], is_double, rank, shape, result.row_steps) if dtype else 0
     if not result.table or (result.value != c.NONE and not _find_fill(batch, result, dtype)):
         return 0
     result.array = find_result(batch, first, out, given[9], rank, shape, dtype)
@@ -72,12 +73,19 @@ def _assemble(batch: DeviceBatch, given: Array[int]) -> Object:
         return 0
     if count == 1:
         plan_turns(batch, size_of(result.array))
-    last_dtype = first.dtype
+    last_dtype, other_table = first.dtype, 0
     for position in range(count):
         source = cast(Strided, sources[position])
         if source.dtype != last_dtype and not find_element(batch, context, element, source.dtype, dtype, affine):
             return 0
         last_dtype = source.dtype
+        if affine and works_in_double(source.dtype, dtype) != is_double:
+            # Inputs of different dtypes may need one table of floats and one of doubles.
+            is_double, result.table, other_table = not is_double, other_table, result.table
+            if not result.table:
+                result.table = read_factors(batch, given[6], given[7], is_double, rank, shape, result.row_steps)
+            if not result.table:
+                return 0
         if not _add_parts(batch, result, source, element, cast(Array[int], outlines[position] + (1 + rank) * WORD)):
             return 0
     done = take_turns(batch) and run_anywhere(batch, 0, True)

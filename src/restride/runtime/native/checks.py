@@ -7,10 +7,10 @@ from restride.backends.cpu.batch import Batch
 from restride.backends.cuda.work import COPY
 from restride.backends.nest import Element, Nest, Span, add_loop, measure, merge_loops, start_nest
 from restride.jit import externs as c
-from restride.jit.arena import keep
+from restride.jit.arena import keep, reserve
 from restride.jit.externs import Object
 from restride.jit.native import NULL, local, local_words, product_overflows, python_object
-from restride.jit.structs import Array
+from restride.jit.structs import WORD, Array
 from restride.plan.conversion import promote
 from restride.runtime.native.devices import DeviceBatch, add_between, allocate_beside, read_anywhere
 from restride.runtime.native.objects import DType, Strided, call_with, new_tuple
@@ -109,12 +109,18 @@ def add_if_safe(batch: DeviceBatch, nest: Nest, source: Strided, destination: St
 
 def promote_all(batch: Batch, sources: Array[int], count: int) -> Object:
     """The dtype that the dtypes of all `sources` promote to. Each source is the address of a `Strided`."""
-    dtype = last_dtype = cast(Strided, sources[0]).dtype
+    dtypes, found, are_tensors = cast(Array[int], reserve(batch, count * WORD)), 0, True
+    if not dtypes:
+        return 0
     for position in range(count):
-        its_dtype = cast(Strided, sources[position]).dtype
-        if dtype and not are_equal(its_dtype, last_dtype) and not are_equal(its_dtype, dtype):
-            dtype, last_dtype = call_with(batch, _PROMOTE, dtype, its_dtype), its_dtype
-    return dtype
+        source = cast(Strided, sources[position])
+        are_tensors &= source.is_tensor != 0
+        if not found or not are_equal(source.dtype, dtypes[found - 1]):
+            dtypes[found], found = source.dtype, found + 1
+    if found == 1:
+        return dtypes[0]
+    given = new_tuple(batch, dtypes, found)
+    return call_with(batch, _PROMOTE, given, c.TRUE if are_tensors else c.FALSE) if given else 0
 
 
 def is_apart(batch: Batch, out: Strided, sources: Array[int], count: int) -> bool:

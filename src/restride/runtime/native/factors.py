@@ -1,21 +1,21 @@
 """Reading `scale=` and `bias=` into the table that the kernels look them up in."""
 
+import math
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
 from restride.backends.cpu.batch import Batch
-from restride.backends.nest import Element
 from restride.jit import externs as c
 from restride.jit.arena import reserve
-from restride.jit.code import Code, Type, Value
+from restride.jit.code import Code, Type, Value, Variable
 from restride.jit.externs import Object
 from restride.jit.native import local, macro, place_of, pointer, python_object
 from restride.jit.structs import Array, Struct
 from restride.runtime.coefficients import coefficient_table, read_coefficient, read_coefficients
 from restride.runtime.native.devices import DeviceBatch
-from restride.runtime.native.objects import Strided, call_with, read, type_of
+from restride.runtime.native.objects import DType, Strided, call_with, read, type_of
 
 
 class _Factor(Struct):
@@ -33,8 +33,12 @@ def _as_doubles(given: Any, name: str) -> np.ndarray:
     return np.broadcast_to(0.0, values.shape) if values.size > _FEW_ROWS else values.astype(_DOUBLE_DTYPE)
 
 
-def _large_table(working: np.dtype, scale: Any, bias: Any) -> np.ndarray:
-    return coefficient_table(cast(Any, read_coefficients(scale, bias)), working)
+def _large_table(working: np.dtype, scale: Any, bias: Any) -> np.ndarray | None:
+    try:
+        with np.errstate(over="raise", under="ignore"):
+            return coefficient_table(cast(Any, read_coefficients(scale, bias)), working)
+    except FloatingPointError:
+        return None
 
 
 # Up to this many rows, calling NumPy would take longer than the unoptimised native loop.
@@ -48,6 +52,7 @@ _SCALE, _BIAS = (python_object(name, name) for name in ("scale", "bias"))
 # Adding -0.0 changes nothing, where 0.0 would drop the sign of a zero.
 _ONE, _MINUS_ZERO = python_object("one", 1.0), python_object("minus_zero", -0.0)
 _DOUBLE, _FLOAT = Type("double"), Type("float")
+_FLOAT_KIND = ord("f")
 
 
 @macro
@@ -56,18 +61,33 @@ def _store_as_double(code: Code, place: Value, number: Value) -> None:
 
 
 @macro
-def _move_number(code: Code, place: Value, to_double: Value, start: Value, from_double: Value) -> None:
+def _move_number(code: Code, place: Value, to_double: Value, start: Value, from_double: Value) -> Value:
+    """Gives 1 if a finite number became infinite, and otherwise 0."""
+    overflows = Variable(code.word(0))
     for wide in code.cases(from_double.differs(0)):
         number = pointer(start).load(_DOUBLE) if wide else pointer(start).load(_FLOAT).cast("fpext", "double")
         for stays_wide in code.cases(to_double.differs(0)):
-            pointer(place).store(number if stays_wide else number.cast("fptrunc", "float"))
+            pointer(place).store(stored := number if stays_wide else number.cast("fptrunc", "float"))
+            was_finite, is_infinite = number.intrinsic("fabs") < math.inf, stored.intrinsic("fabs").equals(math.inf)
+            overflows.set((was_finite & is_infinite).resize(64))
+    return overflows.get()
+
+
+def works_in_double(source: Object, result: Object) -> bool:
+    """Whether `Conversion.working_dtype` is float64 for these two dtypes."""
+    return _needs_double(cast(DType, source)) or _needs_double(cast(DType, result))
+
+
+def _needs_double(dtype: DType) -> bool:
+    # The first of a dtype's characters is its kind.
+    return dtype.itemsize == 8 or (dtype.itemsize == 4 and dtype.characters & 255 != _FLOAT_KIND)
 
 
 def read_factors(
     batch: DeviceBatch,
     scale: Object,
     bias: Object,
-    element: Element,
+    is_double: bool,
     rank: int,
     shape: Array[int],
     row_steps: Array[int],
@@ -86,7 +106,7 @@ def read_factors(
         and _read_factor(batch, biases, _MINUS_ZERO if bias == c.NONE else bias, _BIAS, rank, shape, row_steps)
     ):
         return 0
-    rows, varying_dims, is_double = 1, 0, element.destination_size == 8
+    rows, varying_dims = 1, 0
     for dim in range(rank - 1, -1, -1):
         if row_steps[dim]:
             row_steps[dim] = rows
@@ -97,7 +117,8 @@ def read_factors(
         return 0
     table = call_with(batch, _DOUBLE_TABLE if is_double else _FLOAT_TABLE, scale, bias)
     array = read(batch, table, False) if table else cast(Strided, 0)
-    return array.data if array else 0
+    # The table has another length if a list was changed since its shape was read.
+    return array.data if array and array.shape[0] == rows else 0
 
 
 def _read_factor(
@@ -108,7 +129,9 @@ def _read_factor(
     if type_of(item) == c.FLOAT or type_of(item) == c.INT:
         factor.data = place_of(factor.scalar)
         _store_as_double(factor.data, item)
-        return not c.PyErr_Occurred()
+        is_too_large = c.PyErr_Occurred() != 0
+        c.PyErr_Clear()
+        return not is_too_large
     array = read(batch, item, False)
     if batch.gpu and not array and type_of(item) != c.LIST and type_of(item) != c.TUPLE:  # it may be on the device
         return False
@@ -130,6 +153,8 @@ def _make_table(batch: Batch, scales: _Factor, biases: _Factor, rows: int, is_do
     size = 8 if is_double else 4
     table = reserve(batch, 2 * rows * size)
     for row in range(rows if table else 0):
-        _move_number(table + 2 * row * size, is_double, scales.data + row * scales.stride, scales.is_double)
-        _move_number(table + (2 * row + 1) * size, is_double, biases.data + row * biases.stride, biases.is_double)
+        place = table + 2 * row * size
+        overflows = _move_number(place, is_double, scales.data + row * scales.stride, scales.is_double)
+        if overflows | _move_number(place + size, is_double, biases.data + row * biases.stride, biases.is_double):
+            return 0
     return table

@@ -26,7 +26,7 @@ from restride.jit.native import NULL, address, local, local_words, python_object
 from restride.jit.structs import Array
 from restride.runtime.native.checks import are_equal, find_element, find_result, is_apart, is_empty
 from restride.runtime.native.devices import DeviceBatch, open_for, read_anywhere, run_anywhere
-from restride.runtime.native.factors import read_factors
+from restride.runtime.native.factors import read_factors, works_in_double
 from restride.runtime.native.items import add_items
 from restride.runtime.native.objects import DType, Strided, mark_written, type_of
 
@@ -68,8 +68,8 @@ def _copy_indexed(batch: DeviceBatch, given: Array[int]) -> Object:
 
     affine = given[8] != c.NONE or given[9] != c.NONE
     dtype = find_element(batch, given[0], element, source.dtype, result.dtype if scatters else given[7], affine)
-    row_steps = local_words(MAX_RANK)
-    table = read_factors(batch, given[8], given[9], element, rank, shape, row_steps) if dtype else 0
+    row_steps, is_double = local_words(MAX_RANK), dtype != 0 and works_in_double(source.dtype, dtype)
+    table = read_factors(batch, given[8], given[9], is_double, rank, shape, row_steps) if dtype else 0
     if table and not scatters:
         result = find_result(batch, source, given[2], given[10], rank, shape, dtype)
     if not table or not result or (given[2] != c.NONE and not is_apart(batch, result, inputs, 3)):

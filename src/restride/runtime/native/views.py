@@ -12,7 +12,7 @@ from restride.jit.native import NULL, address, local, local_words
 from restride.jit.structs import WORD, Array
 from restride.runtime.native.checks import add_if_safe, find_element, find_result, is_empty
 from restride.runtime.native.devices import DeviceBatch, open_for, read_anywhere, run_anywhere
-from restride.runtime.native.factors import read_factors
+from restride.runtime.native.factors import read_factors, works_in_double
 from restride.runtime.native.follow import OutlineAxis, outline_of
 from restride.runtime.native.objects import Strided, mark_written
 from restride.runtime.native.repeats import Signature, remember, repeat, sign
@@ -41,7 +41,7 @@ def _copy_view(batch: DeviceBatch, given: Array[int], signature: Signature) -> O
     axes = cast(Array[OutlineAxis], address(shape) + rank * WORD)
 
     row_steps = local_words(MAX_RANK)
-    table = read_factors(batch, scale, bias, element, rank, shape, row_steps)
+    table = read_factors(batch, scale, bias, works_in_double(source.dtype, dtype), rank, shape, row_steps)
     result = find_result(batch, source, out, given[8], rank, shape, dtype) if table else cast(Strided, 0)
     if not result:
         return 0
