@@ -24,6 +24,7 @@ from support.quantization import (
     FORMATS,
     as_numpy,
     check_random_call,
+    check_small_int8_blocks,
     random_values,
     reference_dequantize,
     reference_quantize,
@@ -219,3 +220,7 @@ def test_the_benchmark_checks_its_rivals_and_runs():
         figures = measure_quantize(quick=True)
     torch.set_num_threads(threads)
     assert {name.split(": ")[1] for name in figures} == {"restride over memcpy", "torch over memcpy"}
+
+
+def test_small_int8_blocks_keep_their_values(cpu_level):
+    check_small_int8_blocks()

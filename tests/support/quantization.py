@@ -37,11 +37,15 @@ def reference_quantize(values, format, block):
         x = torch.from_numpy(np.array(values, np.float32, order="C"))
     numbers, counts = _block_of_each(x.shape, format, block)
     amax = torch.zeros(math.prod(counts)).scatter_reduce(0, numbers.flatten(), x.abs().flatten(), "amax")
-    if not format.startswith("mx"):
-        scale = amax.clamp(min=1e-4) / (127 if format == "int8" else 448)
-        scaled = x * (1 / scale)[numbers]
-        data = scaled.nan_to_num(0).round().to(torch.int8) if format == "int8" else to_float8(scaled, "float8_e4m3fn")
-        return as_numpy(data), as_numpy(scale.view(counts))
+    if format == "float8_e4m3fn":
+        scale = amax.clamp(min=1e-4) / 448
+        return as_numpy(to_float8(x * (1 / scale)[numbers], format)), as_numpy(scale.view(counts))
+    if format == "int8":
+        scale = torch.where(amax == 0, 1e-4, amax) / 127
+        scale = torch.where((scale < 2**-126) & (scale * 127 < amax), scale + 2**-149, scale)
+        boost = torch.where(scale < 2**-126, 2.0**40, 1.0)
+        scaled = x * boost[numbers] * (1 / (scale * boost))[numbers]
+        return as_numpy(scaled.nan_to_num(0).round().to(torch.int8)), as_numpy(scale.view(counts))
     power = torch.where(amax.isinf(), 128, amax.double().log2().floor()) - (8 if format == "mxfp8" else 2)
     scale = torch.where(amax.isnan(), 255, power.clamp(min=-127) + 127).to(torch.uint8).view(torch.float8_e8m0fnu)
     scaled = x / torch.where(amax.isnan(), math.inf, 2 ** power.clamp(min=-126)).float()[numbers]
@@ -63,6 +67,19 @@ def reference_dequantize(data, scale, format, block, dtype):
     numbers, _ = _block_of_each(elements.shape, format, block)
     product = elements * torch.from_numpy(np.array(scale, np.float32, order="C")).flatten()[numbers]
     return as_numpy(product.to(getattr(torch, np.dtype(dtype).name)))
+
+
+def check_small_int8_blocks(upload=lambda array: array, download=lambda array: array):
+    """Rows of every magnitude down to the least subnormal come back to within half a step, which is 1/254 of amax."""
+    amax = np.concatenate([[3e-7, 0], 0.7 ** np.arange(290), np.arange(1, 400) * 2.0**-149, [127 * 2.0**-126]])
+    values = (amax[:, None] * np.linspace(-1, 1, 64)).astype(np.float32)
+    for array, block in [(values, (1, -1)), (np.ascontiguousarray(values.T), (-1, 1))]:
+        data, scale = restride.quantize(upload(array), "int8", block=block)
+        for result, expected in zip((data, scale), reference_quantize(array, "int8", block)):
+            assert_same_bits(download(result), expected)
+        back = download(restride.dequantize(data, scale, "int8", block=block, dtype="float32"))
+        error = abs(back.astype(np.float64) - array).max(block.index(-1))
+        assert (error <= amax / 253 + 2.0**-150).all()
 
 
 def random_values(generator, shape, special):

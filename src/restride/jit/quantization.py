@@ -16,6 +16,10 @@ from restride.plan.formats import E8M0, LEAST_AMAX, Format, Minifloat
 INFINITY, _NAN = 0x7F800000, 0x7FC00000
 # Casts for this target use only integers, which keep the sign and payload of a NaN where a GPU's conversions do not.
 _PORTABLE = Target("", "")
+_LEAST_NORMAL = 2.0**-126
+# The reciprocal of a subnormal scale may overflow. Such a scale and its block's values are first multiplied by this,
+# which is exact. It is negative, so that `encode` can tell from the multiplier's sign.
+_BOOST = -(2.0**32)
 
 
 def magnitude(bits: Value) -> Value:
@@ -27,6 +31,14 @@ def as_amax(largest: Value, dtype: np.dtype, target: Target) -> Value:
     return casts.decode(largest, dtype, target).cast("bitcast", "i32")
 
 
+def is_ordinary(amax: Value, format: Format) -> Value:
+    """Whether a block has no NaN or infinity, and if it is of integers, no subnormal scale."""
+    if format.element:
+        return amax < INFINITY
+    least = np.float32(format.largest * _LEAST_NORMAL).view(np.int32).item()
+    return (amax < INFINITY) & ((amax >= least) | amax.equals(0))
+
+
 def choose_scale(amax: Value, format: Format) -> tuple[Value, Value]:
     """The bits of a block's scale, and the float by which its values are multiplied."""
     is_number = amax <= INFINITY
@@ -35,25 +47,35 @@ def choose_scale(amax: Value, format: Format) -> tuple[Value, Value]:
         # As in torchao, the least scale divides by 2^-126 and not by 2^-127, and a NaN scale divides by infinity.
         multiplier = is_number.select((amax.like(254) - exponent.maximum(1)) << 23, 0)
         return is_number.select(exponent, 255).resize(8), _as_float(multiplier)
-    scale = _as_float(amax).maximum(float(np.float32(LEAST_AMAX))).binary("div", format.largest)
-    multiplier = scale.like(1.0).binary("div", scale)
+    largest, floor = _as_float(amax), float(np.float32(LEAST_AMAX))
+    if format.element:
+        scale = divisor = largest.maximum(floor).binary("div", format.largest)
+    else:
+        scale = amax.differs(0).select(largest, floor).binary("div", format.largest)
+        # A subnormal scale has few digits. Round it up, or the amax could land far past the largest integer.
+        is_short = (scale < _LEAST_NORMAL) & (scale * format.largest < largest)
+        scale = _as_float(scale.cast("bitcast", "i32") + is_short.resize(32))
+        divisor = (scale < _LEAST_NORMAL).select(scale * _BOOST, scale)
+    multiplier = scale.like(1.0).binary("div", divisor)
     return is_number.select(scale.cast("bitcast", "i32"), _NAN), is_number.select(multiplier, math.nan)
 
 
-def encode(bits: Value, multiplier: Value, dtype: np.dtype, format: Format, target: Target, is_finite: bool) -> Value:
-    """A byte for each value. `is_finite` promises a block without NaN or infinity, which halves the work."""
+def encode(bits: Value, multiplier: Value, dtype: np.dtype, format: Format, target: Target, ordinary: bool) -> Value:
+    """A byte for each value. `ordinary` promises that the block `is_ordinary`, which halves the work."""
     kind = format.element
-    if kind and is_finite:
+    if kind and ordinary:
         product = casts.decode(magnitude(bits), dtype, target) * multiplier
         # Only a power of two can leave amax past the largest element.
         product = product.minimum(kind.ceiling) if format.scale_dtype == E8M0 else product
         return casts.round_magnitude(product, kind) | casts.sign_of(bits, kind.bits)
-    value = casts.decode(bits, dtype, target if is_finite else _PORTABLE)
+    value = casts.decode(bits, dtype, target if ordinary else _PORTABLE)
+    if kind is None and not ordinary:
+        value = (multiplier < 0.0).select(value * _BOOST, value)
     product = value * multiplier
     if kind is None:
         # Next to this number a float's last bit is worth 1, so the addition rounds.
         rounded = (product + 1.5 * 2**23).cast("bitcast", "i32").resize(8)
-        return rounded if is_finite else product.equals(product).select(rounded, 0)
+        return rounded if ordinary else product.equals(product).select(rounded, 0)
     # The NaN that x86 gives, and so torch: an operand's, or a negative one for infinity times 0.
     made = multiplier.equals(multiplier).select(bits.code.constant(value.type.of("i32"), _NAN - (1 << 31)), _NAN)
     nan = value.differs(value).select(value.cast("bitcast", "i32") | _NAN, made)

@@ -19,7 +19,8 @@ class Minifloat(NamedTuple):
 E4M3, E5M2, E2M1 = Minifloat(8, 3, -6, 448.0), Minifloat(8, 2, -14, 65536.0), Minifloat(4, 1, 0, 6.0)
 
 FLOAT32, E8M0 = np.dtype(np.float32), np.dtype(ml_dtypes.float8_e8m0fnu)
-# With a float32 scale, a block whose amax is below this is scaled as if it were this.
+# DeepSeek's floor: a float8 block with a float32 scale is scaled as if its amax were at least this. int8 takes it only
+# for a block of zeros, which any positive scale describes.
 LEAST_AMAX = 1e-4
 
 

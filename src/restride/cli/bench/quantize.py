@@ -108,7 +108,7 @@ def quantize_in_torch(x: Any, case: BlockCase) -> tuple[Any, Any]:
     if case.format == "mxfp8":
         scale = (((amax.view(torch.int32) >> 23) - 8).clamp(min=1) << 23).view(torch.float32)
     else:
-        scale = amax.clamp(min=1e-4) / (127 if case.format == "int8" else 448)
+        scale = amax / 127 if case.format == "int8" else amax.clamp(min=1e-4) / 448
     scaled = (blocks * (1 / scale)).view(-1, x.shape[1])[: x.shape[0]]
     if case.format == "mxfp8":
         # Before 2.13, torch's cast does not saturate.

@@ -69,8 +69,8 @@ class TileWriter:
                         with code.when(own.load(I32) > code.emit(I32, f"load atomic i32, {shared} monotonic, align 4")):
                             code.emit(I32, f"atomicrmw max {shared}, {own.load(I32)} monotonic")
             if stage != "measure":
-                for is_finite in code.cases(self._choose_scales()):
-                    self._encode(is_finite)
+                for ordinary in code.cases(self._choose_scales()):
+                    self._encode(ordinary)
 
     def _number(self, block: Value) -> Value:
         return self._numbers + block * AMAX_BYTES
@@ -99,14 +99,14 @@ class TileWriter:
         largest.set(largest.get().maximum(arithmetic.magnitude(place.load(self._values_type))))
 
     def _choose_scales(self) -> Value:
-        """Store the scales, and turn each amax in `numbers` into a multiplier. Gives whether all values are finite."""
+        """Store the scales, and turn each amax in `numbers` into a multiplier. Gives whether all are ordinary."""
         code, job = self._code, self._job
         self._number(job.count).store(code.constant(integers(4, SCALE_LANES), 0))
-        is_finite, spilled = Variable(code.constant(BIT, 1)), code.buffer(4 * SCALE_LANES)
+        ordinary, spilled = Variable(code.constant(BIT, 1)), code.buffer(4 * SCALE_LANES)
         with code.loop(job.count, step=SCALE_LANES) as first:
             amax = self._number(first).load(integers(4, SCALE_LANES))
-            special = (amax >= arithmetic.INFINITY).bitcast(Type(f"i{SCALE_LANES}"))
-            is_finite.set(is_finite.get() & special.equals(0))
+            special = (~arithmetic.is_ordinary(amax, self._kernel.format)).bitcast(Type(f"i{SCALE_LANES}"))
+            ordinary.set(ordinary.get() & special.equals(0))
             scales, multipliers = arithmetic.choose_scale(amax, self._kernel.format)
             self._number(first).store(multipliers)
             place, left = self._group[SCALE] + first * job.scale_step, job.count - first
@@ -116,7 +116,7 @@ class TileWriter:
                     with code.loop(left.minimum(SCALE_LANES)) as lane:
                         scale = (spilled + lane * self._scale_size).load(integers(self._scale_size))
                         (place + lane * job.scale_step).store(scale)
-        return is_finite.get()
+        return ordinary.get()
 
     def _read_scales(self) -> None:
         code, job = self._code, self._job
@@ -141,13 +141,11 @@ class TileWriter:
                 with code.overlapping_loop(job.run, step) as index:
                     yield values + index * self._width, data + index, number
 
-    def _encode(self, is_finite: bool) -> None:
+    def _encode(self, ordinary: bool) -> None:
         format, dtype = self._kernel.format, self._kernel.dtype
         for values, data, multiplier in self._vectors():
             self._prefetch(values, self._values_type.nbytes)
-            codes = arithmetic.encode(
-                values.load(self._values_type), multiplier, dtype, format, self._target, is_finite
-            )
+            codes = arithmetic.encode(values.load(self._values_type), multiplier, dtype, format, self._target, ordinary)
             self._store(data, arithmetic.pack(codes, format))
 
     def _decode(self) -> None:

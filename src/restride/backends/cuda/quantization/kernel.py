@@ -1,6 +1,7 @@
 """The kernel that measures, encodes or decodes. A thread takes a few vectors along the values' innermost loop."""
 
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -195,24 +196,25 @@ class _Writer:
         with code.when(self._is_real):
             with code.when((self._member | part).equals(0)):
                 self._store(SCALE, self._origin[SCALE], scales)
-            for is_finite in code.cases(functools.reduce(Value.maximum, amaxes) < arithmetic.INFINITY):
+            are_ordinary = (arithmetic.is_ordinary(amax, kernel.format) for amax in amaxes)
+            for ordinary in code.cases(functools.reduce(operator.and_, are_ordinary)):
                 for first in [part] if held else self._chunks(part):
-                    if is_finite:
+                    if ordinary:
                         for vector in held or self._load_held(first):
                             self._encode_vector(vector, multipliers, True)
                         continue
-                    # Blocks with an infinity or a NaN are rare and their code is long, so it is not unrolled. The loop
+                    # Blocks that are not ordinary are rare and their code is long, so it is not unrolled. The loop
                     # cannot index registers, and loads the values again.
                     with code.loop(first.like(kernel.held)) as at:
                         self._encode_vector(
                             self._load_vector(first + self._member + at * kernel.team), multipliers, False
                         )
 
-    def _encode_vector(self, vector: _Vector, multipliers: Sequence[Value], is_finite: bool) -> None:
+    def _encode_vector(self, vector: _Vector, multipliers: Sequence[Value], ordinary: bool) -> None:
         (exists, place, loaded), format = vector, self._kernel.format
         with self._code.when(exists):
             codes = [
-                arithmetic.encode(bits, multiplier, self._measured, format, self._block.target, is_finite)
+                arithmetic.encode(bits, multiplier, self._measured, format, self._block.target, ordinary)
                 for bits, multiplier in zip(self._values(loaded), self._for_each_value(multipliers))
             ]
             packed = codes if format.per_byte == 1 else [low | high << 4 for low, high in zip(codes[::2], codes[1::2])]
