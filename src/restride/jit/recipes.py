@@ -158,7 +158,7 @@ def extend(recipe: bytes, function: Callable[[Iterator[int]], Sequence[Any]], in
 
 
 def with_numbers(arguments: Any, numbers: Iterator[int]) -> Hashable:
-    """Nested tuples or lists, with the next of `numbers` in place of each integer."""
-    if type(arguments) in (tuple, list):
+    """Nested tuples, with the next of `numbers` in place of each integer."""
+    if type(arguments) is tuple:
         return tuple([with_numbers(part, numbers) for part in arguments])
     return next(numbers) if type(arguments) is int else arguments

@@ -9,7 +9,7 @@ from typing import SupportsIndex
 
 from restride.layout.core import Layout, leaves
 from restride.layout.expression import Size, known_divisor, symbol
-from restride.layout.notation import integer
+from restride.layout.notation import bounded, integer
 
 INT32_MAX = 2**31 - 1
 
@@ -139,7 +139,7 @@ class Marked:
 
     def _checked_order(self, stride_order: Iterable[SupportsIndex]) -> tuple[int, ...]:
         try:
-            order = tuple(map(operator.index, stride_order))
+            order = tuple(map(operator.index, bounded(stride_order, "stride_order")))
         except TypeError:
             raise TypeError(f"stride_order={stride_order!r} is not a sequence of integers") from None
         if sorted(order) != list(range(len(self.shape))):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import re
 import reprlib
-from collections.abc import Iterator
-from typing import NoReturn, SupportsIndex, TypeAlias
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn, SupportsIndex, TypeAlias
 
 from restride.layout.expression import Expression, Size, Symbol, known_divisor, terms_of
 
@@ -16,6 +17,7 @@ Nested: TypeAlias = "Size | tuple[Nested, ...]"
 MAX_NESTING = 64
 MAX_TEXT_LENGTH = 10_000
 MAX_DIGITS = 40
+MAX_ENTRIES = 1024
 
 _TOKEN = re.compile(r"(?P<integer>_?-?[0-9]+)|Sw|\S|\Z")
 _CHARACTERS_QUOTED = 30
@@ -26,6 +28,20 @@ def integer(value: SupportsIndex, name: str) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{name}={reprlib.repr(value)} is not an integer") from None
+
+
+def bounded(values: Iterable[Any], name: str) -> tuple[Any, ...]:
+    """The entries of an argument that has one or two for each dim. An endless iterator is refused, and not used up."""
+    if isinstance(values, (tuple, list)):
+        entries = (*values,)
+    elif getattr(values, "ndim", 0):
+        # Iterating over a torch tensor would first make an object for every entry.
+        entries = tuple(values[: MAX_ENTRIES + 1])  # type: ignore[index]
+    else:
+        entries = tuple(itertools.islice(values, MAX_ENTRIES + 1))
+    if len(entries) > MAX_ENTRIES:
+        raise ValueError(f"{name} has more than {MAX_ENTRIES} entries: expected only one or two for each dim")
+    return entries
 
 
 def flatten(nested: Nested) -> Iterator[Size]:

@@ -1,9 +1,15 @@
-"""Integer arguments, normalised before they become part of a cache key, where 1.0 would pass for 1."""
+"""Reading arguments. Integers are normalised before they become part of a cache key, where 1.0 would pass for 1.
+
+Another thread may change a list at any time. So a call copies each list to a tuple once, and checks and uses only that.
+It writes `(*items,)`: on Python 3.11, `tuple(items)` can run the garbage collector, and so other threads, after it has
+read where the list's items are.
+"""
 
 from collections.abc import Iterable
 from operator import index
 from typing import Any, SupportsIndex
 
+from restride.layout.notation import bounded
 from restride.plan.pattern import parse_pattern
 
 
@@ -23,7 +29,7 @@ def integer_or_none(value: SupportsIndex | None, name: str) -> int | None:
 
 def integers(values: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
     try:
-        return tuple([integer(value, name) for value in values])
+        return tuple([integer(value, name) for value in bounded(values, name)])
     except TypeError:
         raise TypeError(f"{name}={values!r} is not a sequence of integers") from None
 
@@ -38,11 +44,13 @@ def pattern_lengths(pattern: object, axis_lengths: dict[str, Any]) -> tuple[tupl
     return tuple([(name, integer(length, name)) for name, length in axis_lengths.items()])
 
 
-def require_list(given: Any, name: str, may_be_empty: bool = True) -> None:
+def array_tuple(given: Any, name: str, may_be_empty: bool = True) -> tuple[Any, ...]:
     if not isinstance(given, (list, tuple)):
         raise TypeError(f"{name} is a {type(given).__name__}: expected a list or tuple of arrays")
-    if not (given or may_be_empty):
+    items = (*given,)
+    if not (items or may_be_empty):
         raise ValueError(f"{name} is empty: expected at least one array")
+    return items
 
 
 def refuse_ambiguous_keywords(pattern: str, function: str, **keywords: object) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from restride.ops.arguments import integer, integers, pattern_lengths, refuse_ambiguous_keywords, require_list
+from restride.ops.arguments import array_tuple, integer, integers, pattern_lengths, refuse_ambiguous_keywords
 from restride.ops.routes import dtype_of
 from restride.ops.torch.tracing import must_record
 from restride.plan.assembly import PAD_MODES, Placement, collated, padded, rolled, rolled_in_memory
@@ -84,7 +84,7 @@ def collate(
     >>> restride.collate([np.array([1, 2, 3]), np.array([4])], value=-1).tolist()
     [[1, 2, 3], [4, -1, -1]]
     """
-    require_list(arrays, "arrays", may_be_empty=False)
+    arrays = array_tuple(arrays, "arrays", may_be_empty=False)
     if pattern is None and axis_lengths:
         raise TypeError(f"{next(iter(axis_lengths))}= is not a keyword of collate, and there is no pattern to name it")
     lengths = () if pattern is None else pattern_lengths(pattern, axis_lengths)

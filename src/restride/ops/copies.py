@@ -39,7 +39,7 @@ def permute_copy(
     >>> restride.permute_copy(np.arange(6).reshape(2, 3), (1, 0)).tolist()
     [[0, 3], [1, 4], [2, 5]]
     """
-    return materialize(input, _PERMUTE, (dims,), out, dtype, scale, bias)
+    return materialize(input, _PERMUTE, ((*dims,) if type(dims) is list else dims,), out, dtype, scale, bias)
 
 
 def select_copy(input: ArrayT, dim: int, index: int, *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:
@@ -96,7 +96,7 @@ def expand_copy(
     input: ArrayT, size: Sequence[int], *, implicit: bool = False, out: ArrayT | None = None, dtype: Any = None
 ) -> ArrayT:
     """Copy `input` broadcast to `size`, in which -1 keeps an extent. As in torch, `implicit` changes nothing."""
-    return materialize(input, _EXPAND, (size,), out, dtype)
+    return materialize(input, _EXPAND, ((*size,) if type(size) is list else size,), out, dtype)
 
 
 def unfold_copy(
@@ -115,7 +115,7 @@ def diagonal_copy(
 
 def flip(input: ArrayT, dims: Sequence[int], *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:
     """Copy `input` reversed along each of `dims`."""
-    return materialize(input, _FLIP, (dims,), out, dtype)
+    return materialize(input, _FLIP, ((*dims,) if type(dims) is list else dims,), out, dtype)
 
 
 def pixel_shuffle(input: ArrayT, upscale_factor: int, *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:

@@ -1,15 +1,25 @@
 """The copies through an index."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from numpy import ndarray
 
+from restride import arrays
 from restride.ops.arguments import integer, integer_or_none, integers
 from restride.ops.routes import dtype_of
 from restride.ops.torch.tracing import must_record
+from restride.plan.indexed import Indexed
 from restride.runtime.calls import ArrayT
 from restride.runtime.indexed import index_array, index_copyto_now, index_select_now
+
+# A range of up to this many entries is written out as an array in a few milliseconds, and then checked as one.
+_SHORT_RANGE = 1 << 16
+
+
+class LongRangeError(ValueError, IndexError):
+    """A range is far too long to be an index, and so has entries that are out of range. It is caught as either."""
 
 
 def index_select(
@@ -28,6 +38,8 @@ def index_select(
     [[2, 0, 2], [5, 3, 5]]
     """
     dims = dim if type(dim) is int else _dims(dim)
+    if type(index) is range:
+        _check_length(index, "index", input, dims)
     if dtype is None and out is not None and (scale is not None or bias is not None):
         dtype = dtype_of(out)
     if type(input) is not ndarray and must_record(input, (scale, bias)):
@@ -61,6 +73,10 @@ def index_copyto(
     dims, ignored = dim if type(dim) is int else _dims(dim), integer_or_none(ignore_index, "ignore_index")
     if index is None:
         raise TypeError("index is None: expected an array or a list of integers")
+    if type(index) is range:
+        _check_length(index, "index", dst, dims)
+    if type(src_index) is range:
+        _check_length(src_index, "src_index", src, None)
     if type(dst) is not ndarray and must_record(dst, (src, scale, bias)):
         from restride.ops.torch import calls
 
@@ -72,6 +88,19 @@ def index_copyto(
 
 def _dims(dim: Any) -> int | tuple[int, ...]:
     return integers(dim, "dim") if isinstance(dim, (tuple, list)) else integer(dim, "dim")
+
+
+def _check_length(index: range, name: str, array: Any, dims: int | tuple[int, ...] | None) -> None:
+    """Refuse a long range without writing it out. With `dims` None, any of the array's dims may be the indexed ones."""
+    if not index[_SHORT_RANGE:]:
+        return
+    shape = tuple(array.shape) if hasattr(array, "shape") else arrays.operand(array).description.shape
+    places = math.prod(filter(None, shape)) if dims is None else Indexed.of(shape, dims).extent
+    # The entries of a range all differ. Each place has two, one of them negative, and one more may be ignored.
+    if index[2 * places + 1 :]:
+        raise LongRangeError(
+            f"{name}={index} is out of range for an array of shape {shape}: expected at most {-places} to {places - 1}"
+        )
 
 
 def _entries(index: Any, name: str) -> Any:

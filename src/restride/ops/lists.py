@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from restride.ops.arguments import integer, require_list
+from restride.ops.arguments import array_tuple, integer
 from restride.ops.tensor import Tensor, unwrapped
 from restride.ops.torch.tracing import is_traced, must_record
 from restride.runtime import context as native
@@ -43,8 +43,7 @@ def copyto_many(dsts: Sequence[Any], srcs: Sequence[Any], *, non_blocking: bool 
     >>> pages.tolist()
     [[3, 4], [0, 0], [1, 2]]
     """
-    require_list(dsts, "dsts")
-    require_list(srcs, "srcs")
+    dsts, srcs = array_tuple(dsts, "dsts"), array_tuple(srcs, "srcs")
     if len(dsts) != len(srcs):
         raise ValueError(f"dsts has {len(dsts)} arrays and srcs has {len(srcs)}: expected one source for each")
     if dsts and is_traced(dsts[0]):
@@ -52,14 +51,14 @@ def copyto_many(dsts: Sequence[Any], srcs: Sequence[Any], *, non_blocking: bool 
 
         calls.copyto(dsts, srcs)
     elif dsts:
-        context, written, read = native.non_blocking if non_blocking else native.shared, tuple(dsts), tuple(srcs)
-        if native.copy_pairs(context, written, read, 0):
+        context = native.non_blocking if non_blocking else native.shared
+        if native.copy_pairs(context, dsts, srcs, 0):
             return
         names = "srcs[{}]", "dsts[{}]"
-        if any(type(side) is Tensor and side._swizzled for side in written + read):
+        if any(type(side) is Tensor and side._swizzled for side in dsts + srcs):
             assign_swizzled(context, list(map(unwrapped, dsts)), list(map(unwrapped, srcs)), names)
         else:
-            assign_now(context, written, read, names)
+            assign_now(context, dsts, srcs, names)
 
 
 def cat(tensors: Sequence[ArrayT], dim: int = 0, *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:
@@ -73,7 +72,7 @@ def stack(tensors: Sequence[ArrayT], dim: int = 0, *, out: ArrayT | None = None,
 
 
 def _join(tensors: Sequence[ArrayT], dim: int, new_dim: bool, out: ArrayT | None, dtype: Any) -> ArrayT:
-    require_list(tensors, "tensors", may_be_empty=False)
+    tensors = array_tuple(tensors, "tensors", may_be_empty=False)
     dim = integer(dim, "dim")
     # Try the builtin before `must_record`: it declines a tensor that needs a gradient, and checks faster than Python.
     result: ArrayT | None = None

@@ -3,7 +3,7 @@
 from typing import Any
 
 from restride import arrays
-from restride.ops.arguments import as_given, pattern_lengths, refuse_ambiguous_keywords, require_list
+from restride.ops.arguments import array_tuple, as_given, pattern_lengths, refuse_ambiguous_keywords
 from restride.ops.assembled import assemble
 from restride.ops.registry import Operation
 from restride.ops.routes import materialize
@@ -68,7 +68,7 @@ def _apply(
         refuse_ambiguous_keywords(pattern, operation.change.__name__, out=out, dtype=dtype, scale=scale, bias=bias)
     if not isinstance(input, (list, tuple)):
         return materialize(input, operation, (pattern, lengths), out, dtype, scale, bias)
-    require_list(input, "input", may_be_empty=False)
+    input = array_tuple(input, "input", may_be_empty=False)
     has_shape = not getattr(input[0], "is_nested", False) and hasattr(input[0], "shape")
     first = input[0].shape if has_shape else arrays.operand(input[0], "input[0]").description.shape
     return assemble(

@@ -23,8 +23,10 @@ def quantize(
     their 32 elements of the last dim.
     """
     name, extents = format_name(format), None if block is None else integers(block, "block")
-    if out is not None and not (isinstance(out, tuple | list) and len(out) == 2):
-        raise TypeError(f"out is a {type(out).__name__} that is not a pair: expected (data, scale)")
+    if out is not None:
+        if not isinstance(out, tuple | list) or len(pair := (*out,)) != 2:
+            raise TypeError(f"out is a {type(out).__name__} that is not a pair: expected (data, scale)")
+        out = pair
     if is_traced(input):
         from restride.ops.torch import quantization
 

@@ -47,7 +47,10 @@ def materialize(
     scale: Any = None,
     bias: Any = None,
 ) -> ArrayT:
-    """Copy `operation(view of input, *arguments)` to `out`, or to a new array."""
+    """Copy `operation(view of input, *arguments)` to `out`, or to a new array.
+
+    The builtin declines a list among `arguments`, which could change while it is read: pass a tuple of its items.
+    """
     is_scaled = scale is not None or bias is not None
     if is_scaled and out is not None and dtype is None:
         dtype = dtype_of(out)

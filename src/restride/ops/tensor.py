@@ -175,6 +175,8 @@ def _describe(layout: Layout, step: int, buffer: Description) -> Description:
     extents = list(flatten(layout.shape))
     if len(extents) > MAX_RANK:
         raise ValueError(f"layout has {len(extents)} extents: expected at most {MAX_RANK}")
+    if max(cast(list[int], extents), default=0) > sys.maxsize:
+        raise ValueError("layout has an extent that is too large: expected under 2^63")
 
     def in_bytes(shape: Nested, stride: Nested) -> Nested:
         if isinstance(shape, tuple):

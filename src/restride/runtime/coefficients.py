@@ -84,8 +84,9 @@ def require_in_range(coefficients: Coefficients | None, source: np.dtype, result
         working = Conversion(source, result).working_dtype
         if isinstance(given, np.ndarray) and given.itemsize > working.itemsize:
             try:
+                # One index of a broadcast dim stands for all.
                 with np.errstate(over="raise", invalid="ignore", under="ignore"):
-                    given.astype(working)
+                    given[tuple([slice(None if stride else 1) for stride in given.strides])].astype(working)
             except FloatingPointError:
                 raise ValueError(
                     f"{name} is too large for {working}, in which {source} is scaled to {result}: expected magnitudes "

@@ -98,6 +98,8 @@ def index_copyto_now(
 
 def index_array(entries: Any, name: str) -> np.ndarray:
     """A list of integers, or an array of any integer dtype, as int64."""
+    # Copy a list first, because it is read several times and another thread may change it in between.
+    entries = (*entries,) if isinstance(entries, list) else entries
     array = np.asarray(entries)
     if array.dtype.kind == "f" and array is not entries and all(isinstance(entry, Integral) for entry in entries):
         # NumPy promotes uint64 beside a signed integer to float.

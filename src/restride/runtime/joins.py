@@ -25,7 +25,7 @@ _Joined = tuple[list[_Input], int, tuple[int, ...]]
 
 
 def join_now(tensors: Sequence[Any], dim: int, new_dim: bool, out: Any, dtype: Any) -> Any:
-    result = native.join(native.shared, tensors, dim, new_dim, out, dtype, None)
+    result = native.join(native.shared, tuple(tensors), dim, new_dim, out, dtype, None)
     if result is not None:
         return result
     sources = _operands(tensors)

@@ -3,6 +3,7 @@
 Importing it registers the ops. Dynamo carries out an import for real, so that may happen in the middle of a trace.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ def copy(input: Any, change: Change, arguments: tuple[Any, ...], out: Any, dtype
         _refuse_gradients({"input": input, "out": out, "scale": scale, "bias": bias})
     values: list[int] = []
     form = to_form(arguments, values)
+    _require_64_bits(values)
     coefficients = _coefficient(scale, "scale"), _coefficient(bias, "bias")
     return _store(custom_ops.copy(input, change.__name__, form, values, _dtype(dtype), *coefficients), out)
 
@@ -55,6 +57,7 @@ def _source(src: Any, dst: Any) -> Tensor:
 
 def join(tensors: Sequence[Any], dim: int, new_dim: bool, out: Any, dtype: Any) -> Any:
     _check_list(tensors, "tensors", out)
+    _require_64_bits([dim])
     return _store(custom_ops.join(list(tensors), dim, new_dim, _dtype(dtype)), out)
 
 
@@ -68,6 +71,7 @@ def assemble(
         raise ValueError("value requires grad, and padding records none for it: pass a number, or use .detach()")
     values: list[int] = []
     placing = placement.__name__, to_form(arguments, values), values
+    _require_64_bits(values)
     fill = None if value is None else _scalar(value, "value")
     coefficients = _coefficient(scale, "scale"), _coefficient(bias, "bias")
     return _store(assembled.assemble(list(inputs), *placing, fill, _dtype(dtype), *coefficients), out)
@@ -83,6 +87,7 @@ def index_select(input: Any, dim: Any, index: Any, out: Any, dtype: Any, scale: 
 def index_copyto(dst: Any, dim: Any, index: Any, src: Any, src_index: Any, ignored: Any, scale: Any, bias: Any) -> None:
     if not isinstance(src, Tensor):
         raise _not_a_tensor(src, "src")
+    _require_64_bits([ignored])
     rows = None if src_index is None else _index(src_index, "src_index")
     scale, bias = _coefficient(scale, "scale"), _coefficient(bias, "bias")
     arguments = dst, _dims(dim), _index(index, "index"), src, rows, ignored, scale, bias
@@ -108,7 +113,16 @@ def _not_a_tensor(given: Any, name: str) -> TypeError:
 
 
 def _dims(dim: int | tuple[int, ...]) -> list[int]:
-    return list(dim) if isinstance(dim, tuple) else [dim]
+    dims = list(dim) if isinstance(dim, tuple) else [dim]
+    _require_64_bits(dims)
+    return dims
+
+
+def _require_64_bits(values: Sequence[Any]) -> None:
+    """torch's schemas take no larger integers. Dynamo would turn the comparison of a symbolic size into a guard."""
+    for value in () if torch.compiler.is_dynamo_compiling() else values:
+        if type(value) is int and not -(1 << 63) <= value < 1 << 63:
+            raise ValueError("an integer argument is too large for a call that torch records: expected one of 64 bits")
 
 
 def _index(given: Any, name: str) -> Tensor:
@@ -126,6 +140,8 @@ def _scalar(given: Any, name: str) -> Tensor:
     """A 0-d tensor that holds the number exactly."""
     if isinstance(given, int) and -(1 << 63) <= given < 1 << 64:
         return torch.full((), given, dtype=torch.int64 if given < 1 << 63 else torch.uint64, device="cpu")
+    if isinstance(given, int) and abs(given) > sys.float_info.max:
+        raise ValueError(f"{name} does not fit any dtype: expected a magnitude up to 1.8e+308")
     if isinstance(given, (int, float, complex)):
         given = given if isinstance(given, complex) else float(given)
         return torch.full(

@@ -83,10 +83,9 @@ def _take_apart(batch: Batch, call: _RecipeCall, items: Object, depth: int) -> b
                 c.PyErr_Clear()
                 return False
             call.input_count, call.digits = call.input_count + 1, call.digits * 4 + _INTEGER
-        elif (kind == c.TUPLE or kind == c.LIST) and depth < _MAX_DEPTH:
+        elif kind == c.TUPLE and depth < _MAX_DEPTH:
             call.digits = call.digits * 4 + _OPEN
-            parts = keep(batch, c.PySequence_Tuple(item))
-            if not parts or not _take_apart(batch, call, parts, depth + 1):
+            if not _take_apart(batch, call, item, depth + 1):
                 return False
             call.digits = call.digits * 4 + _CLOSE
         elif kind == c.STR or item == c.NONE:

@@ -6,7 +6,7 @@ from restride.arrays.operand import MAX_RANK
 from restride.backends.cpu.turns import plan_turns, take_turns
 from restride.backends.nest import Element, Nest, add_loop, start_nest
 from restride.jit import externs as c
-from restride.jit.arena import close_arena, keep, reserve
+from restride.jit.arena import close_arena, reserve
 from restride.jit.externs import Object
 from restride.jit.native import local, local_words, sum_overflows
 from restride.jit.structs import WORD, Array
@@ -35,7 +35,7 @@ def copy_pairs(_: Object, arguments: Array[int], count: int) -> Object:
 
 def _copy_pairs(batch: DeviceBatch, given: Array[int]) -> bool:
     element, nest, count = local(Element), local(Nest), c.PyTuple_Size(given[1])
-    destinations = cast(Array[int], reserve(batch, count * WORD))
+    destinations = cast(Array[int], reserve(batch, count * WORD) if count == c.PyTuple_Size(given[2]) else 0)
     if not destinations:
         return False
     for position in range(count):
@@ -63,7 +63,7 @@ def _copy_pairs(batch: DeviceBatch, given: Array[int]) -> bool:
 
 
 def join(_: Object, arguments: Array[int], count: int) -> Object:
-    """`join(context, arrays, dim, new_dim, out, dtype, allocator)` gives `stack` or `cat` of a list that has items."""
+    """`join(context, arrays, dim, new_dim, out, dtype, allocator)` gives `stack` or `cat` of a tuple of arrays."""
     batch = local(DeviceBatch)
     return close_arena(batch, _join(batch, arguments) if open_for(batch, arguments[0]) else 0)
 
@@ -73,9 +73,8 @@ def _join(batch: DeviceBatch, given: Array[int]) -> Object:
     if c.PyErr_Occurred():
         c.PyErr_Clear()
         return 0
-    items = keep(batch, c.PySequence_Tuple(given[1]))
-    count = c.PyTuple_Size(items) if items else 0
-    sources = read_all(batch, items) if count else cast(Array[int], 0)
+    count = c.PyTuple_Size(given[1])
+    sources = read_all(batch, given[1]) if count > 0 else cast(Array[int], 0)
     if not sources:
         return 0
     first = cast(Strided, sources[0])

@@ -78,7 +78,7 @@ def sign(signature: Signature, given: Array[int]) -> bool:
         length = (
             _sign_array(words, length, out) if type_of(given[2]) == NDARRAY and out.flags & WRITEABLE else _KEY_WORDS
         )
-    length = _sign_items(words, length, given[4], True)
+    length = _sign_items(words, length, given[4])
     if length >= _KEY_WORDS:
         return False
     mixed = 0
@@ -99,11 +99,10 @@ def _sign_array(words: Array[int], length: int, array: NumPyArray) -> int:
     return length + 2 * rank + 2
 
 
-def _sign_items(words: Array[int], length: int, items: Object, takes_objects: bool) -> int:
+def _sign_items(words: Array[int], length: int, items: Object) -> int:
     """Add a tuple's items. Gives the new length, or `_KEY_WORDS` if the call cannot be remembered.
 
-    An integer or a sequence is written after its type. A string or None is written as its address, but not within a
-    list, which may change and so cannot be trusted to keep the object alive.
+    An integer or a tuple is written after its type, and a string or None as its address.
     """
     count = c.PyTuple_Size(items)
     if length + 2 > _KEY_WORDS:
@@ -120,12 +119,8 @@ def _sign_items(words: Array[int], length: int, items: Object, takes_objects: bo
                 c.PyErr_Clear()
                 return _KEY_WORDS
         elif kind == c.TUPLE:
-            length = _sign_items(words, length, item, takes_objects)
-        elif kind == c.LIST:
-            copied = c.PySequence_Tuple(item)
-            length = _sign_items(words, length, copied, False) if copied else _KEY_WORDS
-            c.Py_DecRef(copied)
-        elif takes_objects and (kind == c.STR or item == c.NONE):
+            length = _sign_items(words, length, item)
+        elif kind == c.STR or item == c.NONE:
             words[length], length = item, length + 1
         else:
             return _KEY_WORDS
