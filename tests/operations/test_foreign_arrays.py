@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import restride
-from restride.arrays.dlpack import capsule_name, capsule_pointer
+from restride.arrays.abi import capsule_name, capsule_pointer
 
 from support.processes import run_python
 

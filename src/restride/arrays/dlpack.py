@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from restride.arrays.abi import DLPACK_MAJOR, capsule_name, capsule_pointer
 from restride.arrays.numpy import NUMPY, NumPyAdapter
 from restride.arrays.operand import Operand
 
@@ -31,15 +32,10 @@ _ML_DTYPE_NAMES = {
 }
 ML_DTYPES = {code: np.dtype(getattr(ml_dtypes, name)) for code, name in _ML_DTYPE_NAMES.items()}
 _ML_CODES = {dtype: code for code, dtype in ML_DTYPES.items()}
-_VERSION = (1, 1)
+_VERSION = (DLPACK_MAJOR, 1)
 _READ_ONLY, _IS_COPIED = 1, 2
 # The standard asks for BufferError, but libraries refuse an exchange with any of these.
 _REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
-
-capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 class DLTensor(ctypes.Structure):
@@ -113,8 +109,8 @@ def _open(capsule: Any) -> Export:
     if capsule_name(capsule) == b"dltensor":
         return Export(capsule, DLTensor.from_address(capsule_pointer(capsule, b"dltensor")), None)
     managed = _Versioned.from_address(capsule_pointer(capsule, b"dltensor_versioned"))
-    if managed.major != _VERSION[0]:
-        raise BufferError(f"it exports version {managed.major}: expected version {_VERSION[0]}")
+    if managed.major != DLPACK_MAJOR:
+        raise BufferError(f"it exports version {managed.major}: expected version {DLPACK_MAJOR}")
     return Export(capsule, managed.tensor, managed.flags)
 
 

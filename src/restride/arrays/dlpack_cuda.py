@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from restride.arrays.abi import exchange_api
 from restride.arrays.cuda import LEGACY_STREAM, CudaAdapter, DevicePointer
-from restride.arrays.dlpack import ML_DTYPES, DLTensor, Export, capsule_name, capsule_pointer, export
+from restride.arrays.dlpack import ML_DTYPES, DLTensor, Export, export
 from restride.arrays.operand import Description, Operand, dense_strides
 
 # DLDeviceType: device memory, and managed memory.
@@ -70,11 +71,10 @@ def _look_at(array: Any, subject: str, write: bool) -> Export:
 
 
 def _current_stream(array: Any, tensor: DLTensor) -> int | None:
-    capsule = getattr(type(array), "__dlpack_c_exchange_api__", None)
-    if type(capsule).__name__ != "PyCapsule":
+    if not (address := exchange_api(type(array))):
         return None
-    api, stream = _ExchangeAPI.from_address(capsule_pointer(capsule, capsule_name(capsule))), ctypes.c_size_t()
-    if api.major != 1 or not api.current_work_stream:
+    api, stream = _ExchangeAPI.from_address(address), ctypes.c_size_t()
+    if not api.current_work_stream:
         return None
     return None if api.current_work_stream(tensor.device_type, tensor.device_id, ctypes.byref(stream)) else stream.value
 

@@ -7,12 +7,15 @@ from typing import Any, cast
 import numpy as np
 
 from restride import system
+from restride.arrays.abi import exchange_api
 from restride.arrays.cuda import CudaAdapter, DevicePointer
 from restride.arrays.dtypes import from_torch, to_torch
 from restride.arrays.operand import Adapter, Description, Operand
+from restride.caches import Cache
 
 # NumPy's threshold for the same advice. Without huge pages, faulting a result in takes several times the copy.
 HUGE_PAGE_BYTES = 4 << 20
+_exchange_apis = Cache(exchange_api)
 
 
 class TorchAdapter(Adapter):
@@ -22,6 +25,7 @@ class TorchAdapter(Adapter):
 
     def operand(self, array: Any, name: str, write: bool) -> Operand:
         torch = sys.modules["torch"]
+        _exchange_apis[torch.Tensor]  # raises for an unknown version
         if array.layout is not torch.strided or array.is_nested or array.is_quantized:
             kind = "nested" if array.is_nested else "quantised" if array.is_quantized else str(array.layout)
             raise TypeError(f"{name} is a {kind} tensor: expected a dense, strided one of plain values")

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from restride.arrays.dlpack import capsule_name, capsule_pointer
+from restride.arrays.abi import capsule_name, capsule_pointer
 from restride.runtime import context
 from restride.runtime.native import objects
 

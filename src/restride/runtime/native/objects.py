@@ -1,12 +1,13 @@
 """Reading and making NumPy arrays and torch tensors in native code."""
 
+import contextlib
 import ctypes
 import sys
 from typing import Annotated, Any, cast
 
 import numpy as np
 
-from restride.arrays.dlpack import capsule_name, capsule_pointer
+from restride.arrays.abi import exchange_api
 from restride.arrays.dtypes import from_torch, to_torch
 from restride.arrays.operand import MAX_RANK
 from restride.arrays.torch import HUGE_PAGE_BYTES, empty_tensor
@@ -131,17 +132,20 @@ def connect_torch() -> None:
     # What the code that torch.compile generates calls. `torch.empty` takes three times as long.
     empty_strided = torch._C._dynamo.guards._empty_strided_cpu
     library, probe = ctypes.CDLL(torch._C.__file__), empty_strided((), (), torch.uint8)
-    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    known = _Torch(_TORCH)
+    known, export = _Torch(_TORCH), 0
+    # An unknown version must not fail a call on other arrays. Tensors then go to their adapter, which reports it.
+    with contextlib.suppress(TypeError):
+        if table := exchange_api(torch.Tensor):
+            # After the table's header and three other functions comes `dltensor_from_py_object_no_sync`, or null.
+            export = _word_at(table + 5 * WORD)
     if (
-        type(capsule).__name__ == "PyCapsule"
+        export
         and all(hasattr(library, name) for name in _TORCH_FUNCTIONS.values())
         # The functions take a pointer to an `at::Tensor`, which python_variable.h puts straight after the header.
         and _word_at(id(probe) + Header.NBYTES) == probe._cdata
     ):
         known.update(**{field: _word_at(ctypes.addressof(library[name])) for field, name in _TORCH_FUNCTIONS.items()})
-        # After the table's header and three other functions comes `dltensor_from_py_object_no_sync`.
-        known.export = _word_at(capsule_pointer(capsule, capsule_name(capsule)) + 5 * WORD)
+        known.export = export
         known.empty_strided = python_object("empty_strided", empty_strided)
         known.increment_version = python_object("increment_version", torch._C._increment_version)
         known.update(forward_ad=id(torch.autograd.forward_ad), core=id(torch._C), guards=id(torch._C._dynamo.guards))

@@ -9,13 +9,13 @@ from typing import Annotated, cast
 
 import numpy as np
 
-from restride.arrays.dlpack import capsule_pointer
+from restride.arrays.abi import capsule_pointer, numpy_api
 from restride.backends.cpu.tuning import LINE
 from restride.jit import externs as c
 from restride.jit.builtin import allocate_forever
 from restride.jit.externs import Object
 from restride.jit.native import NULL, address, call, python_object, round_up, symbol
-from restride.jit.structs import WORD, Array, Inline, Struct
+from restride.jit.structs import Array, Inline, Struct
 
 # From here on, changing the allocator costs under a hundredth of the copy.
 _ALIGNED_BYTES = 1 << 20
@@ -40,12 +40,6 @@ class _Prefix(Struct):
     nbytes: int
 
 
-def _from_numpy_api(place: int) -> int:
-    """An entry of NumPy's table of C functions and objects. The places in that table are part of its ABI."""
-    table = capsule_pointer(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
-    return ctypes.c_size_t.from_address(table + place * WORD).value
-
-
 def _make_handler() -> tuple[int, object]:
     handler, kind = allocate_forever(_Handler.NBYTES), allocate_forever(LINE)
     ctypes.memmove(handler, b"restride_aligned".ljust(127, b"\0") + b"\1", 128)
@@ -56,8 +50,8 @@ def _make_handler() -> tuple[int, object]:
 
 
 NDARRAY = python_object("ndarray", np.ndarray)
-_NEW_FROM_DESCR, _SET_HANDLER, _GET_HANDLER = (symbol(f"numpy{at}", _from_numpy_api(at)) for at in (94, 304, 305))
-_default_handler = ctypes.py_object.from_address(_from_numpy_api(306)).value
+_NEW_FROM_DESCR, _SET_HANDLER, _GET_HANDLER = (symbol(f"numpy{at}", numpy_api()[at]) for at in (94, 304, 305))
+_default_handler = ctypes.py_object.from_address(numpy_api()[306]).value
 _handler, _capsule = _make_handler()
 _DEFAULT, _ALIGNED = python_object("default_handler", _default_handler), python_object("aligned_handler", _capsule)
 _HANDLER = symbol("handler", _handler)
