@@ -1,7 +1,10 @@
 """Pipelines, queueing, limits and errors. Whatever could abort wgpu runs in a process of its own."""
 
 import json
+import os
 import pickle
+import subprocess
+import sys
 from unittest import mock
 
 import numpy as np
@@ -178,3 +181,13 @@ def test_the_benchmark(capsys, device):
     assert set(report["results"][0]["cases"][0]["seconds"]) == {"copy", "restride", "naive"}
     run(quick=True, as_json=False, match="pack_channels")
     assert ("software" in capsys.readouterr().out) == device.is_software
+
+
+@pytest.mark.parametrize("folder", [None, "", "relative"])
+def test_listing_adapters_prints_no_complaint_and_leaves_the_environment(folder):
+    environment = {name: value for name, value in os.environ.items() if name != "XDG_RUNTIME_DIR"}
+    environment |= {} if folder is None else {"XDG_RUNTIME_DIR": folder}
+    source = "import os; from restride.cli.info import info; info(); print(os.environ.get('XDG_RUNTIME_DIR'))"
+    result = subprocess.run([sys.executable, "-c", source], env=environment, capture_output=True, text=True)
+    assert "vulkan:0" in result.stdout and result.stdout.splitlines()[-1] == str(folder)
+    assert "XDG_RUNTIME_DIR" not in result.stderr

@@ -16,6 +16,7 @@ from restride.layout.rounding import ceil_div
 _PREFERRED_TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 # Lets a shader read the texture that it writes. wgpu offers it on every Vulkan adapter.
 _READ_WRITE_TEXTURES = "texture-adapter-specific-format-features"
+_RUNTIME_FOLDER = "XDG_RUNTIME_DIR"
 
 _lock = threading.RLock()
 _devices: dict[str, "VulkanDevice"] = {}
@@ -110,8 +111,29 @@ def adapters() -> list[Any]:
         import wgpu
     except ModuleNotFoundError as error:
         raise RuntimeError("Vulkan needs wgpu: pip install 'restride[vulkan]'") from error
-    found = [adapter for adapter in wgpu.gpu.enumerate_adapters_sync() if adapter.info["backend_type"] == "Vulkan"]
+    with _without_wayland_complaints():
+        found = [adapter for adapter in wgpu.gpu.enumerate_adapters_sync() if adapter.info["backend_type"] == "Vulkan"]
     return sorted(found, key=lambda adapter: _PREFERRED_TYPES.index(adapter.info["adapter_type"]))
+
+
+@contextmanager
+def _without_wayland_complaints() -> Iterator[None]:
+    """Mesa looks for a Wayland display while it lists adapters, and libwayland prints an error if XDG_RUNTIME_DIR is
+    not an absolute path, as in most containers. Under /dev/null it finds no display either, and says nothing.
+    """
+    with _lock:
+        given = os.environ.get(_RUNTIME_FOLDER)
+        if given and os.path.isabs(given):
+            yield
+            return
+        os.environ[_RUNTIME_FOLDER] = os.devnull
+        try:
+            yield
+        finally:
+            if given is None:
+                del os.environ[_RUNTIME_FOLDER]
+            else:
+                os.environ[_RUNTIME_FOLDER] = given
 
 
 def open_device(device: int | str = 0) -> VulkanDevice:
