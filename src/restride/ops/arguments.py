@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from operator import index
 from typing import Any, SupportsIndex
 
-from restride.layout.notation import bounded
+from restride.layout.notation import MAX_ENTRIES, bounded
 from restride.plan.pattern import parse_pattern
 
 
@@ -29,7 +29,8 @@ def integer_or_none(value: SupportsIndex | None, name: str) -> int | None:
 
 def integers(values: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
     try:
-        return tuple([integer(value, name) for value in bounded(values, name)])
+        entries = values if type(values) is tuple and len(values) <= MAX_ENTRIES else bounded(values, name)
+        return tuple([integer(value, name) for value in entries])
     except TypeError:
         raise TypeError(f"{name}={values!r} is not a sequence of integers") from None
 
