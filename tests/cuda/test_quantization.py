@@ -11,7 +11,7 @@ from restride.backends.cuda.quantization import launch
 
 from support.configure import cuda_tuned
 from support.guarded import assert_same_bits, guarded_bytes
-from support.quantization import check_random_call, check_small_int8_blocks, random_values
+from support.quantization import check_extreme_int8_blocks, check_random_call, random_values
 from support.strategies import generators
 
 
@@ -76,5 +76,5 @@ def test_memory_is_read_once_in_whole_vectors(emulated, format, block):
     assert traffic.stored_sector_bytes <= 1.25 * (data.host.nbytes + scale.host.nbytes)
 
 
-def test_small_int8_blocks_keep_their_values(gpu):
-    check_small_int8_blocks(gpu.ndarray, lambda array: array.get())
+def test_tiny_and_huge_int8_blocks_keep_their_values(gpu):
+    check_extreme_int8_blocks(gpu.ndarray, lambda array: array.get())

@@ -23,8 +23,8 @@ from support.guarded import assert_same_bits
 from support.quantization import (
     FORMATS,
     as_numpy,
+    check_extreme_int8_blocks,
     check_random_call,
-    check_small_int8_blocks,
     random_values,
     reference_dequantize,
     reference_quantize,
@@ -222,5 +222,5 @@ def test_the_benchmark_checks_its_rivals_and_runs():
     assert {name.split(": ")[1] for name in figures} == {"restride over memcpy", "torch over memcpy"}
 
 
-def test_small_int8_blocks_keep_their_values(cpu_level):
-    check_small_int8_blocks()
+def test_tiny_and_huge_int8_blocks_keep_their_values(cpu_level):
+    check_extreme_int8_blocks()

@@ -42,6 +42,7 @@ def reference_quantize(values, format, block):
         return as_numpy(to_float8(x * (1 / scale)[numbers], format)), as_numpy(scale.view(counts))
     if format == "int8":
         scale = torch.where(amax == 0, 1e-4, amax) / 127
+        scale = torch.where(scale.isfinite() & (scale * 127).isinf(), scale.nextafter(torch.zeros(())), scale)
         scale = torch.where((scale < 2**-126) & (scale * 127 < amax), scale + 2**-149, scale)
         boost = torch.where(scale < 2**-126, 2.0**40, 1.0)
         scaled = x * boost[numbers] * (1 / (scale * boost))[numbers]
@@ -69,9 +70,10 @@ def reference_dequantize(data, scale, format, block, dtype):
     return as_numpy(product.to(getattr(torch, np.dtype(dtype).name)))
 
 
-def check_small_int8_blocks(upload=lambda array: array, download=lambda array: array):
-    """Rows of every magnitude down to the least subnormal come back to within half a step, which is 1/254 of amax."""
+def check_extreme_int8_blocks(upload=lambda array: array, download=lambda array: array):
+    """Rows from the least subnormal to the largest float come back to within half a step, which is 1/254 of amax."""
     amax = np.concatenate([[3e-7, 0], 0.7 ** np.arange(290), np.arange(1, 400) * 2.0**-149, [127 * 2.0**-126]])
+    amax = np.append(amax, (0x7F7FFFFF - np.arange(9, dtype=np.int32)).view(np.float32))
     values = (amax[:, None] * np.linspace(-1, 1, 64)).astype(np.float32)
     for array, block in [(values, (1, -1)), (np.ascontiguousarray(values.T), (-1, 1))]:
         data, scale = restride.quantize(upload(array), "int8", block=block)

@@ -47,10 +47,12 @@ def choose_scale(amax: Value, format: Format) -> tuple[Value, Value]:
         # As in torchao, the least scale divides by 2^-126 and not by 2^-127, and a NaN scale divides by infinity.
         multiplier = is_number.select((amax.like(254) - exponent.maximum(1)) << 23, 0)
         return is_number.select(exponent, 255).resize(8), _as_float(multiplier)
-    largest, floor = _as_float(amax), float(np.float32(LEAST_AMAX))
+    floor = float(np.float32(LEAST_AMAX))
     if format.element:
-        scale = divisor = largest.maximum(floor).binary("div", format.largest)
+        scale = divisor = _as_float(amax).maximum(floor).binary("div", format.largest)
     else:
+        # The largest float's own scale rounds up, and would bring it back as infinity.
+        largest = _as_float(amax.differs(INFINITY - 1).select(amax, INFINITY - 2))
         scale = amax.differs(0).select(largest, floor).binary("div", format.largest)
         # A subnormal scale has few digits. Round it up, or the amax could land far past the largest integer.
         is_short = (scale < _LEAST_NORMAL) & (scale * format.largest < largest)
