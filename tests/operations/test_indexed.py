@@ -1,6 +1,7 @@
 """`index_select` and `index_copyto` against NumPy's indexing, bit for bit, between guard pages."""
 
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -185,3 +186,24 @@ def test_a_partial_write_keeps_the_rest_of_a_lazy_tensor(lazy):
     assert torch.equal(dst, expected)
     restride.copyto(restride.view(dst, "(2,4):(1,2)"), expected.T * 2)
     assert torch.equal(dst, expected * 2)
+
+
+@pytest.mark.parametrize("layout", ["((2,3),(2,2)):((1,8),(4,2))", "(6,4):(4,5)"], ids=["nested", "interleaved"])
+@pytest.mark.parametrize(("dim", "index"), [(0, [4, 9, -1, 4]), (1, [2, 9, 1, 1]), ((1, 0), [7, 9, -3, 20])])
+def test_a_scatter_leaves_other_items_to_other_threads(layout, dim, index):
+    flat = np.zeros(40, int)
+    tensor, expected = restride.view(flat, layout), np.zeros((6, 4), int)
+    src = np.arange(1, 1 + (rows := restride.index_select(expected, dim, [0] * 4)).size).reshape(rows.shape)
+    expected[0, 0] = -5
+    restride.index_copyto(expected, dim, index, src, ignore_index=9)
+
+    def write_meanwhile(frame, event, function):
+        if event == "c_return" and function.__name__ == "copy_indexed" and frame.f_code.co_name == "_run_on_cpu":
+            flat[0] -= 5 * (flat[0] == 0)
+
+    sys.setprofile(write_meanwhile)
+    try:
+        restride.index_copyto(tensor, dim, index, src, ignore_index=9)
+    finally:
+        sys.setprofile(None)
+    assert np.array_equal(tensor, expected)

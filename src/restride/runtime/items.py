@@ -1,15 +1,17 @@
 """Running a checked copy through an index: in one place, or between the host and a device."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from restride.arrays.dtypes import field_ranges, has_gaps
 from restride.arrays.numpy import NUMPY
 from restride.arrays.operand import Description, Operand, dense_strides
+from restride.layout.core import flatten, modes
 from restride.plan.indexed import Indexed
 from restride.plan.view import View
 from restride.runtime import context as native
@@ -77,15 +79,17 @@ def _run_in_one_place(read: Side, written: Side, ignored: int | None, coefficien
 
     read = Side(apart(read.operand), read.indexed, read.entries and apart(read.entries))
     written = written._replace(entries=written.entries and apart(written.entries))
-    if not is_walkable(destination.description):
+    is_on_cpu = destination.description.device == "cpu"
+    if not is_walkable(destination.description) and not (is_on_cpu and written.entries):
         written = written._replace(operand=snapshot(destination))
-    (_run_on_cpu if destination.description.device == "cpu" else run_on_gpu)(read, written, ignored, coefficients)
+    (_run_on_cpu if is_on_cpu else run_on_gpu)(read, written, ignored, coefficients)
     if written.operand is not destination:
         copy_between(written.operand, destination)
 
 
 def _run_on_cpu(read: Side, written: Side, ignored: int | None, coefficients: Coefficients | None) -> None:
-    source, destination = np.atleast_1d(read.operand.to_numpy(), written.operand.to_numpy(write=True))
+    source, (destination, leaves) = np.atleast_1d(read.operand.to_numpy()), _by_leaves(written.operand)
+    is_nested = not is_walkable(written.operand.description)
     indices = [side.entries and side.entries.to_numpy() for side in (read, written)]
     dims, pairs = (written if written.entries else read).indexed.dims, [(source, destination)]
     if has_gaps(destination.dtype) or not destination.itemsize:
@@ -100,12 +104,42 @@ def _run_on_cpu(read: Side, written: Side, ignored: int | None, coefficients: Co
         pairs = [(source.view(part)["part"], destination.view(part)["part"]) for part in parts]
     for source, destination in pairs:
         options = destination.dtype, *(coefficients or (None, None)), None
-        if native.load("copy_indexed")(native.shared, source, destination, dims, *indices, ignored, *options) is None:
-            # The builtin takes no destination whose strides interleave, since it cannot tell that none collide.
-            dense = destination.copy()
-            if native.copy_indexed(native.shared, source, dense, dims, *indices, ignored, *options) is None:
+        copy_indexed = native.load("copy_indexed")
+        if is_nested or copy_indexed(native.shared, source, destination, dims, *indices, ignored, *options) is None:
+            # The builtin takes no nested destination, nor one whose strides interleave and so might collide.
+            dense = np.empty(destination.shape, destination.dtype)
+            whole = dense.reshape(written.operand.description.shape or (1,))
+            # The entries are read again below, and must be the same then.
+            indices = [None if index is None else index.copy() for index in indices]
+            if copy_indexed(native.shared, source, whole, dims, *indices, ignored, *options) is None:
                 raise IndexError("an index changed during the call, and has an entry that is out of range")
-            destination[...] = dense
+            _write_items(destination, dense, [leaf for dim in dims for leaf in leaves[dim]], indices, ignored)
+
+
+def _by_leaves(operand: Operand) -> tuple[np.ndarray, list[range]]:
+    """A writable view with a dim for each leaf of the layout, in C order; and which of those each logical dim has."""
+    array, layout = operand.to_numpy(write=True), operand.description.strides
+    if isinstance(layout, tuple):
+        return np.atleast_1d(array), [range(dim, dim + 1) for dim in range(array.ndim or 1)]
+    counts = [len(list(flatten(mode.shape))) for mode in modes(layout)]
+    leaves = [range(end - count, end) for count, end in zip(counts, itertools.accumulate(counts))]
+    # Within a nested mode, the first leaf is the fastest.
+    return array.transpose([leaf for group in leaves for leaf in reversed(group)]), leaves
+
+
+def _write_items(
+    destination: np.ndarray, dense: np.ndarray, dims: list[int], indices: list[Any], ignored: int | None
+) -> None:
+    """Copy only the items that the destination's index names. Another thread may be writing the others."""
+    if indices[1] is None:
+        destination[...] = dense
+        return
+    is_kept = np.logical_and.reduce([index.reshape(-1) != ignored for index in indices if index is not None])
+    extents, places = [destination.shape[dim] for dim in dims], indices[1].reshape(-1)[is_kept].astype(np.int64)
+    if places.size and destination.size:
+        chosen = np.unravel_index(places % math.prod(extents), extents) if dims else ...
+        written, read = (np.moveaxis(array, dims, range(len(dims))) for array in (destination, dense))
+        written[chosen] = read[chosen]
 
 
 def _relay_items(
