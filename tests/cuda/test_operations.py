@@ -1,5 +1,7 @@
 """Every operation on CUDA arrays, against torch, einops and exact arithmetic."""
 
+import functools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -162,3 +164,23 @@ def test_a_compiled_kernel_serves_any_size_and_alignment_without_compiling(gpu, 
         expected = array.transpose(2, 0, 1).astype(options.get("dtype", np.int16))
         assert_same_bits(kernel(gpu.ndarray(array)).get(), expected)
     assert restride.cache_info().kernels == before
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_wide_types_are_scaled_in_float64(gpu, on_device):
+    def scaled(call, array, bias):
+        return call(array, dtype="f4", bias=gpu.ndarray(np.float64([bias])) if on_device else bias).get().tolist()
+
+    times = gpu.ndarray(np.float64([1700000001.25, 1700000002.5]))
+    whole, byte = gpu.ndarray(np.int32([2**24 + 1])), gpu.ndarray(np.uint8([1]))
+    for _ in range(2):  # the first call is Python's, and the second the builtin's
+        assert scaled(restride.contiguous, times, -17e8) == [1.25, 2.5]
+        assert scaled(functools.partial(restride.index_select, dim=0, index=[1]), times, -17e8) == [2.5]
+        assert scaled(restride.collate, [byte, whole, byte], -(2**24)) == [[1 - 2**24], [1], [1 - 2**24]]
+        assert restride.contiguous(whole, bias=0).get().tolist() == [2**24 + 1]
+
+
+def test_cupy_arrays_promote_as_numpys_do(gpu):
+    items = [np.int64([70000]), np.float16([1])]
+    for _ in range(2):
+        assert_same_bits(restride.cat(list(map(gpu.ndarray, items))).get(), np.concatenate(items))

@@ -87,6 +87,18 @@ def test_a_scale_and_a_bias_for_each_channel(machine, tmp_path):
 
 
 @pytest.mark.parametrize("machine", ["host", "strict", "aarch64"])
+def test_wide_types_are_scaled_in_float64(machine, tmp_path):
+    cases = [("i4", 2**24 + 1, 0, "i4"), ("f8", 1700000001.25, -17e8, "f4"), ("u4", 2**32 - 1, 3 - 2**32, "u1")]
+    matrices = [np.full((4, 37), value, source) for source, value, *_ in cases]
+    kernels = [compiled(TRANSPOSE, matrix, bias=case[2], dtype=case[3]) for matrix, case in zip(matrices, cases)]
+    with start(machine, tmp_path, kernels) as runner:
+        for index, (matrix, (_, value, bias, name)) in enumerate(zip(matrices, cases)):
+            expected = np.full(matrix.size, value + bias, name)
+            reply = runner.call(2 * index, [Buffer(matrix.tobytes()), Buffer(BLANK * expected.nbytes)])
+            assert reply.written == expected.tobytes()
+
+
+@pytest.mark.parametrize("machine", ["host", "strict", "aarch64"])
 def test_a_scaled_integer_rounds_to_even_along_any_dims(machine, tmp_path):
     planes = np.concatenate([np.arange(-600, 600, dtype="f4") / 2, interesting_values("float32")[::3]])
     planes = np.resize(planes, (3, 40, 21))

@@ -82,3 +82,11 @@ def test_other_casts_are_refused(source, destination):
     with pytest.raises(TypeError, match="uint8, float16, bfloat16 and float32, in the machine's byte order"):
         restride.copyto(out, upload(np.zeros(3, source)))
     assert out.numpy().all()
+
+
+@pytest.mark.parametrize(("source", "destination"), [("i4", "i4"), ("f8", "f4"), ("u1", "u4")])
+def test_a_scale_that_needs_float64_is_refused(source, destination):
+    tensor = upload(np.ones(3, source))
+    for call in (restride.contiguous, lambda array, **options: restride.index_select(array, 0, [0], **options)):
+        with pytest.raises(TypeError, match="with scale and bias on Vulkan"):
+            call(tensor, dtype=destination, bias=0)
