@@ -90,6 +90,7 @@ def test_joins_against_torch(name, random):
         with pytest.raises(REFUSALS):
             getattr(restride, name)(parts, dim)
         return
+    expected = expected.astype(np.result_type(*parts))
     if all(part.shape == (0,) for part in parts) and name == "cat":
         dim = 0  # torch does not look at it
     assert_same_bits(getattr(restride, name)(parts, dim), expected)

@@ -103,7 +103,8 @@ def _promote_as_numpy(dtypes: list[np.dtype]) -> np.dtype:
     if [dtype for dtype in dtypes if dtype.itemsize > 1] == [_BFLOAT16]:
         return _BFLOAT16
     # All at once, because the rule is not associative: int8, uint8 and float16 give float16, but in pairs float32.
-    return np.result_type(*(_HOLDERS.get(dtype, dtype) for dtype in dtypes))
+    promoted: np.dtype = np.result_type(*(_HOLDERS.get(dtype, dtype) for dtype in dtypes))
+    return promoted
 
 
 def _promote_as_torch(first: np.dtype, second: np.dtype) -> np.dtype:
