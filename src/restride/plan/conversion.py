@@ -13,7 +13,7 @@ FLOAT8S = tuple(map(np.dtype, (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)))
 _COMPLEX: dict[np.dtype, np.dtype] = {np.dtype("f4"): np.dtype("c8"), np.dtype("f8"): np.dtype("c16")}
 _COMPLEX |= {np.dtype(np.float16): np.dtype(ml_dtypes.complex32)} if hasattr(ml_dtypes, "complex32") else {}
 _PARTS = {whole: part for part, whole in _COMPLEX.items()}
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_BFLOAT16: np.dtype = np.dtype(ml_dtypes.bfloat16)
 # For each type of ml_dtypes, the smallest of NumPy's own that holds all its values.
 _HOLDERS: dict[np.dtype, np.dtype] = {_BFLOAT16: np.dtype("f4"), **dict.fromkeys(FLOAT8S, np.dtype("f2"))}
 _HOLDERS |= {whole: np.dtype("c8") for whole in _PARTS if whole.itemsize < 8}
@@ -103,8 +103,7 @@ def _promote_as_numpy(dtypes: list[np.dtype]) -> np.dtype:
     if [dtype for dtype in dtypes if dtype.itemsize > 1] == [_BFLOAT16]:
         return _BFLOAT16
     # All at once, because the rule is not associative: int8, uint8 and float16 give float16, but in pairs float32.
-    promoted: np.dtype = np.result_type(*(_HOLDERS.get(dtype, dtype) for dtype in dtypes))
-    return promoted
+    return np.result_type(*(_HOLDERS.get(dtype, dtype) for dtype in dtypes))
 
 
 def _promote_as_torch(first: np.dtype, second: np.dtype) -> np.dtype:
