@@ -225,6 +225,40 @@ def test_a_dropped_array_frees_its_memory():
     assert run_ranks(dropped, 2) == [True, True]
 
 
+def forked_arrays(me, first_to_drop, closes):
+    group = me.group()
+    held = [group.empty(1 << 20, "uint8")]
+    held[0][:] = 7
+    file = os.dup(group._channel.segment.mappable)
+    group.barrier()
+    (hear_parent, tell_child), (hear_child, tell_parent) = os.pipe(), os.pipe()
+    child = os.fork()
+    hear, tell = (hear_child, tell_child) if child else (hear_parent, tell_parent)
+    if closes:
+        group.close()
+    is_kept = True
+    if (first_to_drop == "parent") == bool(child):
+        held.clear()
+        os.write(tell, b"!")
+        os.read(hear, 1)
+    else:
+        os.read(hear, 1)
+        is_kept = bool((held.pop() == 7).all())
+        os.write(tell, b"!")
+    if not child:
+        os._exit(not is_kept)
+    is_kept &= os.waitpid(child, 0)[1] == 0
+    me.meet()
+    # The last to drop it has freed it.
+    return is_kept, os.fstat(file).st_blocks * 512 < group._channel.segment.rings.stop + (1 << 20)
+
+
+@pytest.mark.parametrize("closes", [False, True])
+@pytest.mark.parametrize("first_to_drop", ["parent", "child"])
+def test_an_array_keeps_its_values_when_a_forked_relative_drops_it(first_to_drop, closes):
+    assert run_ranks(forked_arrays, 2, first_to_drop, closes) == [(True, True)] * 2
+
+
 FILL_SHM = """
 import multiprocessing, os, shutil, signal
 from restride import CollectiveError, Group

@@ -39,6 +39,27 @@ def path_for(name: str) -> Path:
     return FOLDER / f"restride-{os.geteuid()}-{digest}"
 
 
+def set_lock(descriptor: int, byte: int, kind: int = F_WRLCK) -> bool:
+    """The lock belongs to this opening of the file, and lasts until its last descriptor and mapping have gone."""
+    try:
+        _lock_command(descriptor, F_OFD_SETLK, kind, byte, 1)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def is_locked(descriptor: int, byte: int, count: int = 1) -> bool:
+    """Whether another opening of the file has a lock on any of these bytes."""
+    return _lock_command(descriptor, F_OFD_GETLK, F_WRLCK, byte, count) != F_UNLCK
+
+
+def _lock_command(descriptor: int, command: int, kind: int, byte: int, count: int) -> int:
+    """Gives the kind of lock in the system's answer."""
+    from fcntl import fcntl
+
+    return int(_FLOCK.unpack(fcntl(descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, byte, count, 0)))[0])
+
+
 class Segment:
     """One rank's hold on the segment. `labels` are the numbers by which error messages name the ranks."""
 
@@ -85,7 +106,7 @@ class Segment:
                 self.memory[NOTES.offset(rank=self._rank) :][: len(note)] = np.frombuffer(note, np.uint8)
             self._set_state(LEFT if failure is None else FAILED)
             # Whoever else holds the door will see this rank's state, and remove the file.
-            if self._lock(_DOOR):
+            if set_lock(self.descriptor, _DOOR):
                 self._unlink()
         self.disown()
 
@@ -103,7 +124,7 @@ class Segment:
             for rank, state in enumerate(self._states())
             if state != ABSENT
             and not (self._is_member and rank == self._rank)
-            and (state != JOINED or not self._is_locked(rank))
+            and (state != JOINED or not is_locked(self.descriptor, rank))
         ]
 
     def has_left(self, rank: int) -> bool:
@@ -131,13 +152,13 @@ class Segment:
         status = os.fstat(self.descriptor)
         if status.st_uid != os.geteuid() or status.st_mode & 0o077 or not stat.S_ISREG(status.st_mode):
             raise CollectiveError(f"{self._path} is not private to this user: remove it, or choose another name")
-        if not self._lock(_DOOR) or os.fstat(self.descriptor).st_nlink == 0:
+        if not set_lock(self.descriptor, _DOOR) or os.fstat(self.descriptor).st_nlink == 0:
             return False
 
         terms = [tables.FORMAT, len(self._labels), self.chunk_bytes]
         if os.fstat(self.descriptor).st_size == 0:
             self._create(terms)
-        elif not self._is_locked(0, MAX_RANKS):
+        elif not is_locked(self.descriptor, 0, MAX_RANKS):
             self._unlink()
             return False
         else:
@@ -147,13 +168,13 @@ class Segment:
                 self._unlink()
                 return False
         self._check_terms(terms)
-        if not self._lock(self._rank):
+        if not set_lock(self.descriptor, self._rank):
             raise CollectiveError(f"{self.name_ranks([self._rank])} has already joined: expected one process for each")
         self._is_member = True
         if self._absent_ranks() == [self._rank]:
             self._unlink()
         self._set_state(JOINED)
-        self._lock(_DOOR, F_UNLCK)
+        set_lock(self.descriptor, _DOOR, F_UNLCK)
         return True
 
     def _create(self, terms: list[int]) -> None:
@@ -199,19 +220,3 @@ class Segment:
 
     def _absent_ranks(self) -> list[int]:
         return [rank for rank, state in enumerate(self._states()[: len(self._labels)]) if state == ABSENT]
-
-    def _lock(self, byte: int, kind: int = F_WRLCK) -> bool:
-        try:
-            self._lock_command(F_OFD_SETLK, kind, byte, 1)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
-
-    def _is_locked(self, byte: int, count: int = 1) -> bool:
-        return self._lock_command(F_OFD_GETLK, F_WRLCK, byte, count) != F_UNLCK
-
-    def _lock_command(self, command: int, kind: int, byte: int, count: int) -> int:
-        """Gives the kind of lock in the system's answer."""
-        from fcntl import fcntl
-
-        return int(_FLOCK.unpack(fcntl(self.descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, byte, count, 0)))[0])

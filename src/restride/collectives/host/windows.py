@@ -2,6 +2,9 @@
 
 Windows extend the group's segment, which has no name any more, so nothing can outlive the ranks. A rank unmaps a window
 and frees its own part when its array is dropped. So a call uses a window only if every rank's array is in that one.
+
+A forked child shares the rank's part, so whichever of them drops it last frees it. They can tell, because a lock on
+the part's first byte lasts as long as the mapping does, in any process.
 """
 
 import ctypes
@@ -9,17 +12,20 @@ import errno
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 
 from restride.arrays.operand import Description, view_memory
 from restride.collectives.calls import BYTE
 from restride.collectives.host.records import State, Window
-from restride.collectives.host.segment import Segment
+from restride.collectives.host.segment import Segment, is_locked, set_lock
 from restride.jit.native import NULL
 from restride.system import libc
 
 MAX_WINDOWS = 4096
+# FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE: give the pages back.
+_PUNCH_HOLE = 3
 
 
 def _call_libc(name: str, *words: int) -> int:
@@ -32,11 +38,22 @@ class _Mapping:
     """The owner of an array's memory."""
 
 
+class _File:
+    """A descriptor of the segment that stays open while any window needs it, even after the group has closed."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = os.dup(descriptor)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+
+
 class Windows:
     def __init__(self, segment: Segment, state: State) -> None:
         self._segment, self._state = segment, state
         self._table = np.zeros((MAX_WINDOWS, len(Window.FIELDS)), np.int64)
         self._end, self._made = segment.rings.stop, 0
+        self._file: Callable[[], _File | None] = lambda: None
+        # The offset and length of each part that this process has dropped, and that a forked relative may still use.
+        self._dropped: set[tuple[int, int]] = set()
         state.update(windows=self._table.ctypes.data)
 
     def add(self, nbytes: int) -> np.ndarray:
@@ -47,19 +64,17 @@ class Windows:
         row = int(self._table[:, 1].argmin())
         if self._table[row, 1]:
             raise OSError(errno.EMFILE, f"{MAX_WINDOWS} of the group's shared arrays are in use, which is the limit")
-        # Not Python's mmap, which keeps a file open for each mapping.
-        start = _call_libc(
-            "mmap", 0, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, self._segment.mappable, offset
-        )
-        if start == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        file, part = self._file() or _File(self._segment.mappable), (offset + state.rank * stride, stride)
+        self._file = weakref.ref(file)
+        _free_unused(file, self._dropped)
+        start = _map_with_lock(file, offset, length, locked_byte=part[0])
         owner, own = _Mapping(), start + state.rank * stride
         self._table[row] = own, stride, stride, self._made
-        release = weakref.finalize(owner, _release, self._table[row], start, length, os.getpid())
+        release = weakref.finalize(owner, _release, self._table[row], start, length, file, part, self._dropped)
         release.atexit = False
         try:
             # Pages that were only promised would raise SIGBUS when touched.
-            os.posix_fallocate(self._segment.mappable, offset + state.rank * stride, stride)
+            os.posix_fallocate(file.descriptor, *part)
         except BaseException:
             release()
             raise
@@ -67,12 +82,34 @@ class Windows:
         return view_memory(own, Description((nbytes,), (1,), BYTE), owner, write=True)
 
 
-def _release(row: np.ndarray, start: int, length: int, pid: int) -> None:
-    own, _, stride, _ = row.tolist()
+def _map_with_lock(file: _File, offset: int, length: int, locked_byte: int) -> int:
+    """Map through a new opening of the file. Its lock then lasts while any process has the mapping."""
+    descriptor = os.open(f"/proc/self/fd/{file.descriptor}", os.O_RDWR)
+    try:
+        set_lock(descriptor, locked_byte)
+        # Not Python's mmap, which keeps a file open for each mapping.
+        start = _call_libc("mmap", 0, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, offset)
+        if start == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return start
+    finally:
+        os.close(descriptor)
+
+
+def _release(
+    row: np.ndarray, start: int, length: int, file: _File, part: tuple[int, int], dropped: set[tuple[int, int]]
+) -> None:
     row[1] = 0
-    if pid == os.getpid():  # a forked child must not free what its parent uses
-        _call_libc("madvise", own, stride, mmap.MADV_REMOVE)
     _call_libc("munmap", start, length)
+    dropped.add(part)
+    _free_unused(file, dropped)
+
+
+def _free_unused(file: _File, dropped: set[tuple[int, int]]) -> None:
+    for offset, length in list(dropped):
+        if not is_locked(file.descriptor, offset):
+            dropped.discard((offset, length))
+            _call_libc("fallocate", file.descriptor, _PUNCH_HOLE, offset, length)
 
 
 def window_of(state: State, start: int, nbytes: int) -> Window:
