@@ -269,6 +269,10 @@ def several_hosts(me, folder, hosts):
                 finish(dist.reduce_scatter_single(share, x, async_op=is_async))
                 assert torch.equal(x, torch.arange(24.0) + me.rank)
                 assert torch.equal(share, (torch.arange(24.0) * len(ranks) + sum(ranks)).chunk(len(ranks))[me.rank])
+        # Within one of the hosts, these add up to more than float16 holds.
+        halves = [[6e4, -6e4, 6e4, -6e4], [-6e4, 6e4, 6e4]][len(ranks) == 3]
+        dist.all_reduce(x := torch.tensor(halves[me.rank], dtype=torch.float16))
+        assert x.item() == sum(halves)
         with in_shared_memory():
             gathered = torch.empty(6 * len(ranks), 2)
             dist.all_gather_single(gathered, own(me.rank))
@@ -286,6 +290,28 @@ def several_hosts(me, folder, hosts):
 @pytest.mark.parametrize(("hosts", "found"), [("abab", [[0, 2], [1, 3]]), ("abb", [[0], [1, 2]])])
 def test_two_hosts(tmp_path, hosts, found):
     assert run_ranks(several_hosts, len(hosts), tmp_path, hosts) == [found] * len(hosts)
+
+
+def under_a_meta_default(me, folder, hosts):
+    move_to_host(folder, hosts[me.rank])
+    x, listed, share = own(me.rank).T.contiguous().T, [torch.zeros(2, 6).T for _ in "ab"], torch.zeros(2, 3).T
+    with (
+        torch.device("meta"),
+        initialised(me, folder),
+        me.group() if hosts == "aa" else contextlib.nullcontext() as group,
+    ):
+        dist.all_gather(listed, x)
+        dist.reduce_scatter(share, list(x.chunk(2)))
+        dist.all_reduce(x)
+        if group:
+            assert torch.equal(group.all_gather(group.empty((6, 2), torch.float32).copy_(x))[1], x)
+    rows = everyone([0, 1])
+    torch.testing.assert_close((torch.stack(listed), share, x), (rows, rows.sum(0).chunk(2)[me.rank], rows.sum(0)))
+
+
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_the_default_device_plays_no_part(tmp_path, hosts):
+    run_ranks(under_a_meta_default, 2, tmp_path, hosts)
 
 
 def test_hosts_are_ranks_that_see_each_other_and_fit_in_a_group():

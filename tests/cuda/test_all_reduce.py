@@ -163,6 +163,37 @@ def test_ranks_that_disagree_are_told_how(folder):
     run_ranks(disagrees, 2, folder)
 
 
+def is_refused(me, folder, kind):
+    with gpu_in(folder) as gpu, me.group() as group:
+        x, residual, weight = (gpu.ndarray(np.ones(8, np.float32)) for _ in range(3))
+
+        def call(algorithm):
+            if kind == "norm":
+                return group.all_reduce_rms_norm(x, residual, weight, algorithm=algorithm)
+            return group.all_reduce(residual, algorithm=algorithm)
+
+        call("auto")
+        with pytest.raises(ValueError, match="ring"):
+            call("ring")
+        call("auto")  # all were refused, so this works
+        before = residual.get().copy()
+        group.barrier()
+        if me.rank == 1:
+            with pytest.raises(ValueError, match="ring"):
+                call("ring")
+        call("auto")
+        assert_same_bits(residual.get(), before)
+        me.meet()
+        with pytest.raises(restride.CollectiveError, match="out of step: a call that failed on rank 1"):
+            group.close() if me.rank else group.barrier()
+        return before[0]
+
+
+@pytest.mark.parametrize(("kind", "total"), [("sum", 4), ("norm", 5)])
+def test_a_call_refused_on_one_rank_fails_the_next_call_or_close(folder, kind, total):
+    assert run_ranks(is_refused, 2, folder, kind) == [total] * 2
+
+
 def lacks_peer_access(me, folder):
     with gpu_in(folder, peer_access=me.rank == 0) as gpu, me.group() as group:
         with pytest.raises(restride.CollectiveError, match=r"rank 1 cannot reach .* peer access"):

@@ -2,12 +2,13 @@
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from restride.caches import cached
+from restride.collectives.errors import disagreement, out_of_step
 from restride.collectives.reduction import OPS
 
 # The order matters: calls that only move one array, reductions, calls that deal pieces out, and then messages.
@@ -28,12 +29,17 @@ EPS_SHIFT = 32
 
 
 class Call(NamedTuple):
-    """`dtype` is from `dtype_word`, `count` is in elements, and `detail` is the length of a norm's rows."""
+    """`dtype` is from `dtype_word`, `count` is in elements, and `detail` is the length of a norm's rows.
+
+    `refusals` counts the rank's earlier calls that failed before it joined them. If two ranks' counts differ, one has
+    skipped a call, so theirs are different calls however alike they look.
+    """
 
     call: int
     dtype: int
     count: int = 0  # type: ignore[assignment]
     detail: int = 0
+    refusals: int = 0
 
     @staticmethod
     def of(kind: str, dtype: np.dtype, op: str = "sum", root: int = 0, eps: float = 0.0) -> "Call":
@@ -58,6 +64,12 @@ class Call(NamedTuple):
             "scatter": [dtype_name(self.dtype), root],
         }
         return f"{name}({', '.join(arguments.get(name, [elements]))})"
+
+
+def mismatch(calls: Mapping[int, Call]) -> str:
+    """The message for ranks whose calls differ, given each rank's call."""
+    refusals = {rank: call.refusals for rank, call in calls.items()}
+    return out_of_step(refusals) if len(set(refusals.values())) > 1 else disagreement(calls)
 
 
 def choice(value: object, name: str, choices: Sequence[str]) -> str:

@@ -17,6 +17,12 @@ def lateness(ranks: Sequence[int], timeout: float) -> str:
     return f"{name_ranks(ranks)} did not arrive within the timeout of {timeout:g} s"
 
 
+def out_of_step(refusals: Mapping[int, int]) -> str:
+    """The message for ranks that have had different numbers of calls refused, given each rank's number."""
+    ahead = sorted(rank for rank, count in refusals.items() if count > min(refusals.values()))
+    return f"the ranks are out of step: a call that failed on {name_ranks(ahead)} was not refused on the others"
+
+
 def disagreement(calls: Mapping[int, object]) -> str:
     """The message for ranks that made different calls, given each rank's call."""
     makers: dict[object, list[int]] = {}

@@ -1,13 +1,15 @@
 """The public `Group`. A call on dense arrays goes straight to a builtin once one like it has been checked here."""
 
+import functools
 import importlib
 import weakref
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar, cast
 
 from restride.collectives import arguments
 from restride.collectives.arguments import Norm, is_on_gpu, native_dtype, operand, publish, rank_in, result_for, shares
 from restride.collectives.calls import ALGORITHMS, choice
+from restride.collectives.errors import CollectiveError
 from restride.collectives.host import staging
 from restride.collectives.host.call_specs import call_spec
 from restride.collectives.host.channel import Channel
@@ -19,12 +21,31 @@ from restride.collectives.tables import MAX_RANKS
 from restride.ops.arguments import integer, integers
 from restride.runtime.calls import ArrayT
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _collective(method: Method) -> Method:
+    """Hold the group's lock, and tell the channel of a failure. The fastest calls spell this out, to save a frame."""
+
+    @functools.wraps(method)
+    def call(self: "Group", *arguments: Any, **keywords: Any) -> Any:
+        with self._lock:
+            try:
+                self._channel.require_ready()
+                return method(self, *arguments, **keywords)
+            except BaseException as error:
+                self._channel.after_failed_call(error)
+                raise
+
+    return cast(Method, call)
+
 
 class Group:
     """The `world_size` processes of this machine and user that give the same `name`. Waits until all have.
 
     Every rank makes the same calls in the same order. A rank that dies, leaves, disagrees or keeps the others waiting
-    for `timeout` seconds makes them raise `CollectiveError`, which closes the group.
+    for `timeout` seconds makes them raise `CollectiveError`, which closes the group. So does a rank that alone has
+    a call refused for a bad argument.
 
     >>> with restride.Group("alone", rank=0, world_size=1) as group:
     ...     group.all_gather(np.arange(3)).tolist()
@@ -56,6 +77,7 @@ class Group:
     def world_size(self) -> int:
         return self._channel.world_size
 
+    @_collective
     def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
         """A new array in shared memory, which collectives read where it lies. Every rank calls this, and gets its own.
 
@@ -73,7 +95,7 @@ class Group:
                 if self._attempt((op, algorithm), False, x, x) is None:
                     self._all_reduce(x, op, algorithm)
             except BaseException as error:
-                self._channel.after_error(error)
+                self._channel.after_failed_call(error)
                 raise
 
     def all_reduce_rms_norm(
@@ -95,12 +117,12 @@ class Group:
                 result: ArrayT | None = self._attempt(("norm", eps, algorithm), False, x, out, residual, weight)
                 return self._normalise(x, residual, weight, eps, out, algorithm) if result is None else result
             except BaseException as error:
-                self._channel.after_error(error)
+                self._channel.after_failed_call(error)
                 raise
 
+    @_collective
     def all_gather(self, x: ArrayT, out: ArrayT | None = None) -> ArrayT:
         """Stack every rank's `x` in rank order, as an array of shape `(world_size, *x.shape)`."""
-        self._channel.require_open()
         source = operand(x, "x")
         shape, _, dtype, _ = source.description
         result, steps = (
@@ -110,9 +132,9 @@ class Group:
         staging.run_between(self._channel, steps, dtype, source.to_numpy(), result.to_numpy(write=True))
         return publish(result, source, out)
 
+    @_collective
     def reduce_scatter(self, x: ArrayT, op: str = "sum", out: ArrayT | None = None) -> ArrayT:
         """Reduce `x` over the ranks as `all_reduce` does, and return this rank's equal share of dim 0."""
-        self._channel.require_open()
         source = operand(x, "x")
         shape, dtype = source.description.shape, native_dtype(source)
         share = shares(shape, "x", None, "", self.world_size)[0]
@@ -121,9 +143,9 @@ class Group:
         staging.run_between(self._channel, steps, dtype, source.to_numpy(), result.to_numpy(write=True))
         return publish(result, source, out)
 
+    @_collective
     def broadcast(self, x: Any, root: int = 0) -> None:
         """Replace `x` on every rank by the `x` of rank `root`."""
-        self._channel.require_open()
         root = rank_in(root, "root", self.world_size)
         array = operand(x, "x", write=self.rank != root)
         view, dtype = array.to_numpy(write=self.rank != root), array.description.dtype
@@ -149,40 +171,50 @@ class Group:
                 result: ArrayT | None = self._attempt("all_to_all", False, x, out) if is_equal else None
                 return self._all_to_all(x, out, output_split_sizes, input_split_sizes) if result is None else result
             except BaseException as error:
-                self._channel.after_error(error)
+                self._channel.after_failed_call(error)
                 raise
 
     def send(self, x: Any, dst: int) -> None:
         """Copy `x` to the array that rank `dst` gives to `recv`. Waits until it has arrived."""
-        if not self._mailbox.transfer(SENDS, x, dst):
-            self._transfer(SENDS, x, dst, "dst")
+        try:
+            if not self._mailbox.transfer(SENDS, x, dst):
+                self._transfer(SENDS, x, dst, "dst")
+        except BaseException:
+            self._mailbox.count_refusal(dst)
+            raise
 
     def recv(self, x: Any, src: int) -> None:
         """Replace `x` by the next array that rank `src` sends to this one."""
-        if not self._mailbox.transfer(RECEIVES, x, src):
-            self._transfer(RECEIVES, x, src, "src")
+        try:
+            if not self._mailbox.transfer(RECEIVES, x, src):
+                self._transfer(RECEIVES, x, src, "src")
+        except BaseException:
+            self._mailbox.count_refusal(src)
+            raise
 
+    @_collective
     def barrier(self) -> None:
         """Wait until every rank has called this."""
-        with self._lock:
-            self._channel.require_ready()
-            try:
-                if self._device_reducer is not None:
-                    self._device_reducer.check()
-            except BaseException as error:
-                self._channel.after_error(error)
-                raise
-            self._channel.barrier()
+        if self._device_reducer is not None:
+            self._device_reducer.check()
+        self._channel.barrier()
 
     def close(self) -> None:
-        """Leave the group, without waiting for the others. Closing again does nothing."""
+        """Leave the group, without waiting for the others. Closing again does nothing.
+
+        Raises `CollectiveError` if a queued CUDA all-reduce has failed and no call has said so yet.
+        """
         self._channel.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        try:
+            self.close()
+        except CollectiveError:
+            if not any(exception):  # else it would hide the one that is leaving the block
+                raise
 
     def __repr__(self) -> str:
         return f"Group({self._name!r}, rank={self.rank}, world_size={self.world_size})"

@@ -24,6 +24,7 @@ from restride.collectives.host.channel import Channel, require_supported_system
 from restride.torch.distributed_dispatch import COLLECTIVES, MESSAGES, Collective, dispatch, hide_from_compiler, serve
 from restride.torch.distributed_hosts import find_hosts
 from restride.torch.distributed_messages import Messages, MessageWork
+from restride.torch.distributed_refusals import RefusalLog
 from restride.torch.distributed_routes import Routes
 from restride.torch.distributed_steps import Steps, is_ordinary
 from restride.torch.distributed_support import DEVICES, NAME
@@ -59,7 +60,8 @@ class ProcessGroupRestride(dist.ProcessGroup):
         leaders = None
         if len(hosts) > 1 and rank == host.ranks[0]:
             leaders = dist.ProcessGroupGloo(c10d.PrefixStore(hosts[0].name, store), index, len(hosts), timeout)
-        self._routes = Routes(channel, Steps(channel, rank, size, leaders), gloo)
+        refusals = RefusalLog(c10d.PrefixStore(hosts[0].name, store), channel, rank, self._global_ranks)
+        self._routes = Routes(channel, Steps(channel, rank, size, leaders), gloo, refusals)
         self._close = weakref.finalize(self, self._routes.close)
 
         # A twin of this group that has torch's own methods. Calling those through `super()` would reach the overrides
@@ -80,10 +82,14 @@ class ProcessGroupRestride(dist.ProcessGroup):
                 routes, wanted = self._routes, options.reduceOp
                 for op, call_spec in routes.call_specs.get(tensor.dtype, ()):
                     if wanted == op:
-                        if not options.asyncOp and routes.run_at_once(call_spec, tensor, tensor, options):
-                            return _finished(tensors, _DIST_ALL_REDUCE)
-                        if is_ordinary(tensor) and not allows_inflight():
-                            return routes.repeat_allreduce(call_spec, tensors, options)
+                        try:
+                            if not options.asyncOp and routes.run_at_once(call_spec, tensor, tensor, options):
+                                return _finished(tensors, _DIST_ALL_REDUCE)
+                            if is_ordinary(tensor) and not allows_inflight():
+                                return routes.repeat_allreduce(call_spec, tensors, options)
+                        except BaseException:
+                            routes.count_refusal()
+                            raise
         return self._any_allreduce(*arguments, **keywords)
 
     def all_to_all_single(self, *arguments: Any, **keywords: Any) -> Any:
@@ -92,8 +98,12 @@ class ProcessGroupRestride(dist.ProcessGroup):
             output, input, received, sent, options = arguments
             is_usual = type(options) is AllToAllOptions and type(output) is type(input) is torch.Tensor
             is_simple = is_usual and type(received) is type(sent) is list and not (received or sent or options.asyncOp)
-            if is_simple and self._routes.run_at_once("all_to_all", input, output, options):
-                return _finished([output], _DIST_ALL_TO_ALL)
+            try:
+                if is_simple and self._routes.run_at_once("all_to_all", input, output, options):
+                    return _finished([output], _DIST_ALL_TO_ALL)
+            except BaseException:
+                self._routes.count_refusal()
+                raise
         return self._any_all_to_all_single(*arguments, **keywords)
 
     def split_group(
@@ -180,8 +190,12 @@ def _override(collective: Collective) -> Callable[..., Any]:
         given = (*arguments, keywords["opts"]) if keywords.keys() == {"opts"} else () if keywords else arguments
         is_usual = len(given) == collective.operands + 1 and type(given[-1]) is collective.options
         is_watched = profiler._is_profiler_enabled or _count_modes() or allows_inflight()
-        work = route(self._routes, *given) if is_usual and not is_watched else None
-        return work or dispatch(getattr(self._plain, name), *arguments, **keywords)
+        try:
+            work = route(self._routes, *given) if is_usual and not is_watched else None
+            return work or dispatch(getattr(self._plain, name), *arguments, **keywords)
+        except BaseException:
+            self._routes.count_refusal()
+            raise
 
     return method
 
@@ -191,8 +205,13 @@ def _override_message(name: str) -> Callable[..., Any]:
 
     def method(self: ProcessGroupRestride, *arguments: Any, **keywords: Any) -> Any:
         is_usual = len(arguments) == count and not (keywords or profiler._is_profiler_enabled or _count_modes())
-        work = route(self._routes.messages, *arguments) if is_usual and not allows_inflight() else None
-        return work or dispatch(getattr(self._plain, name), *arguments, **keywords)
+        try:
+            work = route(self._routes.messages, *arguments) if is_usual and not allows_inflight() else None
+            return work or dispatch(getattr(self._plain, name), *arguments, **keywords)
+        except BaseException:
+            positional = arguments[1] if count == 3 and len(arguments) > 1 else None
+            self._routes.count_refused_message(keywords.get("dstRank", keywords.get("srcRank", positional)))
+            raise
 
     return method
 

@@ -118,13 +118,19 @@ def _kernel(collective: Collective) -> Callable[..., Any]:
 
     def kernel(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
         routes = _routes.get(dist.ProcessGroup.unbox(arguments[group_position]))
-        if routes is not None and not keys.has(torch.DispatchKey.Meta):
+        onward = keys.remove(torch.DispatchKey.BackendSelect)
+        if routes is None or keys.has(torch.DispatchKey.Meta):
+            return operator.redispatch(onward, *arguments)
+        try:
             operands = (*arguments[:group_position], *arguments[group_position + 1 :])[: collective.operands]
-            if route and (work := route(routes, *operands, _options(dict(zip(names, arguments))))):
+            options = _options(dict(zip(names, arguments)))
+            if route and (work := route(routes, *operands, options)):
                 return (arguments[0], _boxed(work)) if returns_outputs else _boxed(work)
-            routes.channel.require_open()
-            routes.gloo_may_be_busy = True
-        return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *arguments)
+            return routes.start_on_gloo(lambda: operator.redispatch(onward, *arguments), options)
+        except BaseException:
+            if not _is_in_a_method():
+                routes.count_refusal()
+            raise
 
     hide_from_compiler(kernel)
     return kernel
@@ -134,17 +140,27 @@ def _message_kernel(name: str, method: str) -> Callable[..., Any]:
     operator = getattr(torch.ops.c10d, name).default
 
     def kernel(keys: torch.DispatchKeySet, tensors: Any, group: Any, *numbers: int) -> Any:
-        routes = _routes.get(dist.ProcessGroup.unbox(group))
-        if (
-            routes
-            and not keys.has(torch.DispatchKey.Meta)
-            and (work := getattr(routes.messages, method)(tensors, *numbers))
-        ):
-            return _boxed(work)
-        return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), tensors, group, *numbers)
+        routes, onward = _routes.get(dist.ProcessGroup.unbox(group)), keys.remove(torch.DispatchKey.BackendSelect)
+        if routes is None or keys.has(torch.DispatchKey.Meta):
+            return operator.redispatch(onward, tensors, group, *numbers)
+        peer = None if method == "recv_anysource" else numbers[0]
+        try:
+            if work := getattr(routes.messages, method)(tensors, *numbers):
+                return _boxed(work)
+            routes.before_message_on_gloo(peer)
+            return operator.redispatch(onward, tensors, group, *numbers)
+        except BaseException:
+            if not _is_in_a_method():
+                routes.count_refused_message(peer)
+            raise
 
     hide_from_compiler(kernel)
     return kernel
+
+
+def _is_in_a_method() -> bool:
+    """Whether a kernel was reached through `dispatch`. The group's method then counts a refusal, so it must not."""
+    return getattr(_caller, "works", None) is not None
 
 
 def _boxed(work: Work) -> object:

@@ -4,7 +4,7 @@ A method named after one of ProcessGroup's takes the arguments of its first over
 to gloo. Every rank must decide alike, so the decision depends only on what the ranks have to agree on anyway.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -15,8 +15,10 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from restride.collectives.host.channel import Channel
+from restride.collectives.host.mail import intended_peers
 from restride.runtime.native.objects import connect_torch
 from restride.torch.distributed_messages import Messages
+from restride.torch.distributed_refusals import RefusalLog
 from restride.torch.distributed_steps import OPS, Steps, is_ordinary
 from restride.torch.distributed_work import Runner, Step, Work
 
@@ -64,11 +66,12 @@ class Timeout:
 
 
 class Routes:
-    def __init__(self, channel: Channel, steps: Steps, gloo: dist.ProcessGroupGloo) -> None:
+    def __init__(self, channel: Channel, steps: Steps, gloo: dist.ProcessGroupGloo, refusals: RefusalLog) -> None:
+        self._refusals = refusals
         self.channel, self.runner, self.timeout = channel, Runner(), Timeout(gloo)
         connect_torch()
         channel.current_timeout = self.timeout.seconds
-        self.gloo_may_be_busy = False
+        self._gloo_may_be_busy = False
         self.messages = Messages(channel, self.timeout.of_group, steps.is_one_host)
         # For each dtype, the ops that have been through an all-reduce on one host, and their call specs.
         self.call_specs: dict[torch.dtype, list[tuple[object, np.ndarray]]] = {}
@@ -178,18 +181,50 @@ class Routes:
     def barrier(self, options: Options) -> Work:
         steps: list[Step] = [self.channel.barrier] if self._is_one_host else []
         # A barrier also completes the collectives before it, and only gloo knows about those that went to it.
-        if self.gloo_may_be_busy or not self._is_one_host:
-            self.channel.require_open()
+        if self._gloo_may_be_busy or not self._is_one_host:
             gloo_options = dist.BarrierOptions()
             gloo_options.timeout = self.timeout.of(options)
-            started = self._gloo.barrier(gloo_options)  # type: ignore[attr-defined]
-            self.gloo_may_be_busy = False
+            started = self.start_on_gloo(lambda: self._gloo.barrier(gloo_options), options)  # type: ignore[attr-defined]
+            self._gloo_may_be_busy = False
             steps.append(lambda may_postpone: not may_postpone and started.wait())
         return self._submit("barrier", steps, [], [], options)
+
+    def start_on_gloo(self, start: Callable[[], Any], options: Options) -> Any:
+        """`start()`, for a collective that shared memory has declined."""
+        self.channel.require_open()
+        self._refusals.confirm_collectives(self.timeout.of(options).total_seconds())
+        started = start()
+        self._refusals.started_on_gloo += 1
+        self._gloo_may_be_busy = True
+        return started
+
+    def before_message_on_gloo(self, peer: object) -> None:
+        self._refusals.confirm_messages(self._intended_peers(peer), self.timeout.of_group())
+
+    def count_refusal(self) -> None:
+        """A collective has raised. Unless that closed the group, this rank never joined it."""
+
+        def count(_: bool) -> bool:
+            self.channel.count_refusal()
+            return True
+
+        if self.channel.is_open:
+            # As a step, so that the asynchronous calls before it keep their count.
+            self.runner.submit([count], [], is_async=True)
+            self._refusals.note_collective()
+
+    def count_refused_message(self, peer: object) -> None:
+        if self.channel.is_open:
+            if self._is_one_host:
+                self.messages.mailbox.count_refusal(peer)
+            self._refusals.note_message(self._intended_peers(peer))
 
     def close(self) -> None:
         self.channel.close()
         self.runner.stop()
+
+    def _intended_peers(self, peer: object) -> list[int]:
+        return intended_peers(peer, self._gloo.rank(), self._size)
 
     def _reduction(self, tensors: Any, options: Options) -> str | None:
         """The name of the op, if shared memory can reduce all of `tensors` with it."""
@@ -237,6 +272,9 @@ class Routes:
     ) -> Work:
         # A step that runs later keeps the timeout that holds now.
         limit = self.timeout.of(options)
+        if not self._is_one_host:
+            self._refusals.confirm_collectives(limit.total_seconds())
+            self._refusals.started_on_gloo += 1
         steps = [self.timeout.applied(limit, step) for step in steps]
         span = _begin_span(f"restride:{title}", *inputs) if profiler._is_profiler_enabled else None
         try:

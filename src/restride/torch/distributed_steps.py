@@ -184,10 +184,11 @@ class Steps:
         return step
 
     def _reduce_across_hosts(self, dense: Tensor, op: str) -> Tensor:
+        if dense.dtype in (torch.float16, torch.bfloat16) and op not in ("min", "max"):
+            # Round once, as on one host: in 16 bits, one host's part may overflow where the whole result does not.
+            dense = dense.float()
         is_average = op == "avg"
-        if is_average:
-            # A sum of 16-bit floats may overflow where their average does not.
-            op, dense = "sum", dense.float() if dense.itemsize == 2 else dense
+        op = "sum" if is_average else op
         self.channel.require_open()
         is_alone = self.channel.world_size == 1
         if not is_alone:

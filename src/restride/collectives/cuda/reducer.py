@@ -6,7 +6,6 @@ A call only queues a kernel, so what goes wrong in it is raised by a later call.
 import ctypes
 import math
 import threading
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -19,7 +18,7 @@ from restride.backends.cuda.driver import DriverError, call
 from restride.backends.cuda.tuning import VECTOR
 from restride.caches import cached
 from restride.collectives.arguments import Norm
-from restride.collectives.calls import TWO_SHOT_BIT, Call
+from restride.collectives.calls import TWO_SHOT_BIT, Call, mismatch
 from restride.collectives.cuda.kernel import (
     BLOCKS,
     INBOX_BYTES,
@@ -34,7 +33,7 @@ from restride.collectives.cuda.kernel import (
     Tables,
 )
 from restride.collectives.cuda.norm_kernel import AllReduceRmsNorm
-from restride.collectives.errors import CollectiveError, disagreement, lateness
+from restride.collectives.errors import CollectiveError, lateness
 from restride.collectives.host.channel import Channel
 from restride.jit.structs import WORD
 from restride.layout.rounding import ceil_div
@@ -56,7 +55,7 @@ class DeviceReducer:
     """The first all-reduce sets the buffers up, on its array's device, and so waits for all ranks."""
 
     def __init__(self, host: Channel) -> None:
-        self._host = host
+        self._host, self._state = host, host.state
         self._tables = Tables.of(host.world_size)
         self._device_name: str | None = None
         # Every rank's buffer as this process addresses it, and the words that the kernel shares with the host.
@@ -76,7 +75,7 @@ class DeviceReducer:
         shape, _, dtype, _ = operand.description
         self._admit(operand)
         dense = _densified(operand)
-        self._launch([dense], lambda: self._launch_for(dtype, op, algorithm, math.prod(shape)))
+        self._launch([dense], lambda: self._launch_for(self._state.refusals, dtype, op, algorithm, math.prod(shape)))
         if dense is not operand:
             copy_between(dense, operand)
 
@@ -87,7 +86,8 @@ class DeviceReducer:
         x = snapshot(norm.x) if norm.x.adapter.may_overlap(norm.x, norm.out) else _densified(norm.x)
         residual, weight, out = dense = list(map(_densified, norm[1:4]))
         sizes, addresses = (math.prod(shape), shape[-1]), (residual.address, weight.address, out.address)
-        self._launch([x, *dense], lambda: self._norm_launch_for(dtype, norm.eps, algorithm, *sizes, addresses))
+        made = self._state.refusals, dtype, norm.eps, algorithm, *sizes, addresses
+        self._launch([x, *dense], lambda: self._norm_launch_for(*made))
         for result, destination in ((residual, norm.residual), (out, norm.out)):
             if result is not destination:
                 copy_between(result, destination)
@@ -131,18 +131,20 @@ class DeviceReducer:
             raise CollectiveError(problem)
 
     def close(self) -> None:
-        """Waits for this device's queued work, because that may use the buffers."""
+        """Waits for this device's queued work, because that may use the buffers. Raises if an all-reduce failed."""
         if self._closed.is_set() or self._device_name is None:
             return
         self._closed.set()
         self._limit_waits(0 if self._has_failed else _CLOSING_SECONDS)
         device = driver.device_named(self._device_name)
         # After a fault the context refuses every call, and its memory goes with the process.
+        problem = None
         with suppress(DriverError), device:
             call("cuCtxSynchronize")
-            if not self._has_failed and (problem := self._report()):
-                warnings.warn(f"a CUDA all_reduce did not finish: {problem}", RuntimeWarning, stacklevel=2)
+            problem = None if self._has_failed else self._report()
             self._release(device)
+        if problem:
+            raise CollectiveError(f"a CUDA all_reduce did not finish: {problem}")
 
     def _set_up(self, device_name: str) -> None:
         self._device_name, self._has_failed = device_name, True
@@ -181,23 +183,32 @@ class DeviceReducer:
                 self._buffers[rank] = int(call("cuIpcOpenMemHandle", handle, flags))
         return b""
 
-    def _bind_all_reduce(self, dtype: np.dtype, op: str, algorithm: str, count: int) -> driver.BoundKernel:
+    def _bind_all_reduce(
+        self, refusals: int, dtype: np.dtype, op: str, algorithm: str, count: int
+    ) -> driver.BoundKernel:
         world_size, nbytes = self._host.world_size, count * dtype.itemsize
         kernel = AllReduce(dtype, op, world_size, self._is_two_shot(algorithm, nbytes))
         shares = world_size if kernel.two_shot else 1
         share = min(max(1, ceil_div(nbytes, BLOCKS * shares * SWEEP_BYTES)) * SWEEP_BYTES, INBOX_BYTES)
-        made = Call.of("all_reduce", dtype, op)._replace(count=count)
+        made = Call.of("all_reduce", dtype, op)._replace(count=count, refusals=refusals)
         return self._bind(kernel, made, ceil_div(nbytes, shares * share), nbytes=nbytes, share=share)
 
     def _bind_norm(
-        self, dtype: np.dtype, eps: float, algorithm: str, count: int, hidden: int, addresses: tuple[int, ...]
+        self,
+        refusals: int,
+        dtype: np.dtype,
+        eps: float,
+        algorithm: str,
+        count: int,
+        hidden: int,
+        addresses: tuple[int, ...],
     ) -> driver.BoundKernel:
         world_size, nbytes, rows = self._host.world_size, count * dtype.itemsize, count // max(hidden, 1)
         kernel = AllReduceRmsNorm(dtype, "sum", world_size, self._is_two_shot(algorithm, nbytes))
         shares = world_size if kernel.two_shot else 1
         pitch = min(max(ceil_div(hidden * dtype.itemsize, VECTOR), 1) * VECTOR, INBOX_BYTES)
         share = min(max(1, ceil_div(rows, BLOCKS * shares)), INBOX_BYTES // pitch)
-        made = Call.of("all_reduce_rms_norm", dtype, eps=eps)._replace(count=count, detail=hidden)
+        made = Call.of("all_reduce_rms_norm", dtype, eps=eps)._replace(count=count, detail=hidden, refusals=refusals)
         words = dict(zip(("residual", "weight", "out"), addresses), nbytes=nbytes, share=share, rows=rows, pitch=pitch)
         return self._bind(kernel, made, ceil_div(rows, shares * share), **words)
 
@@ -218,7 +229,7 @@ class DeviceReducer:
         reports = reports.reshape(MAX_RANKS, -1)
         for rank in np.flatnonzero(reports[:, THEIRS]).tolist():
             words = reports[rank].tolist()
-            return disagreement({rank: Call(*words[THEIRS:OURS]), self._host.rank: Call(*words[OURS:])})
+            return mismatch({rank: Call(*words[THEIRS:OURS]), self._host.rank: Call(*words[OURS:])})
         if not (late := np.flatnonzero(reports[:, LATE]).tolist()):
             return None
         with suppress(CollectiveError):  # the group is closing

@@ -49,7 +49,8 @@ def _generate_barrier(code: Code, target: Target) -> None:
     With `may_postpone` it gives POSTPONED rather than sleep. The rank's flag stays up, so it must repeat the same call.
     """
     with code.function("barrier", I64, POINTER, POINTER, I64) as (state, header, may_postpone):
-        words = {name: Header.place(header, name).load() for name in (*Call._fields, "route")}
+        given = Header.load(header)
+        words = {name: getattr(given, name) for name in (*Call._fields, "route")}
         fields = State.load(state)
         step = fields.step + 1
         own = slot(state, fields.rank, step)
@@ -86,8 +87,8 @@ def _generate_barrier(code: Code, target: Target) -> None:
 
         outcome = Variable(code.word(PASSED))
         with code.loop(fields.world_size) as emitter:
-            theirs = slot(state, emitter, step)
-            differs = {name: Header.place(theirs, name).load().differs(word) for name, word in words.items()}
+            theirs = Header.load(slot(state, emitter, step))
+            differs = {name: getattr(theirs, name).differs(word) for name, word in words.items()}
             outcome.set(differs.pop("route").select(code.word(MIXED), outcome.get()))
             with code.when(functools.reduce(operator.or_, differs.values())):
                 _inspect(state)

@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack, suppress
 from types import MethodType
 from typing import Any, NoReturn
 
@@ -15,8 +16,8 @@ import numpy as np
 from restride.arrays.dtypes import has_gaps
 from restride.caches import BOUND
 from restride.collectives import tuning
-from restride.collectives.calls import Call
-from restride.collectives.errors import CollectiveError, disagreement, lateness
+from restride.collectives.calls import Call, mismatch
+from restride.collectives.errors import CollectiveError, lateness, out_of_step
 from restride.collectives.host import crowding, deadlock, single_copy, system
 from restride.collectives.host.barrier import FUTEX_CALLS, load_barrier
 from restride.collectives.host.call_specs import call_spec
@@ -24,7 +25,7 @@ from restride.collectives.host.entry import collective
 from restride.collectives.host.records import BROKEN, IDLE, RUNNING, State, new_struct
 from restride.collectives.host.segment import Segment
 from restride.collectives.host.strided import Mover
-from restride.collectives.host.tables import WITHDRAWN, Header
+from restride.collectives.host.tables import REFUSALS, WITHDRAWN, Header
 from restride.collectives.host.trial import faster_threshold
 from restride.collectives.host.windows import Windows
 from restride.jit.target import host_target
@@ -130,11 +131,19 @@ class Channel:
                 raise CollectiveError(message[1:].decode())
         return [message[1:] for message in messages]
 
+    def gone_ranks(self) -> list[int]:
+        with self.lock:
+            self.require_open()
+            return self.segment.gone_ranks()
+
     def losses(self) -> str:
         """What became of the other ranks that have died, failed or left. Empty if none has."""
         with self.lock:
-            self.require_open()
-            return self.segment.explain(self.segment.gone_ranks())
+            return self.segment.explain(self.gone_ranks())
+
+    @property
+    def is_open(self) -> bool:
+        return self._closed_because is None
 
     def require_open(self) -> None:
         if self._closed_because is not None:
@@ -151,8 +160,22 @@ class Channel:
         if self.state.status == BROKEN or isinstance(error, CollectiveError):
             self.abandon(error)
 
+    def after_failed_call(self, error: BaseException) -> None:
+        """`after_error`, once for a whole collective. If that leaves the group open, the call was refused."""
+        self.after_error(error)
+        self.count_refusal()
+
+    def count_refusal(self) -> None:
+        """This rank skips a collective. Its next one succeeds only if all the others skip this one too."""
+        with self.lock:
+            # While a call is running, the refused one was a signal handler's, which is no call of the group.
+            if self.is_open and self.state.status == IDLE:
+                self.state.refusals += 1
+                self.segment.words(REFUSALS.offset(rank=self.rank), 1)[0] = self.state.refusals
+
     def abandon(self, error: BaseException) -> None:
-        self.close(self._reason(error))
+        with suppress(CollectiveError):  # what closing finds must not hide `error`
+            self.close(self._reason(error))
 
     def close(self, failure: str | None = None) -> None:
         if self._closed_because is None:
@@ -166,8 +189,9 @@ class Channel:
                 self._header(self.rank).call = WITHDRAWN
             if self.state.status != RUNNING:
                 self.segment.memory = np.empty(0, np.uint8)
-            while self.on_close:
-                self.on_close.pop()()
+            with ExitStack() as callbacks:  # runs them all, even if one raises
+                while self.on_close:
+                    callbacks.callback(self.on_close.pop(0))
 
     def _disown(self) -> None:
         self._closed_because = "it belongs to the process that this one was forked from"
@@ -213,18 +237,21 @@ class Channel:
         """Generated code calls this when a wait is long or the calls differ. Returning means: go on."""
         self.require_open()
         segment, step, now = self.segment, self.state.step, time.monotonic()
-        # In this order, because a rank may leave as soon as all have arrived.
-        gone, headers = segment.gone_ranks(), list(map(self._header, range(self.world_size)))
+        # Before the headers, because a rank may leave, or have its next call refused, as soon as all have arrived.
+        gone, refusals = segment.gone_ranks(), segment.words(REFUSALS.start, self.world_size).tolist()
+        headers = list(map(self._header, range(self.world_size)))
         late = [rank for rank, header in enumerate(headers) if header.step != step]
-        made = [Call(header.call, header.dtype, header.count, header.detail) for header in headers]
+        made = [Call(*(getattr(header, name) for name in Call._fields)) for header in headers]
         if not late:
             if withdrawn := [rank for rank, call in enumerate(made) if call.call == WITHDRAWN]:
                 raise CollectiveError(segment.explain(withdrawn))
             if len(set(made)) > 1:
-                raise CollectiveError(disagreement(dict(zip(self.labels, made))))
+                raise CollectiveError(mismatch(dict(zip(self.labels, made))))
             return
         if gone:
             raise CollectiveError(segment.explain(gone))
+        if skipping := [rank for rank in late if refusals[rank] > refusals[self.rank]]:
+            raise CollectiveError(out_of_step({self.labels[rank]: refusals[rank] for rank in (self.rank, *skipping)}))
         complaint = deadlock.find(segment, self.state, made[self.rank], late)
         if complaint and all(headers[rank].step != step for rank in late):
             raise CollectiveError(complaint)

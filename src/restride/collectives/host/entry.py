@@ -43,7 +43,7 @@ def collective(_: Object, arguments: Array[int], count: int) -> Object:
     if state.status != IDLE or state.closed:
         return close_arena(batch, 0)
     job.header.call = job.call_spec.call | (calls.TWO_SHOT_BIT if job.nbytes >= job.call_spec.two_shot_bytes else 0)
-    job.header.dtype = job.call_spec.dtype
+    job.header.dtype, job.header.refusals = job.call_spec.dtype, state.refusals
 
     state.status = RUNNING
     thread = c.PyEval_SaveThread()

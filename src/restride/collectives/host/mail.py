@@ -1,5 +1,6 @@
 """A rank's sends and recvs: posting them, waiting for them, and moving them on while nobody waits."""
 
+import numbers
 import threading
 import time
 from collections.abc import Callable
@@ -11,8 +12,8 @@ import numpy as np
 
 from restride.arrays.dtypes import has_gaps
 from restride.collectives import tuning
-from restride.collectives.calls import RECV, SEND, Call, dtype_word
-from restride.collectives.errors import CollectiveError, disagreement, lateness
+from restride.collectives.calls import RECV, SEND, Call, dtype_word, mismatch
+from restride.collectives.errors import CollectiveError, lateness
 from restride.collectives.host import deadlock, staging, system, tables
 from restride.collectives.host.channel import Channel
 from restride.collectives.host.mail_entry import (
@@ -25,7 +26,7 @@ from restride.collectives.host.mail_entry import (
     doze,
     post,
 )
-from restride.collectives.host.packets import ANY_RANK, FINISHED, Mail, Message
+from restride.collectives.host.packets import ANY_RANK, FINISHED, Mail, Message, Offer
 from restride.collectives.host.records import new_struct
 from restride.collectives.host.strided import Mover, mover
 from restride.runtime.native.objects import connect_torch
@@ -119,6 +120,12 @@ class Mailbox:
             self._channel.abandon(error)
             raise
         return True
+
+    def count_refusal(self, peer: object) -> None:
+        """A send or a recv failed before it was posted. The next with `peer` succeeds only if the peer's did too."""
+        with self._lock:
+            for rank in intended_peers(peer, self._channel.rank, self._channel.world_size):
+                self._mail.links[rank].refusals += 1
 
     def _post_view(self, direction: int, array: np.ndarray, peer: int, tag: int) -> Ticket:
         self._channel.require_ready()
@@ -214,14 +221,23 @@ class Mailbox:
         )
         self._post = posting
 
-    def _refuse(self, peer: int, dtype: int, count: int, number: int) -> NoReturn:
-        labels, own = self._channel.labels, Message(number).offer
-        made = {labels[peer]: Call(SEND, dtype, count), labels[self._channel.rank]: Call(RECV, own.dtype, own.count)}
-        raise CollectiveError(disagreement(made))
+    def _refuse(self, peer: int, sent: int, expected: int, _: int) -> NoReturn:
+        sides = (peer, SEND, Offer(sent)), (self._channel.rank, RECV, Offer(expected))
+        made = {
+            self._channel.labels[rank]: Call(kind, offer.dtype, offer.count, refusals=offer.refusals)
+            for rank, kind, offer in sides
+        }
+        raise CollectiveError(mismatch(made))
 
     def _move(self, number: int, place: int, start: int, nbytes: int) -> None:
         self._channel.require_open()
         self._tickets[number].move(place, start, nbytes)  # type: ignore[misc]
+
+
+def intended_peers(peer: object, rank: int, world_size: int) -> list[int]:
+    """The ranks that a refused message may have been meant for: `peer`, or all others if it is none of them."""
+    others = [other for other in range(world_size) if other != rank]
+    return [int(peer)] if isinstance(peer, numbers.Integral) and int(peer) in others else others
 
 
 def transfer_view(mailbox: Mailbox, direction: int, array: np.ndarray, peer: int) -> None:

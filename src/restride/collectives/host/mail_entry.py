@@ -70,6 +70,7 @@ def post(_: Object, arguments: Array[int], count: int) -> Object:
     offer.name, offer.tag, offer.dtype, offer.count = address(message), tag, c.PyLong_AsSsize_t(dtype), size
     offer.data, offer.window = message.data, window.number if window else 0
     offer.offset = message.data - window.start if window else 0
+    offer.refusals = 0 if peer == ANY_RANK else mail.links[peer].refusals
     mail.posted += 1
     result = c.PyLong_FromSsize_t(address(message)) if effort == ONLY_POSTS else _advance(mail, message, effort)
     return close_arena(batch, keep(batch, result))

@@ -29,6 +29,8 @@ class Offer(Struct):
     tag: int
     dtype: int
     count: int
+    # `Link.refusals` when the message was posted.
+    refusals: int
     # The data's address if it is dense, and the number of its window and its offset there if it has one.
     data: int
     window: int
@@ -64,6 +66,8 @@ class Link(Struct):
     sent: int
     taken: int
     delivered: int
+    # The sends to the peer and recvs from it that failed before they were posted. See `Call.refusals`.
+    refusals: int
 
 
 class Mail(Struct):
@@ -218,8 +222,11 @@ def _take(mail: Mail, peer: int, packet: Packet) -> bool:
 
 def _accept(mail: Mail, message: Message, peer: int, offer: Offer, payload: int) -> bool:
     state, nbytes = mail.state, message.nbytes
-    if offer.dtype != message.offer.dtype or offer.count != message.offer.count:
-        return call_python(mail.refuse, peer, offer.dtype, offer.count, address(message))
+    own = message.offer
+    if message.peer == ANY_RANK:
+        own.refusals = mail.links[peer].refusals
+    if offer.dtype != own.dtype or offer.count != own.count or offer.refusals != own.refusals:
+        return call_python(mail.refuse, peer, address(offer), address(own), 0)
     message.peer, message.offer.name, message.stage = peer, offer.name, DONE
     if payload or not nbytes:
         return _move(mail, message, payload, nbytes, False)

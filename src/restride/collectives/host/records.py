@@ -44,6 +44,8 @@ class State(Struct):
     status: int
     closed: int
     step: int
+    # See `Call.refusals`.
+    refusals: int
     rank: int
     world_size: int
     chunk_bytes: int

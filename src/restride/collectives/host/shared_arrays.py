@@ -18,6 +18,7 @@ _MOST_BYTES = 1 << 50
 
 
 def shared_array(channel: Channel, shape: Any, given_dtype: Any) -> Any:
+    """Needs the channel's lock."""
     shape = integers(shape, "shape") if isinstance(shape, Iterable) else (integer(shape, "shape"),)
     dtype, torch = to_dtype(given_dtype), sys.modules.get("torch")
     require_plain_bits(dtype, "the array")
@@ -40,15 +41,13 @@ def _add_window(channel: Channel, call: str, nbytes: int) -> np.ndarray:
         made.append(channel.windows.add(nbytes))
         return b""
 
-    with channel.lock:
-        channel.require_ready()
-        try:
-            calls = [text.decode() for text in channel.exchange(call.encode())]
-            if len(set(calls)) > 1:
-                raise CollectiveError(disagreement(dict(zip(channel.labels, calls))))
-            channel.together(add, OSError, f"cannot have {nbytes} bytes of shared memory in /dev/shm")
-        except BaseException as error:
-            made.clear()
-            channel.abandon(error)
-            raise
+    try:
+        calls = [text.decode() for text in channel.exchange(call.encode())]
+        if len(set(calls)) > 1:
+            raise CollectiveError(disagreement(dict(zip(channel.labels, calls))))
+        channel.together(add, OSError, f"cannot have {nbytes} bytes of shared memory in /dev/shm")
+    except BaseException as error:
+        made.clear()
+        channel.abandon(error)
+        raise
     return made[0]

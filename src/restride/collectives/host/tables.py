@@ -3,7 +3,7 @@
 import mmap
 
 from restride.collectives.tables import MAX_RANKS, NamedLayout
-from restride.jit.structs import WORD, Struct
+from restride.jit.structs import WORD, Int32, Struct
 
 LINE = 64
 # x86 fetches lines in pairs, so words that different ranks write lie this far apart.
@@ -13,7 +13,7 @@ NOTE_BYTES = 2048
 # The start of the segment: what the first rank to arrive expects of the others.
 TERMS = ("format", "world_size", "chunk_bytes")
 # Changes with the tables or the protocol, so that ranks with different versions refuse each other.
-FORMAT = 2
+FORMAT = 3
 
 # Whether each rank is ABSENT, JOINED, LEFT or FAILED.
 STATES = NamedLayout.of(LINE_PAIR, WORD, rank=MAX_RANKS)
@@ -28,6 +28,8 @@ BELLS = NamedLayout.of(CORES.stop, LINE_PAIR, parity=2)
 DOORBELLS = NamedLayout.of(BELLS.stop, LINE_PAIR, rank=MAX_RANKS)
 # What a rank that has waited long for a message tells the others: see `deadlock.py`.
 WAITS = NamedLayout.of(DOORBELLS.stop, WORD, rank=MAX_RANKS, word=1 + MAX_RANKS)
+# Each rank's `Call.refusals`, from which the others learn that it will never come to the call that they wait in.
+REFUSALS = NamedLayout.of(WAITS.stop, WORD, rank=MAX_RANKS)
 
 
 class Header(Struct):
@@ -40,8 +42,9 @@ class Header(Struct):
     dtype: int
     count: int
     detail: int
+    refusals: Int32
     # How the others get at its array: STAGED, SINGLE_COPY, or the number of the window that holds it.
-    route: int
+    route: Int32
 
 
 STAGED, SINGLE_COPY = 0, -1
@@ -54,7 +57,7 @@ CELLS = 4
 
 def slots(world_size: int, chunk_bytes: int) -> NamedLayout:
     """The parity of a barrier's number picks the slots, so a rank may fill its next while others read its last."""
-    start = WAITS.stop + -WAITS.stop % mmap.PAGESIZE
+    start = REFUSALS.stop + -REFUSALS.stop % mmap.PAGESIZE
     return NamedLayout.of(start, LINE_PAIR + chunk_bytes, emitter=world_size, parity=2)
 
 
