@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from restride.layout.standin import StandIn
+
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "floordiv": operator.floordiv,
     "mod": operator.mod,
@@ -98,11 +100,19 @@ def symbol(name: str, example: int, divisibility: int = 1, bits: int = 32, signe
 
 
 def minimum(left: Size, right: Size) -> Size:
-    return call("min", left, right)
+    return _extreme("min", left, right)
 
 
 def maximum(left: Size, right: Size) -> Size:
-    return call("max", left, right)
+    return _extreme("max", left, right)
+
+
+def _extreme(operation: str, left: Size, right: Size) -> Size:
+    sides: tuple[object, object] = left, right
+    for side in sides:
+        if isinstance(side, StandIn):
+            return side.choose(operation, left, right)  # type: ignore[no-any-return]
+    return call(operation, left, right)
 
 
 def product(sizes: Iterable[Size]) -> Size:

@@ -28,6 +28,14 @@ class StandIn:
         """`comparison` is `operator.lt` or `operator.eq`."""
         raise NotImplementedError
 
+    def choose(self, extreme: str, left: Any, right: Any) -> Any:
+        """`extreme` is "min" or "max". A stand-in that can express the result overrides this, and saves a `decide`."""
+        return min(left, right) if extreme == "min" else max(left, right)
+
+    def fails_check(self) -> bool:
+        """`self < 0`, in a check that only raises. A stand-in whose caller checks again later need not `decide`."""
+        return self < 0
+
     def __index__(self) -> int:
         raise NotImplementedError
 

@@ -117,11 +117,10 @@ def assemble(
 
 
 def _one_or_more(given: Any, name: str) -> tuple[int, ...]:
-    return (
-        integers(given, name)
-        if isinstance(given, (tuple, list, range)) or getattr(given, "ndim", 0) > 0
-        else (integer(given, name),)
-    )
+    # Test for an int first: Dynamo takes a symbolic size for one, and fails on `getattr` of it.
+    if not isinstance(given, int) and (isinstance(given, (tuple, list, range)) or getattr(given, "ndim", 0) > 0):
+        return integers(given, name)
+    return (integer(given, name),)
 
 
 def _is_flat(array: Any) -> bool:

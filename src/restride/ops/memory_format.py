@@ -9,6 +9,7 @@ import numpy as np
 from restride import arrays
 from restride.arrays.torch import TORCH
 from restride.ops.routes import Probe
+from restride.ops.torch.tracing import is_traced
 from restride.runtime.coefficients import read_coefficient
 
 # The dims, from the outermost in memory to the innermost.
@@ -33,6 +34,11 @@ def copy_in_format(permute_copy: Callable[..., Any], input: Any, name: str, out:
         raise TypeError(f"a kernel's result is C-ordered: in place of memory_format={name}, give its calls an out=")
     order = _dim_order(input, name)
     rank = len(order)
+    if is_traced(input):
+        from restride.ops.torch import calls
+
+        # They may hold symbolic sizes, which NumPy cannot.
+        factors = calls.coefficient(factors[0], "scale"), calls.coefficient(factors[1], "bias")
     scale, bias = [_in_order(given, keyword, order) for given, keyword in zip(factors, ("scale", "bias"))]
     stored = None
     if out is not None:

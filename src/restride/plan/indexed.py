@@ -27,7 +27,7 @@ class Indexed(NamedTuple):
 
     @property
     def extent(self) -> Any:
-        return math.prod(self.shape[dim] for dim in self.dims)
+        return math.prod([self.shape[dim] for dim in self.dims])  # a list, for Dynamo
 
     # Not a property, whose list torch 2.10's compiler cannot iterate over.
     def kept(self) -> list[int]:

@@ -45,9 +45,7 @@ def block_extents(format: Format, block: Sequence[int] | None, rank: int) -> Sha
 
 def scale_shape(shape: Sequence[int], block: Shape) -> Shape:
     """A dim of extent 0 has no blocks."""
-    return tuple(
-        [int(bool(extent)) if step == -1 else (extent + step - 1) // step for extent, step in zip(shape, block)]
-    )
+    return tuple([int(bool(extent)) if step == -1 else ceil_div(extent, step) for extent, step in zip(shape, block)])
 
 
 def data_shape(format: Format, shape: Sequence[int]) -> Shape:

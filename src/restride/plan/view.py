@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from restride.layout.expression import Size, evaluate, maximum, minimum, product
+from restride.layout.standin import StandIn
 
 
 class Axis(NamedTuple):
@@ -75,7 +76,7 @@ class View:
 
     def require(self, margin: Size, error: type[Exception], message: Callable[[], str]) -> View:
         """Insist that `margin` is not negative: now, and at run time too if it is dynamic."""
-        if evaluate(margin) < 0:
+        if margin.fails_check() if isinstance(margin, StandIn) else evaluate(margin) < 0:
             raise error(message())
         if isinstance(margin, int):
             return self
@@ -129,7 +130,7 @@ class View:
             return maximum(extent + position, 0) if position < 0 else minimum(extent, position)
 
         first, last = clamp(start or 0), extent if end is None else clamp(end)
-        length = last if first == 0 else maximum(last - first, 0)
+        length = maximum(last - first, 0) if start else last
         return self.window(dim, first, (length + (step - 1)) // step, step)
 
     def split(self, dim: int, extents: Sequence[Size]) -> View:

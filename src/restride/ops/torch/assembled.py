@@ -64,7 +64,7 @@ class _Assemble(Rules):
     def fake(
         inputs: list[Tensor], placement: str, form: str, values: Any, fill: Any, dtype: Any, *given: Any
     ) -> Tensor:
-        shape = assembled_shape(PLACEMENTS[placement], from_form(form, values), [input.shape for input in inputs])
+        shape = assembled_shape(placement, from_form(form, values), [input.shape for input in inputs])
         dtype = dtype or to_torch(joined_dtype([from_torch(input.dtype) for input in inputs], None))
         for source in {input.dtype for input in inputs}:
             check_result(source, dtype, shape, *given)
@@ -76,7 +76,7 @@ class _Assemble(Rules):
         if dims[4] is not None:
             raise ValueError("value is batched by vmap: expected one value for the whole batch")
         shapes = [input.shape[1:] for input in inputs]
-        rank = len(assembled_shape(PLACEMENTS[placement], from_form(form, values), shapes))
+        rank = len(assembled_shape(placement, from_form(form, values), shapes))
         coefficients = [affine.batched_coefficient(*pair, rank) for pair in zip(given, dims[-2:])]
         return assemble(inputs, *_for_a_batch(placement, form, values), fill, dtype, *coefficients)
 

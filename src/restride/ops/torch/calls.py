@@ -23,6 +23,9 @@ from restride.runtime.coefficients import read_coefficient
 from restride.runtime.indexed import index_array
 from restride.runtime.request import Change
 
+# A size that is being traced, or a number computed from one. Dynamo shows these as an int and a float.
+_SYMBOLS = (torch.SymInt, torch.SymFloat)
+
 
 def copy(input: Any, change: Change, arguments: tuple[Any, ...], out: Any, dtype: Any, scale: Any, bias: Any) -> Any:
     if out is not None:
@@ -30,7 +33,7 @@ def copy(input: Any, change: Change, arguments: tuple[Any, ...], out: Any, dtype
     values: list[int] = []
     form = to_form(arguments, values)
     _require_64_bits(values)
-    coefficients = _coefficient(scale, "scale"), _coefficient(bias, "bias")
+    coefficients = coefficient(scale, "scale"), coefficient(bias, "bias")
     return _store(custom_ops.copy(input, change.__name__, form, values, _dtype(dtype), *coefficients), out)
 
 
@@ -46,12 +49,12 @@ def copyto(dsts: Sequence[Any], srcs: Sequence[Any]) -> None:
 
 
 def _source(src: Any, dst: Any) -> Tensor:
-    if is_number(src):
+    if is_number(src) or isinstance(src, _SYMBOLS):
         # Padding nothing to one element gives the number the checks and the rounding of an eager call.
         nothing = torch.empty(0, dtype=dst.dtype, device=dst.device)
         return assemble((nothing,), padded, ((0, 1), "constant"), None, None, None, None, src)[0]  # type: ignore[no-any-return]
     if not isinstance(src, Tensor):
-        src = torch.as_tensor(src if torch.compiler.is_dynamo_compiling() else np.array(src))
+        src = torch.as_tensor(src if torch.compiler.is_dynamo_compiling() else np.array(src), device="cpu")
     return src.to(dst.device) if src.ndim == 0 and src.is_cpu else src  # type: ignore[no-any-return]
 
 
@@ -73,14 +76,14 @@ def assemble(
     placing = placement.__name__, to_form(arguments, values), values
     _require_64_bits(values)
     fill = None if value is None else _scalar(value, "value")
-    coefficients = _coefficient(scale, "scale"), _coefficient(bias, "bias")
+    coefficients = coefficient(scale, "scale"), coefficient(bias, "bias")
     return _store(assembled.assemble(list(inputs), *placing, fill, _dtype(dtype), *coefficients), out)
 
 
 def index_select(input: Any, dim: Any, index: Any, out: Any, dtype: Any, scale: Any, bias: Any) -> Any:
     if out is not None:
         _refuse_gradients({"input": input, "out": out, "scale": scale, "bias": bias})
-    coefficients = _coefficient(scale, "scale"), _coefficient(bias, "bias")
+    coefficients = coefficient(scale, "scale"), coefficient(bias, "bias")
     return _store(indexed.index_select(input, _dims(dim), _index(index, "index"), _dtype(dtype), *coefficients), out)
 
 
@@ -89,14 +92,12 @@ def index_copyto(dst: Any, dim: Any, index: Any, src: Any, src_index: Any, ignor
         raise _not_a_tensor(src, "src")
     _require_64_bits([ignored])
     rows = None if src_index is None else _index(src_index, "src_index")
-    scale, bias = _coefficient(scale, "scale"), _coefficient(bias, "bias")
+    scale, bias = coefficient(scale, "scale"), coefficient(bias, "bias")
     arguments = dst, _dims(dim), _index(index, "index"), src, rows, ignored, scale, bias
-    if not (torch._C._are_functorch_transforms_active() or needs_gradient((dst, src, scale, bias))):
-        indexed.index_copyto(*arguments)
-    elif dst.requires_grad and dst.is_leaf and torch.is_grad_enabled():
-        raise ValueError("dst is a leaf that requires grad, so autograd cannot record a write: use torch.no_grad()")
+    if torch._C._are_functorch_transforms_active() or needs_gradient((dst, src, scale, bias)):
+        indexed.record_copyto(*arguments)
     else:
-        dst.copy_(indexed.index_copied(*arguments))
+        indexed.index_copyto(*arguments)
 
 
 def _check_list(tensors: Sequence[Any], name: str, out: Any) -> None:
@@ -128,6 +129,10 @@ def _require_64_bits(values: Sequence[Any]) -> None:
 def _index(given: Any, name: str) -> Tensor:
     if isinstance(given, Tensor):
         return given
+    if _has_symbols(given):
+        if not isinstance(given, list | tuple) or not all(isinstance(entry, int | torch.SymInt) for entry in given):
+            raise TypeError(f"{name} is {given}: expected an array or a list of integers")
+        return _from_symbols(given, torch.int64)
     if not torch.compiler.is_dynamo_compiling():
         is_listed = isinstance(given, list | tuple | range)
         given = index_array(given if is_listed else arrays.operand(given, name).to_numpy(), name)
@@ -138,6 +143,10 @@ def _index(given: Any, name: str) -> Tensor:
 
 def _scalar(given: Any, name: str) -> Tensor:
     """A 0-d tensor that holds the number exactly."""
+    if isinstance(given, Tensor) and given.ndim == 0:
+        return given
+    if isinstance(given, (int, float, *_SYMBOLS)) and _has_symbols(given):
+        return _from_symbols(given, torch.int64 if isinstance(given, (int, torch.SymInt)) else torch.float64)
     if isinstance(given, int) and -(1 << 63) <= given < 1 << 64:
         return torch.full((), given, dtype=torch.int64 if given < 1 << 63 else torch.uint64, device="cpu")
     if isinstance(given, int) and abs(given) > sys.float_info.max:
@@ -147,9 +156,27 @@ def _scalar(given: Any, name: str) -> Tensor:
         return torch.full(
             (), given, dtype=torch.float64 if isinstance(given, float) else torch.complex128, device="cpu"
         )
-    if not isinstance(given, (Tensor, np.ndarray, np.generic)) or given.ndim:
+    if not isinstance(given, (np.ndarray, np.generic)) or given.ndim:
         raise TypeError(f"{name} is a {type(given).__name__}: expected a number")
-    return torch.as_tensor(given)
+    return torch.as_tensor(given, device="cpu")
+
+
+def _has_symbols(given: Any) -> bool:
+    """Whether a number, or any in nested lists, is symbolic."""
+    is_compiling = torch.compiler.is_dynamo_compiling()
+    if isinstance(given, (list, tuple)):
+        # Only a tracer has symbols, so an eager call need not look through a long index.
+        return (is_compiling or torch._C._len_torch_dispatch_stack() > 0) and any(map(_has_symbols, given))
+    if is_compiling and is_number(given) and not isinstance(given, complex):
+        return not torch.fx.experimental.symbolic_shapes.has_static_value(given)
+    return isinstance(given, _SYMBOLS)
+
+
+def _from_symbols(given: Any, dtype: torch.dtype) -> Tensor:
+    """`torch.tensor`, but that would fix each symbol at its present value."""
+    if isinstance(given, (list, tuple)):
+        return torch.stack([_from_symbols(part, dtype) for part in given])
+    return torch.full((), given, dtype=dtype, device="cpu")
 
 
 def _dtype(given: Any) -> torch.dtype | None:
@@ -167,9 +194,11 @@ def _dtype_name(given: Any) -> str:
 _dtype_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _coefficient(given: Any, name: str) -> Tensor | None:
+def coefficient(given: Any, name: str) -> Tensor | None:
     if given is None or isinstance(given, Tensor):
         return given
+    if _has_symbols(given):
+        return _from_symbols(given, torch.float64)
     if not torch.compiler.is_dynamo_compiling():
         given = read_coefficient(given, name).astype(np.float64)
     return torch.as_tensor(given, dtype=torch.float64, device="cpu")

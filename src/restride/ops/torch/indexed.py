@@ -8,7 +8,7 @@ from torch import Tensor
 
 from restride.ops.torch import affine
 from restride.ops.torch.custom_ops import check_result, convert
-from restride.ops.torch.rules import Rules, batch_first, define
+from restride.ops.torch.rules import Rules, batch_first, define, refuse_meta, refusing_meta, replace_autograd
 from restride.plan.indexed import Indexed, scatter_source, select_shape
 from restride.runtime.indexed import index_copyto_now, index_select_now
 
@@ -126,12 +126,11 @@ def index_copyto(
     scale: Tensor | None,
     bias: Tensor | None,
 ) -> None:
-    """In place, so that a compiled graph need not copy a whole cache. It has no gradient and no rule for vmap."""
+    """In place, so that a compiled graph need not copy a whole cache. Autograd and vmap use `record_copyto`."""
     with torch.no_grad():
         index_copyto_now(dst, tuple(dims), index, src, src_index, ignore_index, scale, bias)
 
 
-@index_copyto.register_fake
 def _fake_copyto(
     dst: Tensor, dims: Any, index: Tensor, src: Tensor, src_index: Any, _: Any, *coefficients: Any
 ) -> None:
@@ -148,7 +147,18 @@ def _sides(dst: Tensor, dims: Sequence[int], index: Tensor, src: Tensor, src_ind
     return written, scatter_source(written, src.shape, count, src_index is not None)
 
 
-def index_copied(
+def record_copyto(dst: Tensor, *rest: Any) -> None:
+    """`index_copyto`, from ops that autograd and torch.func know. Dynamo traces this."""
+    if dst.requires_grad and dst.is_leaf and torch.is_grad_enabled():
+        raise ValueError("dst is a leaf that requires grad, so autograd cannot record a write: use torch.no_grad()")
+    dst.copy_(_index_copied(dst, *rest))
+
+
+index_copyto.register_fake(refusing_meta(_fake_copyto, torch.ops.restride.index_copyto.default))
+replace_autograd(torch.ops.restride.index_copyto.default, record_copyto)
+
+
+def _index_copied(
     dst: Tensor,
     dims: Sequence[int],
     index: Tensor,
@@ -158,7 +168,8 @@ def index_copied(
     scale: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    """What `index_copyto` would make of `dst`, from ops that autograd and torch.func know. Dynamo traces this."""
+    """What `index_copyto` would make of `dst`."""
+    refuse_meta({"dst": dst, "index": index, "src": src, "src_index": src_index, "scale": scale, "bias": bias})
     written, read = _sides(dst, dims, index, src, src_index)
     index, items, count = _entries(index, dst), src.reshape(read.shape), index.numel()
     rows = None if src_index is None else _entries(src_index, dst)
@@ -166,18 +177,33 @@ def index_copied(
     if ignore_index is not None:
         is_kept = index != ignore_index if rows is None else (index != ignore_index) & (rows != ignore_index)
     if rows is not None:
-        items = index_select(items, read.dims, rows * is_kept, None, None, None)
+        items = _select_kept(items, read, rows, is_kept, "src_index")
     along_items = [-1 if dim == written.place else 1 for dim in range(items.ndim)]
     if ignore_index is not None and scale is not None:
         # A NaN in an item that is skipped must not reach the scale's gradient.
         items = torch.where(is_kept.view(along_items), items, items.new_zeros(()))
     items = convert(items, dst.dtype, scale, bias)
     if count == 0:
-        return dst
+        # Add an item that no place takes. The result then still depends on `src`, whose gradient is zero.
+        items = torch.cat([items, items.new_zeros(written.copied_shape(1))], written.place)
     # For each place of `dst`, the last item that goes there, or -1. Selecting the places wraps and checks the index.
-    places = index_select(torch.arange(written.extent, device=dst.device), [0], index * is_kept, None, None, None)
+    every_place = torch.arange(written.extent, device=dst.device)
+    places = _select_kept(every_place, Indexed((written.extent,), (0,)), index, is_kept, "index")
     numbers = torch.where(is_kept, torch.arange(count, device=dst.device), -1)
-    last = numbers.new_full((written.extent,), -1).scatter_reduce(0, places, numbers, "amax")
+    # It has one place to spare, for the skipped entries of an empty `dst`.
+    last = numbers.new_full((written.extent + 1,), -1).scatter_reduce(0, places, numbers, "amax")[:-1]
     spread = index_select(items, [written.place], last, None, None, None)
     is_written = _unmerged((last >= 0).view(along_items).expand(spread.shape), written)
     return torch.where(is_written, _unmerged(spread, written), dst).reshape(dst.shape)
+
+
+def _select_kept(items: Tensor, indexed: Indexed, entries: Tensor, is_kept: Tensor, name: str) -> Tensor:
+    """`index_select`, in which an entry that is not kept may be out of range, and gives an arbitrary item."""
+    if indexed.extent != 0:
+        return index_select(items, indexed.dims, entries * is_kept, None, None, None)
+    # There is no item 0 for the skipped entries, so add one. The others become 1, which is still out of range.
+    spare = torch.cat([items.reshape(indexed.copied_shape(0)), items.new_zeros(indexed.copied_shape(1))], indexed.place)
+    try:
+        return index_select(spare, [indexed.place], is_kept.long(), None, None, None)
+    except IndexError:
+        raise IndexError(f"{name} has an entry that is out of range: the dim that it indexes is empty") from None

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from restride.arrays.dtypes import from_torch, to_torch
 from restride.ops.torch.calls import _dtype, _store
+from restride.ops.torch.rules import refuse_meta, refusing_meta
+from restride.ops.torch.tracing import needs_gradient
 from restride.plan.formats import FORMATS
 from restride.runtime.quantization import check_dequantize, check_quantize, dequantize_now, quantize_now
 
@@ -18,7 +20,6 @@ def quantize(input: Tensor, format: str, block: Sequence[int] | None) -> tuple[T
     return data, scale
 
 
-@quantize.register_fake
 def _fake_quantize(input: Tensor, format: str, block: Any) -> tuple[Tensor, Tensor]:
     row = FORMATS[format]
     _, data, scale = check_quantize(input.shape, from_torch(input.dtype), row, block)
@@ -33,17 +34,29 @@ def quantize_into(input: Tensor, format: str, block: Sequence[int] | None, data:
     quantize_now(input, format, None if block is None else tuple(block), (data, scale))
 
 
+def _fake_quantize_into(input: Tensor, format: str, block: Any, data: Tensor, scale: Tensor) -> None:
+    # Here the results come first: a meta input would leave real ones unwritten.
+    refuse_meta({"data": data, "scale": scale, "input": input})
+
+
 @torch.library.custom_op("restride::dequantize", mutates_args=())
 def dequantize(data: Tensor, scale: Tensor, format: str, block: Sequence[int] | None, dtype: torch.dtype) -> Tensor:
     result: Tensor = dequantize_now(data, scale, format, None if block is None else tuple(block), dtype, None)
     return result
 
 
-@dequantize.register_fake
 def _fake_dequantize(data: Tensor, scale: Tensor, format: str, block: Any, dtype: torch.dtype) -> Tensor:
     given = ((tensor.shape, from_torch(tensor.dtype)) for tensor in (data, scale))
     _, shape = check_dequantize(next(given), next(given), FORMATS[format], block, from_torch(dtype))
     return data.new_empty(shape, dtype=dtype)
+
+
+for _custom_op, _op, _fake in (
+    (quantize, torch.ops.restride.quantize.default, _fake_quantize),
+    (quantize_into, torch.ops.restride.quantize_into.default, _fake_quantize_into),
+    (dequantize, torch.ops.restride.dequantize.default, _fake_dequantize),
+):
+    _custom_op.register_fake(refusing_meta(_fake, _op))
 
 
 def record_quantize(input: Any, format: str, block: Any, out: Any) -> Any:
@@ -69,3 +82,5 @@ def record_dequantize(data: Any, scale: Any, format: str, block: Any, dtype: Any
 def _refuse_gradient(tensor: Tensor, name: str) -> None:
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires grad, and quantising records none: use torch.no_grad() or .detach()")
+    if needs_gradient((tensor,)):
+        raise ValueError(f"{name} has a forward-mode tangent, which quantising would lose: pass its primal")

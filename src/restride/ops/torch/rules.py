@@ -15,7 +15,12 @@ from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
 
+from restride.ops.torch.tracing import needs_gradient
+
 _LIBRARY = torch.library.Library("restride", "DEF")  # type: ignore[no-untyped-call]
+
+# Saved programs store the ops' own names for their arguments, so those cannot change.
+_PUBLIC_NAMES = {"inputs": "arrays", "fill": "value"}
 
 
 class Rules:
@@ -61,9 +66,51 @@ def define(name: str, rules: type[Rules]) -> Callable[..., Tensor]:
 
     _LIBRARY.impl(name, _disable_dynamo(run), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     _LIBRARY.impl(name, record, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
-    torch.library.register_fake(op, rules.fake, lib=_LIBRARY)
+    torch.library.register_fake(op, refusing_meta(rules.fake, op), lib=_LIBRARY)
     torch.library.register_vmap(op, batch, lib=_LIBRARY)
     return op  # type: ignore[no-any-return]
+
+
+def replace_autograd(op: Any, record: Callable[..., Any]) -> None:
+    """For an op of `torch.library.custom_op`: call `record` in its place if a gradient or a tangent is due.
+
+    The op's own kernel would lose them silently, as when a saved program is run on inputs that require grad.
+    """
+
+    def kernel(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+        if needs_gradient(arguments):
+            return record(*arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        _LIBRARY.impl(op, _disable_dynamo(kernel), key, with_keyset=True)  # type: ignore[no-untyped-call]
+
+
+def refusing_meta(fake: Callable[..., Any], op: Any) -> Callable[..., Any]:
+    """`fake`, for `op`. One meta argument makes torch call that in place of the kernel, even on real tensors."""
+    names = [argument.name for argument in op._schema.arguments]
+
+    def checked(*arguments: Any) -> Any:
+        refuse_meta(dict(zip(names, arguments)))
+        return fake(*arguments)
+
+    return checked
+
+
+def refuse_meta(arguments: dict[str, Any]) -> None:
+    """A meta tensor has no values, so it may only go into a meta result: the first argument must be all meta."""
+    tensors = []
+    for name, given in arguments.items():
+        if isinstance(given, Tensor):
+            tensors.append((_PUBLIC_NAMES.get(name, name), given))
+        elif isinstance(given, list) and not tensors:
+            tensors += [(f"{_PUBLIC_NAMES.get(name, name)}[{at}]", tensor) for at, tensor in enumerate(given)]
+    first = next(iter(arguments.values()))
+    if not all(tensor.is_meta for tensor in (first if isinstance(first, list) else [first])):
+        for name, tensor in tensors:
+            if tensor.is_meta:
+                raise TypeError(f"{name} is on device meta, and has no values: expected a CPU or CUDA tensor")
 
 
 def batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
