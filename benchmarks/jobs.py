@@ -16,36 +16,42 @@ HEADS, BLOCK, DEPTH = 8, 16, 128
 SLOT = (0, 2)
 
 
+def collate_with_restride(items):
+    return torch.from_numpy(restride.collate(items, "h w c -> c h w", dtype="float32", scale=SCALE, bias=BIAS))
+
+
+def collate_with_numpy(items):
+    return padded(np, items, lambda item: item.transpose(2, 0, 1) * SCALE + BIAS)
+
+
+def collate_with_torch(items):
+    scale, bias = torch.from_numpy(SCALE), torch.from_numpy(BIAS)
+    return padded(torch, items, lambda item: torch.from_numpy(item).permute(2, 0, 1) * scale + bias)
+
+
+def padded(library, items, convert):
+    height, width, _ = np.max([item.shape for item in items], axis=0)
+    batch = library.zeros((len(items), 3, height, width), dtype=library.float32)
+    for slot, item in zip(batch, items):
+        slot[:, : item.shape[0], : item.shape[1]] = convert(item)
+    return torch.as_tensor(batch)
+
+
+COLLATORS = {"restride": collate_with_restride, "NumPy": collate_with_numpy, "torch": collate_with_torch}
+
+
+def last_batch(images, collate):
+    """One pass of a DataLoader."""
+    for batch in torch.utils.data.DataLoader(images, batch_size=32, collate_fn=collate):
+        last = batch
+    return last
+
+
 def image_batches():
     """One pass of a DataLoader over 256 decoded images of 200 to 400 pixels a side."""
     generator = np.random.default_rng(0)
     images = [generator.integers(0, 256, (*generator.integers(200, 400, 2), 3), np.uint8) for _ in range(256)]
-
-    def with_restride(items):
-        return torch.from_numpy(restride.collate(items, "h w c -> c h w", dtype="float32", scale=SCALE, bias=BIAS))
-
-    def padded(library, items, convert):
-        height, width, _ = np.max([item.shape for item in items], axis=0)
-        batch = library.zeros((len(items), 3, height, width), dtype=library.float32)
-        for slot, item in zip(batch, items):
-            slot[:, : item.shape[0], : item.shape[1]] = convert(item)
-        return torch.as_tensor(batch)
-
-    scale, bias = torch.from_numpy(SCALE), torch.from_numpy(BIAS)
-    ways = {
-        "restride": with_restride,
-        "NumPy": lambda items: padded(np, items, lambda item: item.transpose(2, 0, 1) * SCALE + BIAS),
-        "torch": lambda items: padded(
-            torch, items, lambda item: torch.from_numpy(item).permute(2, 0, 1) * scale + bias
-        ),
-    }
-
-    def epoch(collate):
-        for batch in torch.utils.data.DataLoader(images, batch_size=32, collate_fn=collate):
-            last = batch
-        return last
-
-    return {name: lambda collate=collate: epoch(collate) for name, collate in ways.items()}
+    return {name: lambda collate=collate: last_batch(images, collate) for name, collate in COLLATORS.items()}
 
 
 def paged_decoding():
