@@ -5,7 +5,7 @@ OLDEST := .venv/lower-bounds
 # Tests start many processes, each of which would otherwise compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lower-bounds test-platforms lint gpu-check
+.PHONY: demo test test-lower-bounds test-models test-platforms lint gpu-check
 
 demo: .venv/.installed
 	$(BIN)/restride bench --quick
@@ -21,6 +21,10 @@ test-lower-bounds: $(OLDEST)/.installed
 		tests/project tests/files tests/layout/test_drawing.py \
 		tests/operations/test_arrays.py tests/operations/test_casts.py tests/cuda/test_launch.py \
 		tests/embedded/test_interface.py
+
+# Every architecture of transformers in every quantised format. `make test` has a sample.
+test-models: .venv/.installed-dev
+	PYTHONPATH="$(CURDIR)/tests" $(BIN)/python -m models.experiment
 
 # Windows under Wine, ARM Linux under QEMU, and free-threaded Python. Needs micromamba, wine and qemu-aarch64.
 test-platforms: | $(BIN)/pip

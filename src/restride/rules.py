@@ -10,17 +10,19 @@ from functools import partial
 from typing import Any
 
 from restride.arrays.dtypes import to_dtype
-from restride.files import steps
+from restride.files import quantizing, steps
 from restride.files.blocks import MX_BLOCK, WHOLE
-from restride.files.conventions import new_scheme
 from restride.files.steps import Relayout, Rule
+from restride.ops.arguments import integers
 from restride.plan.conversion import FLOATS
-from restride.plan.formats import format_name
+from restride.plan.formats import FORMATS, format_name
 from restride.plan.pattern import check_lengths, parse_pattern
 
 __all__ = ["Rule", "cast", "dequantize", "drop", "fuse", "quantize", "rearrange", "rename", "shard", "split"]
 
 _Match = str | Sequence[str]
+# The default of `shard`. Its identity tells it from a given (1,), which cuts even a fused tensor plainly.
+_OWN_PARTS = tuple([1])  # noqa: C409
 
 
 def rearrange(pattern: str, /, *, match: _Match | None = None, **axis_lengths: int) -> Rule:
@@ -31,16 +33,16 @@ def rearrange(pattern: str, /, *, match: _Match | None = None, **axis_lengths: i
 
 
 def cast(dtype: Any, *, match: _Match | None = None) -> Rule:
-    """Cast the tensors that match. By default that is all, except quantised ones, and integers in a cast to a float."""
+    """Cast the tensors that match. By default, all but quantised ones, integers and what is kept in float32."""
     return Rule("cast", Relayout(cast_to=to_dtype(dtype), matches=_matches(match)))
 
 
 def quantize(format: str, *, block: Sequence[int] | None = None, match: _Match | None = None) -> Rule:
     """Quantise the tensors that match, or the weights of linear layers."""
-    scheme = new_scheme(format_name(format), _block(block))
-    if scheme.is_microscaled and scheme.block != MX_BLOCK:
-        raise ValueError(f"block={block} does not apply to {scheme.format}, whose blocks are always {MX_BLOCK}")
-    return Rule("quantize", partial(steps.quantize, scheme=scheme, matches=_matches(match)))
+    name, extents = format_name(format), _block(block)
+    if FORMATS[name].block and extents not in (None, MX_BLOCK):
+        raise ValueError(f"block={block} does not apply to {name}, whose blocks are always {MX_BLOCK}")
+    return Rule("quantize", partial(quantizing.quantize, format=name, block=extents, matches=_matches(match)))
 
 
 def dequantize(dtype: Any = None, *, block: Sequence[int] | None = None, match: _Match | None = None) -> Rule:
@@ -50,7 +52,7 @@ def dequantize(dtype: Any = None, *, block: Sequence[int] | None = None, match: 
     """
     if dtype is not None and (dtype := to_dtype(dtype)) not in FLOATS:
         raise TypeError(f"cannot dequantize to {dtype}: expected float16, bfloat16, float32 or float64")
-    return Rule("dequantize", partial(steps.dequantize, dtype=dtype, matches=_matches(match)), _block(block))
+    return Rule("dequantize", partial(quantizing.dequantize, dtype=dtype, matches=_matches(match)), _block(block))
 
 
 def rename(old: str | Callable[[str], str], new: str | None = None) -> Rule:
@@ -84,10 +86,13 @@ def fuse(parts: Sequence[str], whole: str, *, dim: int = 0) -> Rule:
     return Rule("fuse", partial(steps.fuse, parts=parts, whole=whole, dim=operator.index(dim)))
 
 
-def shard(match: _Match, *, dim: int, ratio: Sequence[int] = (1,)) -> Rule:
-    """Give each destination an equal share along `dim`. For a fused tensor, that is a share of each part in `ratio`."""
-    matches = _strings(match, "match")
-    return Rule("shard", partial(steps.shard, matches=matches, dim=operator.index(dim), ratio=_ratio(ratio)))
+def shard(match: _Match, *, dim: int, ratio: Sequence[int] = _OWN_PARTS) -> Rule:
+    """Give each destination an equal share along `dim`. Of a fused tensor, that is a share of each part.
+
+    `ratio` is that of the parts' extents. It is needed only for a tensor that something other than `fuse` joined.
+    """
+    matches, shares = _strings(match, "match"), None if ratio is _OWN_PARTS else _ratio(ratio)
+    return Rule("shard", partial(steps.shard, matches=matches, dim=operator.index(dim), ratio=shares))
 
 
 def _matches(match: _Match | None) -> tuple[str, ...]:
@@ -109,7 +114,7 @@ def _parts(parts: Sequence[str]) -> list[str]:
 
 
 def _ratio(ratio: Sequence[int]) -> tuple[int, ...]:
-    shares = tuple(map(operator.index, ratio))
+    shares = integers(ratio, "ratio")
     if not shares or min(shares) < 1:
         raise ValueError(f"ratio={ratio}: expected positive integers, such as (32, 8, 8)")
     return shares
@@ -119,7 +124,8 @@ def _block(block: Sequence[int] | None) -> tuple[int, int] | None:
     if block is None:
         return None
     # As in `restride.quantize`, the extents are those of the last dims.
-    match [1] * (len(block) == 1) + list(map(operator.index, block)):
+    block = integers(block, "block")
+    match [1] * (len(block) == 1) + list(block):
         case [rows, columns] if min(rows, columns) > 0 or (columns == WHOLE and rows in (1, WHOLE)):
             return rows, columns
     raise ValueError(

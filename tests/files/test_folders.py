@@ -88,7 +88,8 @@ def test_an_existing_folder_loses_its_old_weights_and_nothing_else(tensors, shar
     Path("out/notes.txt").write_text("mine")
     os.chmod("out/config.json", 0o640)
     monkeypatch.chdir("out")
-    convert("../in", ".", "--cast", "float16")
+    assert "--overwrite" in refusal("../in", ".", "--cast", "float16")
+    convert("../in", ".", "--cast", "float16", "--overwrite")
     assert_same_tensors(load_folder("."), as_half(tensors))
     assert set(os.listdir()) == {*os.listdir("../in"), "notes.txt"} and os.stat("config.json").st_mode & 0o777 == 0o640
 
@@ -187,7 +188,7 @@ def test_a_failure_at_any_call_leaves_everything_as_it_was(tensors, monkeypatch,
     while True:
         calls = iter(range(1000))
         try:
-            restride.convert("in", destinations, rules.cast("float16"))
+            restride.convert("in", destinations, rules.cast("float16"), overwrite=True)
             break
         except OSError as error:
             assert "No space" in str(error) and tree() == before

@@ -17,16 +17,19 @@ from support.quantization import as_numpy, reference_dequantize, reference_quant
 
 PLAIN = ["lm_head", "model.embed_tokens", "model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "modules_to_not_convert": PLAIN}
-MXFP8 = {"quant_method": "mxfp8", "weight_block_size": [1, 32], "scale_fmt": "ue8m0"}  # codespell:ignore ue
+MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+BY_TOKEN = {"num_bits": 8, "type": "int", "symmetric": True, "dynamic": True, "strategy": "token"}
 
 
-def compressed(kind, **strategy):
+def compressed(format, inputs=None, **strategy):
+    kind = "int" if format == "int" else "float"
     weights = {"num_bits": 8, "type": kind, "symmetric": True, "dynamic": False, **strategy}
+    group = {"targets": ["Linear"], "weights": weights, "format": f"{format}-quantized"}
     return {
         "quant_method": "compressed-tensors",
-        "format": f"{kind}-quantized",
+        "format": f"{format}-quantized",
         "quantization_status": "compressed",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "format": f"{kind}-quantized"}},
+        "config_groups": {"group_0": group | ({"input_activations": inputs} if inputs else {})},
         "ignore": PLAIN,
     }
 
@@ -47,18 +50,12 @@ def round_trip(tensor, format, block, dtype="bfloat16"):
     [
         ("float8_e4m3fn", None, (128, 128), "_scale_inv", FP8 | {"weight_block_size": [128, 128]}),
         ("float8_e4m3fn", "24, 50", (24, 50), "_scale_inv", FP8 | {"weight_block_size": [24, 50]}),
-        ("float8_e4m3fn", "-1,-1", (-1, -1), "_scale_inv", FP8 | {"weight_block_size": None}),
+        ("float8_e4m3fn", "-1,-1", (-1, -1), "_scale", compressed("float", strategy="tensor")),
         ("float8_e4m3fn", "1,-1", (1, -1), "_scale", compressed("float", strategy="channel")),
-        ("int8", None, (1, -1), "_scale", compressed("int", strategy="channel")),
+        ("int8", None, (1, -1), "_scale", compressed("int", BY_TOKEN, strategy="channel")),
         ("int8", "32", (1, 32), "_scale", compressed("int", strategy="block", block_structure=[1, 32])),
-        (
-            "mxfp8",
-            None,
-            None,
-            "_scale_inv",
-            FP8 | MXFP8,
-        ),
-        ("mxfp4", None, None, "_scales", {"quant_method": "mxfp4", "modules_to_not_convert": PLAIN}),
+        ("mxfp8", None, None, "_scale", compressed("mxfp8", **MX)),
+        ("mxfp4", None, None, "_scale", compressed("mxfp4-pack", num_bits=4, **MX)),
     ],
 )
 def test_there_and_back(monkeypatch, tile_bytes, format, option, block, suffix, described):
@@ -70,8 +67,8 @@ def test_there_and_back(monkeypatch, tile_bytes, format, option, block, suffix, 
             stored[name] = tensor
             continue
         data, scale, restored[name] = round_trip(tensor, format, block)
-        stored |= {f"{name}_blocks": data.unflatten(-1, (-1, 16))} if format == "mxfp4" else {name: data}
-        stored[name + suffix] = scale.squeeze() if block == (-1, -1) else scale
+        stored[f"{name}_packed" if format == "mxfp4" else name] = data
+        stored[name + suffix] = scale[0] if block == (-1, -1) else scale
     assert "12 of 17" in convert("in", "small", "--quantize", format, *(["--block", option] if option else []))
     assert_same_tensors(load_folder("small"), stored)
     assert config_of("small") == config_of("in") | {"quantization_config": described}
@@ -126,11 +123,10 @@ def test_other_publishers_scales(suffix, shape, dtype, block):
 
 def test_the_description_follows_each_change():
     save_folder("in", llama(), model_type="llama")
-    assert "refuses or misreads" in convert("in", "in", "--quantize", "float8_e4m3fn")
+    convert("in", "in", "--quantize", "float8_e4m3fn")
     convert("in", "in", "--dequantize", "--match", "*0.mlp.down*")
-    assert config_of("in")["quantization_config"]["modules_to_not_convert"] == sorted(
-        [*PLAIN, "model.layers.0.mlp.down_proj"]
-    )
+    skipped = config_of("in")["quantization_config"]["modules_to_not_convert"]
+    assert {*PLAIN, "model.layers.0.mlp.down_proj"} <= set(skipped) and "model.layers.1.mlp.down_proj" not in skipped
     assert "only one" in refusal("in", "in", "--quantize", "int8")
     assert "already" in refusal("in", "in", "--quantize", "int8", "--match", "*q_proj*")
     assert "dequantize it first" in refusal("in", "in", "a b -> b a", "--match", "*q_proj*")
@@ -138,8 +134,8 @@ def test_the_description_follows_each_change():
     assert {t.dtype for name, t in load_folder("in").items() if "scale" in name} == {torch.float32}
     restride.convert("in", "in", rules.rename("gate", "router"))
     assert "model.layers.1.mlp.router" in config_of("in")["quantization_config"]["modules_to_not_convert"]
-    assert "only in gpt-oss" in convert("in", "in", "--dequantize", "--quantize", "mxfp4")
-    assert config_of("in")["quantization_config"].keys() == {"quant_method", "modules_to_not_convert"}
+    convert("in", "in", "--dequantize", "--quantize", "mxfp4")
+    assert config_of("in")["quantization_config"].keys() == compressed("mxfp4-pack").keys()
 
 
 def test_a_single_file_describes_itself_in_its_metadata():

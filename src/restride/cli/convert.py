@@ -1,19 +1,16 @@
 """`restride convert`."""
 
 import os
-import signal
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
-from restride import rules, system
+from restride import rules
 from restride.cli.errors import one_line_errors
 from restride.cli.options import parse_axes, parse_integers
 from restride.files.convert import convert_path
 from restride.files.framing import recognise
+from restride.files.interrupts import Interrupts
 from restride.files.progress import progress_bar
 from restride.files.steps import Relayout, Rule
 from restride.files.type_names import is_doubtful, parse_type
@@ -40,9 +37,13 @@ def convert(
         str | None, typer.Option(help="The rows and columns that share a scale, such as 128,128. -1 is all.")
     ] = None,
     dequantize: Annotated[bool, typer.Option("--dequantize", help="Turn quantised tensors back into floats.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Write into a folder that holds another model.")
+    ] = False,
 ) -> None:
     """Rearrange, cast or quantise a file or a checkpoint, which may be larger than memory."""
-    with one_line_errors(), _exiting_on_signals(), progress_bar() as progress:
+    # A signal that comes once the result is in place is dropped, so that the report and the exit code tell the truth.
+    with one_line_errors(), Interrupts() as interrupts:
         suffix = ".safetensors" if os.path.isdir(input) else recognise(input)
         relayout = Relayout(
             pattern,
@@ -51,13 +52,17 @@ def convert(
             None if dtype is None else parse_type(dtype, "--dtype", suffix),
             tuple(match or ()),
         )
+        steps = _rules(relayout, quantize, block, dequantize)
         try:
-            report = convert_path(input, [output], _rules(relayout, quantize, block, dequantize), progress)
+            with progress_bar() as progress:
+                report = convert_path(input, [output], steps, progress, interrupts, overwrite)
         except MemoryError:
             raise OSError(f"{output} was not written: out of memory") from None
-    if cast_to is not None and is_doubtful(cast_to, suffix):
-        typer.echo(f"warning: --cast {cast_to} could count bits or bytes, and was read as {relayout.cast_to}", err=True)
-    typer.echo("\n".join([f"{output}: {report.summary}", *report.notes]))
+        if cast_to is not None and is_doubtful(cast_to, suffix):
+            warning = f"warning: --cast {cast_to} could count bits or bytes, and was read as {relayout.cast_to}"
+            typer.echo(warning, err=True)
+        late = ["The conversion had already finished when it was interrupted."] * interrupts.has_held
+        typer.echo("\n".join([f"{output}: {report.summary}", *report.notes, *late]))
 
 
 def _rules(relayout: Relayout, quantize: str | None, block_text: str | None, dequantize: bool) -> list[Rule]:
@@ -79,17 +84,3 @@ def _rules(relayout: Relayout, quantize: str | None, block_text: str | None, deq
     if match and not found:
         raise ValueError("--match picks tensors, but nothing changes them: expected a pattern, --cast or --quantize")
     return found
-
-
-@contextmanager
-def _exiting_on_signals() -> Iterator[None]:
-    """Let `kill` and a closed terminal unwind as Ctrl-C does, so that the partial file is removed."""
-    # A signal that is ignored, as under nohup, stays so.
-    fatal = [number for number in system.ENDING_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
-    for number in fatal:
-        signal.signal(number, lambda caught, frame: sys.exit(128 + caught))
-    try:
-        yield
-    finally:
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)

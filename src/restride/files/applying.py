@@ -1,13 +1,17 @@
-"""Applying a list of rules, and saying what they did."""
+"""Applying a list of rules to checkpoints, and laying out the files that result."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from restride.files import conventions, quantization_config
-from restride.files.checkpoint import Checkpoint
+from restride.files import conventions, experts, fused, quantization_config, safetensors
+from restride.files.checkpoint import Checkpoint, Entry, NothingToChange
 from restride.files.lazy import Lazy
+from restride.files.quantization_config import KEY, METADATA_KEYS, Config, description_in, descriptions
+from restride.files.safetensors_header import METADATA
 from restride.files.steps import Relayout, Rule
+from restride.files.writer import Contents
 
 
 class Report(NamedTuple):
@@ -15,20 +19,82 @@ class Report(NamedTuple):
     notes: Sequence[str] = ()
 
 
-def apply_rules(rules: Sequence[Rule], before: Checkpoint, ranks: int) -> list[Checkpoint]:
-    """The checkpoint after the rules, once for each rank. Only `rules.shard` makes them differ."""
-    # With only patterns and casts, and no quantization_config, a tensor that is named like a scale is left unpaired.
-    if quantization_config.description(before.config) or not all(isinstance(rule.apply, Relayout) for rule in rules):
-        conventions.pair_up(before, next((rule.source_block for rule in rules if rule.source_block), None))
-    results = [replace(before, entries=dict(before.entries), rank=rank, ranks=ranks, notes=[]) for rank in range(ranks)]
-    for checkpoint in results:
+class Result(NamedTuple):
+    """A checkpoint after the rules: its tensors as they are stored, the files that hold them, and its config."""
+
+    checkpoint: Checkpoint
+    stored: dict[str, Entry]
+    files: dict[str, Contents]
+    config: Config
+    # Whether the description of its quantisation is not the source's.
+    is_described_anew: bool
+
+
+def apply_rules(rules: Sequence[Rule], sources: Sequence[Checkpoint], ranks: int) -> list[list[Checkpoint]]:
+    """For each rank, the checkpoints after the rules. Only `rules.shard` makes the ranks differ."""
+    only_relayouts = all(isinstance(rule.apply, Relayout) for rule in rules)
+    for source in sources:
+        # Patterns and casts have no need to guess the blocks of a checkpoint that does not describe them.
+        if any(descriptions(source).values()) or not only_relayouts:
+            conventions.pair_up(source, next((rule.source_block for rule in rules if rule.source_block), None))
+        fused.recall(source)
+    results = []
+    for rank in range(ranks):
+        checkpoints = [replace(each, entries=dict(each.entries), rank=rank, ranks=ranks, notes=[]) for each in sources]
         for rule in rules:
-            rule.apply(checkpoint)
+            _apply(rule, checkpoints)
+        results.append(checkpoints)
     return results
 
 
-def report_on(checkpoint: Checkpoint) -> Report:
-    entries = list(checkpoint.entries.values())
+def _apply(rule: Rule, checkpoints: Sequence[Checkpoint]) -> None:
+    for checkpoint in checkpoints:
+        checkpoint.names_elsewhere = [
+            name for other in checkpoints if other is not checkpoint for name in other.entries
+        ]
+    misses = []
+    for checkpoint in checkpoints:
+        try:
+            rule.apply(checkpoint)
+        except NothingToChange as miss:
+            misses.append(miss)
+    if len(misses) == len(checkpoints):
+        raise ValueError(str(misses[0]))
+
+
+def lay_out(before: Checkpoint, after: Checkpoint, has_config_file: bool) -> Result:
+    """Without a config.json, each file's metadata describes the quantisation."""
+    describes_itself = any(description_in(before.metadata(shard)) for shard in before.rests)
+    # Loaders look only in config.json, so a description moves there from a file that was converted alone.
+    is_anew = quantization_config.is_outdated(before, after) or (
+        has_config_file and describes_itself and bool(before.quantized)
+    )
+    if is_anew:
+        experts.arrange_for_loader(after)
+    config = quantization_config.with_dtype(after)
+    if is_anew or config != before.config:
+        quantization_config.set_dtype_for_loader(config, after)
+        experts.round_scales(after, quantization_config.loaded_dtype(config, after))
+    stored, files = conventions.taken_apart(after), {}
+    described = quantization_config.describe(after) if is_anew else {}
+    if is_anew:
+        config = quantization_config.with_description(config, described)
+    elif not has_config_file and after.quantized:
+        described = quantization_config.description(config)
+    for shard, rest in after.rests.items():
+        former = after.metadata(shard)
+        metadata = {key: text for key, text in former.items() if key not in (fused.KEY, *METADATA_KEYS * is_anew)}
+        metadata |= fused.in_metadata({name: entry for name, entry in after.entries.items() if entry.shard == shard})
+        if described and not has_config_file:
+            metadata.setdefault(KEY, json.dumps(described))
+        entries = {name: entry for name, entry in stored.items() if entry.shard == shard}
+        files[shard] = safetensors.contents(entries, rest if metadata == former else {METADATA: metadata})
+    return Result(after, stored, files, config, is_anew)
+
+
+def report_on(checkpoints: Sequence[Checkpoint]) -> Report:
+    entries = [entry for checkpoint in checkpoints for entry in checkpoint.entries.values()]
+    notes = list(dict.fromkeys(note for checkpoint in checkpoints for note in checkpoint.notes))
     if len(entries) == 1 and isinstance(only := entries[0].tensor, Lazy):
-        return Report(f"{only.dtype} {only.shape}", checkpoint.notes)
-    return Report(f"{sum(entry.is_changed for entry in entries)} of {len(entries)} tensors changed", checkpoint.notes)
+        return Report(f"{only.dtype} {only.shape}", notes)
+    return Report(f"{sum(entry.is_changed for entry in entries)} of {len(entries)} tensors changed", notes)

@@ -2,29 +2,64 @@
 
 import math
 from collections.abc import Sequence
+from enum import Enum
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from restride.files.lazy import Joined, Lazy, Narrowed, Permuted
-from restride.files.tiles import Box, within
+from restride.files.lazy import Cast, Constant, Joined, Lazy, Narrowed, Permuted, converted
+from restride.files.lost_values import reaches_limit, require_cast_kept, require_finite_blocks
+from restride.files.tiles import Box, whole, within
 from restride.layout.rounding import ceil_div
 from restride.ops.quantization import dequantize, quantize
-from restride.plan.formats import E8M0, FORMATS
+from restride.plan.formats import E8M0, FLOAT32, FORMATS
 
 # A block is quantised in one call, so it has to fit in memory several times over.
 MAX_BLOCK_BYTES = 256 << 20
 MX_BLOCK = (1, 32)
+# DeepSeek's, and the default of transformers.
+USUAL_BLOCK = (128, 128)
 # A block's extent that stands for the whole dim: (1, WHOLE) is one scale for each row.
 WHOLE = -1
 
 
+class Naming(Enum):
+    """What the names of the data and of the scales add to the tensor's. Each goes with a `quant_method`."""
+
+    # transformers' "fp8" and "mxfp8".
+    FP8 = "", "_scale_inv"
+    # "compressed-tensors", with a byte for each value.
+    PLAIN = "", "_scale"
+    # "compressed-tensors": MXFP4 as bytes, and int8 as int32s that each hold four values plus 128.
+    PACKED = "_packed", "_scale"
+    # gpt-oss's "mxfp4".
+    GPT_OSS = "_blocks", "_scales"
+
+    @property
+    def is_compressed_tensors(self) -> bool:
+        return self in (Naming.PLAIN, Naming.PACKED)
+
+
 class Scheme(NamedTuple):
-    """A format, the extents of a block in the last two dims, and what the scales' name adds to the tensor's."""
+    """A format, the extents of a block in the last two dims, and how the data and the scales are named."""
 
     format: str
     block: tuple[int, int]
-    scale_suffix: str
+    naming: Naming
+
+    def __str__(self) -> str:
+        return (
+            f"{self.format} in blocks of {self.block}, stored as {' and '.join(f'x{end}' for end in self.naming.value)}"
+        )
+
+    @property
+    def is_in_words(self) -> bool:
+        return self.format == "int8" and self.naming is Naming.PACKED
+
+    def toggle_offset(self, data: np.ndarray) -> np.ndarray:
+        """Between int8 values and what is stored. In a byte, adding 128 and subtracting it both flip the top bit."""
+        return data ^ np.int8(-128) if self.is_in_words else data
 
     @property
     def is_microscaled(self) -> bool:
@@ -83,8 +118,8 @@ def _blocks_under(box: Box, extents: Sequence[int]) -> Box:
 class Encoder:
     """Quantises boxes of blocks. Its `shape` and `element_bytes` count blocks."""
 
-    def __init__(self, input: Lazy, scheme: Scheme) -> None:
-        self.input, self.scheme, self.extents = input, scheme, scheme.extents(input.shape)
+    def __init__(self, input: Lazy, scheme: Scheme, name: str) -> None:
+        self.input, self.scheme, self.name, self.extents = input, scheme, name, scheme.extents(input.shape)
         self.shape, self.order = scheme.grid(input.shape), input.order
         self.element_bytes = max(math.prod(map(min, self.extents, input.shape)), 1) * input.element_bytes
 
@@ -95,13 +130,14 @@ class Encoder:
             for indices, size, extent in zip(blocks, self.extents, self.input.shape)
         )
         data, scale = quantize(self.input.read(box), self.scheme.format, block=self.extents)
-        return (self.scheme.packed(box), data), (blocks, scale)
+        require_finite_blocks(scale, FORMATS[self.scheme.format], self.name)
+        return (self.scheme.packed(box), self.scheme.toggle_offset(data)), (blocks, scale)
 
 
 class Encoded(Lazy):
-    """One of an encoder's two results: `part` 0 is the data, and 1 the scales."""
+    """One of an encoder's two results: `part` 0 is the data, and 1 the scales, rounded to `scale_dtype`."""
 
-    def __init__(self, encoder: Encoder, part: int) -> None:
+    def __init__(self, encoder: Encoder, part: int, scale_dtype: np.dtype = FLOAT32) -> None:
         format, input = FORMATS[encoder.scheme.format], encoder.input
         if part == 0:
             shape = (*input.shape[:-1], input.shape[-1] // format.per_byte)
@@ -109,20 +145,28 @@ class Encoded(Lazy):
             self.block = (*encoder.extents[:-1], encoder.extents[-1] // format.per_byte)
         else:
             # Published checkpoints keep E8M0 as plain bytes.
-            dtype = np.dtype(np.uint8) if format.scale_dtype == E8M0 else format.scale_dtype
+            dtype = np.dtype(np.uint8) if format.scale_dtype == E8M0 else scale_dtype
             super().__init__(encoder.shape, dtype, input.order, encoder.element_bytes)
             self.block = (1,) * len(input.shape)
         self.encoder, self.part = encoder, part
 
     def read(self, box: Box) -> np.ndarray:
-        cover, array = self.encoder.encode(_blocks_under(box, self.block))[self.part]
-        return array[within(box, cover)].view(self.dtype)
+        cover, array = self.pick(self.encoder.encode(_blocks_under(box, self.block)))
+        return array[within(box, cover)]
+
+    def pick(self, encoded: Sequence[tuple[Box, np.ndarray]]) -> tuple[Box, np.ndarray]:
+        box, array = encoded[self.part]
+        if array.dtype in (self.dtype, E8M0):
+            return box, array.view(self.dtype)
+        return box, Cast(Constant(array), self.dtype, f"the scale of {self.encoder.name}", False).read(
+            whole(array.shape)
+        )
 
 
 class Decoded(Lazy):
-    def __init__(self, input: Quantized, dtype: np.dtype) -> None:
+    def __init__(self, input: Quantized, dtype: np.dtype, name: str) -> None:
         super().__init__(input.stored_shape, dtype, input.data.order, input.data.element_bytes)
-        self.input, self.extents = input, input.scheme.extents(input.stored_shape)
+        self.input, self.name, self.extents = input, name, input.scheme.extents(input.stored_shape)
 
     def read(self, box: Box) -> np.ndarray:
         scheme, blocks = self.input.scheme, _blocks_under(box, self.extents)
@@ -137,21 +181,31 @@ class Decoded(Lazy):
         if scale.itemsize == 1:
             scale = scale.view(E8M0)
         scale = scale.astype(FORMATS[scheme.format].scale_dtype, copy=False)
-        return dequantize(data, scale, scheme.format, block=self.extents, dtype=self.dtype)[within(box, cover)]
+        decode = partial(dequantize, scheme.toggle_offset(data), scale, scheme.format, block=self.extents)
+        values = decode(dtype=self.dtype)
+        # The product is computed in float32, whose range only float16 lacks.
+        if self.dtype == np.float16 and reaches_limit(values):
+            require_cast_kept(decode(dtype=np.float32), values, self.name, False)
+        return values[within(box, cover)]
 
 
-def quantized(tensor: Lazy, scheme: Scheme, is_transposed: bool) -> Quantized:
+def quantized(tensor: Lazy, scheme: Scheme, is_transposed: bool, name: str) -> Quantized:
+    """`name` is what a refusal of its values calls the tensor."""
     input = Permuted(tensor, _dims(len(tensor.shape), True)) if is_transposed else tensor
-    if scheme.is_microscaled and input.shape[-1] % MX_BLOCK[1]:
-        raise ValueError(f"it has rows of {input.shape[-1]} values: {scheme.format} needs a multiple of {MX_BLOCK[1]}")
-    encoder = Encoder(input, scheme)
+    encoder = Encoder(input, scheme, name)
     if encoder.element_bytes > MAX_BLOCK_BYTES:
         raise ValueError(f"a block takes {encoder.element_bytes >> 20} MB: expected at most {MAX_BLOCK_BYTES >> 20}")
     return Quantized(Encoded(encoder, 0), Encoded(encoder, 1), scheme, is_transposed)
 
 
-def dequantized(tensor: Quantized, dtype: np.dtype) -> Lazy:
-    return Permuted(Decoded(tensor, dtype), tensor.dims)
+def with_scale_dtype(tensor: Quantized, dtype: np.dtype, name: str) -> Quantized:
+    scale = tensor.scale
+    rounded = Encoded(scale.encoder, 1, dtype) if isinstance(scale, Encoded) else converted(scale, dtype, name)
+    return tensor._replace(scale=rounded)
+
+
+def dequantized(tensor: Quantized, dtype: np.dtype, name: str) -> Lazy:
+    return Permuted(Decoded(tensor, dtype, name), tensor.dims)
 
 
 def narrowed(tensor: Tensor, dim: int, indices: range) -> Tensor:
@@ -190,8 +244,7 @@ def joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
 def _kind(tensor: Tensor) -> str:
     if isinstance(tensor, Lazy):
         return str(tensor.dtype)
-    format, block, suffix = tensor.scheme
-    return f"{'transposed ' * tensor.is_transposed}{format} in blocks of {block} with {tensor.scale.dtype} {suffix}"
+    return f"{'transposed ' * tensor.is_transposed}{tensor.scheme} with {tensor.scale.dtype} scales"
 
 
 def _require_block_edges(edges: Sequence[int], size: int) -> None:

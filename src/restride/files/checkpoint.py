@@ -1,14 +1,28 @@
 """The named tensors of a file or a folder, as rules see and change them."""
 
 import fnmatch
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from restride.files.architecture import Architecture
 from restride.files.blocks import Quantized, Tensor
-from restride.files.safetensors_header import METADATA
+from restride.files.safetensors_header import METADATA, Header
 from restride.files.type_names import PACKED_BITS
+
+
+class NothingToChange(ValueError):
+    """A rule found no tensor to work on. That is an error only if it holds for every checkpoint in the folder."""
+
+
+class Parts(NamedTuple):
+    """The extents of the tensors that were fused along `dim`, which is None once a pattern has mixed them."""
+
+    dim: int | None
+    extents: tuple[int, ...]
 
 
 class Entry(NamedTuple):
@@ -18,6 +32,9 @@ class Entry(NamedTuple):
     shard: str
     header: Mapping[str, Any]
     is_changed: bool = False
+    parts: Parts | None = None
+    # Whether a cast passed over it, so that it does not count towards the model's dtype.
+    is_spared: bool = False
 
     @property
     def is_packed(self) -> bool:
@@ -35,23 +52,37 @@ class Checkpoint:
     path: str
     entries: dict[str, Entry]
     config: dict[str, Any]
+    # For each file, all in its header that is not a tensor.
+    rests: dict[str, Header]
     rank: int = 0
     ranks: int = 1
     # What the user should be told.
     notes: list[str] = field(default_factory=list)
+    # The names in the folder's other checkpoints, such as a pipeline's other models.
+    names_elsewhere: Sequence[str] = ()
+
+    @cached_property
+    def model(self) -> Architecture:
+        return Architecture(self.config)
+
+    def metadata(self, shard: str) -> dict[str, str]:
+        return self.rests[shard].get(METADATA) or {}
 
     @property
     def quantized(self) -> dict[str, Quantized]:
         return {name: entry.tensor for name, entry in self.entries.items() if isinstance(entry.tensor, Quantized)}
 
     def choose(self, matches: Sequence[str]) -> list[str]:
-        """The names that fit any of these shell patterns, each of which must fit some."""
+        """The names that fit any of these shell patterns, each of which must fit some, here or elsewhere."""
         chosen: set[str] = set()
         for match in matches:
-            found = [name for name in self.entries if name == match or fnmatch.fnmatchcase(name, match.strip())]
+            names = itertools.chain(self.entries, self.names_elsewhere)
+            found = [name for name in names if name == match or fnmatch.fnmatchcase(name, match.strip())]
             if not found:
                 raise ValueError(f"--match {match!r} fits no whole name in {self.with_examples(match)}")
             chosen.update(found)
+        if chosen.isdisjoint(self.entries):
+            raise NothingToChange(f"--match fits no whole name in {self.with_examples('')}")
         return [name for name in self.entries if name in chosen]
 
     def with_examples(self, wanted: str) -> str:
@@ -63,9 +94,6 @@ class Checkpoint:
         if (entry := self.entries[name]).is_packed:
             raise TypeError(f"it has dtype {entry.header['dtype']}: expected one whose elements are whole bytes")
         return entry.tensor
-
-    def update(self, name: str, tensor: Tensor) -> None:
-        self.entries[name] = self.entries[name].holding(tensor)
 
     def replace(self, replacements: Mapping[str, Iterable[tuple[str, Entry]]]) -> None:
         """Replace the entry of each name in `replacements` by any number of (name, entry) pairs, keeping the order."""
@@ -82,10 +110,15 @@ def by_name(named: Iterable[tuple[str, Entry]]) -> dict[str, Entry]:
     return entries
 
 
+def label(name: str) -> str:
+    """What an error calls a tensor."""
+    return f"tensor {name!r:.200}"
+
+
 @contextmanager
 def naming(tensor: str, hint: str = "") -> Iterator[None]:
     """Say which tensor a refusal is about."""
     try:
         yield
     except (ValueError, TypeError, IndexError) as error:
-        raise type(error)(f"tensor {tensor!r:.200}: {error}{hint}") from None
+        raise type(error)(f"{label(tensor)}: {error}{hint}") from None

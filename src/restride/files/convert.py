@@ -2,86 +2,79 @@
 
 import os
 import warnings
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterable, Mapping, Sequence, Set
+from contextlib import nullcontext
 from pathlib import Path
 
-from restride.files import conventions, npy, quantization_config, safetensors
-from restride.files.applying import Report, apply_rules, report_on
-from restride.files.atomic import replacing
-from restride.files.checkpoint import Checkpoint
-from restride.files.convert_folder import convert_folder
-from restride.files.folder import read_folder
-from restride.files.framing import FILE_SUFFIXES, recognise
-from restride.files.lazy import Lazy
+from restride.files.applying import Report
+from restride.files.convert_file import staged_files
+from restride.files.convert_folder import staged_folders
+from restride.files.interrupts import Interrupts
 from restride.files.progress import progress_bar
-from restride.files.steps import Relayout, Rule
-from restride.files.writer import Contents, Progress, write
+from restride.files.steps import Rule
+from restride.files.writer import Progress, write
 
 PathLike = str | os.PathLike[str]
 
 
 def convert(
-    source: PathLike, destination: PathLike | Sequence[PathLike], *rules: Rule, progress: Progress | bool = True
+    source: PathLike,
+    destination: PathLike | Sequence[PathLike],
+    *rules: Rule,
+    progress: Progress | bool = True,
+    overwrite: bool = False,
 ) -> None:
     """Write a .npy file, a .safetensors file or a Hugging Face folder anew, changed by `restride.rules` in order.
 
     A list of destinations is for `rules.shard`, and has one for each rank. `progress` is whether to show a bar in a
-    terminal, or a function of the bytes written and their total.
+    terminal, or a function of the bytes written and their total. `overwrite` admits a folder that holds another model.
     """
     for rule in rules:
         if not isinstance(rule, Rule):
             raise TypeError(f"{rule!r:.100} is not a rule: expected each as an argument, such as rules.cast('float16')")
-    destinations = [destination] if isinstance(destination, str | os.PathLike) else list(destination)
-    if not destinations:
-        raise ValueError("the list of destinations is empty: expected one for each rank")
     if isinstance(destination, str | os.PathLike) and any(rule.name == "shard" for rule in rules):
         raise ValueError(f"shard has only the destination {destination}: expected a list, with one for each rank")
-    with progress_bar() if progress is True else nullcontext(progress or (lambda done, total: None)) as advance:
-        report = convert_path(os.fspath(source), [os.fspath(path) for path in destinations], rules, advance)
-    for note in report.notes:
-        warnings.warn(note, stacklevel=2)
+    paths = _paths(destination)
+    with Interrupts() as interrupts:
+        with progress_bar() if progress is True else nullcontext(progress or (lambda done, total: None)) as advance:
+            report = convert_path(_path(source), paths, rules, advance, interrupts, overwrite)
+        for note in report.notes:
+            warnings.warn(note, stacklevel=2)
+    interrupts.release(f"The conversion had already finished: {', '.join(paths)} holds the result.")
 
 
-def convert_path(source: str, destinations: Sequence[str], rules: Sequence[Rule], progress: Progress) -> Report:
+def _paths(given: object) -> list[str]:
+    # A dict or a set has no order of ranks.
+    if isinstance(given, str | bytes | os.PathLike | Mapping | Set) or not isinstance(given, Iterable):
+        return [_path(given)]
+    if not (paths := list(map(_path, given))):
+        raise ValueError("the list of destinations is empty: expected one for each rank")
+    return paths
+
+
+def _path(given: object) -> str:
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(
+            f"{given!r:.100} is a {type(given).__name__}: expected a path, or as destination a list of paths"
+        )
+    return os.fsdecode(given)
+
+
+def convert_path(
+    source: str,
+    destinations: Sequence[str],
+    rules: Sequence[Rule],
+    progress: Progress,
+    interrupts: Interrupts,
+    overwrite: bool,
+) -> Report:
     if len({Path(os.path.realpath(path)) for path in destinations}) < len(destinations):
         raise ValueError(f"{', '.join(destinations)} has one path twice: expected one for each rank")
     if os.path.isdir(source):
-        return convert_folder(read_folder(Path(source)), destinations, rules, progress)
-    kind = recognise(source)
-    for path in destinations:
-        if Path(path).suffix.lower() in FILE_SUFFIXES - {kind}:
-            raise ValueError(f"{path} is named for another format: the result of a {kind} file is a {kind} file")
-    if kind == ".npy":
-        array = _array(source, rules)
-        results, report = [npy.contents(array)] * len(destinations), Report(f"{array.dtype} {array.shape}")
+        staging = staged_folders(Path(source), destinations, rules, overwrite)
     else:
-        results, report = _safetensors_files(source, len(destinations), rules)
-    with ExitStack() as stack:
-        write({stack.enter_context(replacing(path)): result for path, result in zip(destinations, results)}, progress)
+        staging = staged_files(source, destinations, rules, overwrite)
+    with staging as (files, report):
+        write(files, progress)
+        interrupts.hold()
     return report
-
-
-def _array(path: str, rules: Sequence[Rule]) -> Lazy:
-    with open(path, "rb") as file:
-        array = npy.read(file)
-    for rule in rules:
-        if not isinstance(rule.apply, Relayout) or rule.apply.matches:
-            option = "--match" if isinstance(rule.apply, Relayout) else rule.name
-            raise ValueError(f"{option} is for the tensors of a checkpoint, and {path} is a .npy file of one array")
-        array = rule.apply.of(array, path)
-    return array
-
-
-def _safetensors_files(path: str, ranks: int, rules: Sequence[Rule]) -> tuple[list[Contents], Report]:
-    with open(path, "rb") as file:
-        entries, rest = safetensors.read(file, "")
-    before, results = Checkpoint(path, entries, quantization_config.from_metadata(rest)), []
-    for after in (checkpoints := apply_rules(rules, before, ranks)):
-        config = quantization_config.updated(before, after)
-        results.append(
-            safetensors.contents(
-                conventions.taken_apart(after), quantization_config.in_metadata(rest, before.config, config)
-            )
-        )
-    return results, report_on(checkpoints[0])

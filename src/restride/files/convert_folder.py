@@ -2,106 +2,203 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from restride.files import conventions, quantization_config, safetensors
-from restride.files.applying import Report, apply_rules, report_on
+from restride.files import folder, quantization_config
+from restride.files.applying import Report, Result, apply_rules, lay_out, report_on
 from restride.files.atomic import replacing_in_folders
-from restride.files.checkpoint import Checkpoint, Entry
-from restride.files.folder import CONFIG, Folder, encode_json, files_in, former_weights
-from restride.files.framing import FILE_SUFFIXES, recognise
+from restride.files.checkpoint import Checkpoint
+from restride.files.destination import (
+    DESCRIPTIONS,
+    holds_weights,
+    is_copy,
+    mistral_weights,
+    other_model_in,
+    replaced_weights,
+)
+from restride.files.folder import CONFIG, MISTRAL_STEM, MODEL_STEMS, Weights, encode_json
+from restride.files.framing import format_suffix
 from restride.files.lazy import InputFile, Stored
-from restride.files.safetensors_header import Header
 from restride.files.steps import Rule
-from restride.files.writer import Contents, Progress, write
-
-_WEIGHT_SUFFIXES = {".safetensors", ".pt", ".pth", ".onnx", ".gguf", ".h5", ".msgpack"}
+from restride.files.writer import Contents
 
 
-def convert_folder(folder: Folder, destinations: Sequence[str], rules: Sequence[Rule], progress: Progress) -> Report:
-    entries, rests = _read_shards(folder)
-    paths = [_destination_folder(path) for path in destinations]
-    names = (path.relative_to(folder.path).as_posix() for path in files_in(folder.path, {*map(Path.resolve, paths)}))
-    others = [name for name in names if name not in (*folder.shards, folder.index_name)]
-    config = quantization_config.from_metadata(rests[folder.shards[0]]) if folder.config is None else folder.config
-    before = Checkpoint(str(folder.path), entries, config)
-    checkpoints, files, obsolete = apply_rules(rules, before, len(paths)), {}, {}
-    for path, after in zip(paths, checkpoints):
-        files[path], obsolete[path] = _checkpoint_files(folder, rests, before, after), former_weights(path)
-        if path.resolve() == folder.path.resolve():
-            obsolete[path] = folder.shards
-        else:
-            files[path] = {name: _copy_of(folder.path / name) for name in others} | files[path]
-            _require_source_untouched(folder, [*others, *folder.shards], path, [*files[path], *obsolete[path]])
+class _Model(NamedTuple):
+    """One of the folder's checkpoints. `prefix` is the subfolder that holds it, such as "unet/", or is empty."""
+
+    prefix: str
+    weights: Weights
+    before: Checkpoint
+    result: Result
+
+
+@contextmanager
+def staged_folders(
+    source: Path, destinations: Sequence[str], rules: Sequence[Rule], overwrite: bool
+) -> Iterator[tuple[dict[Path, Contents], Report]]:
+    """Gives empty files and what to write in each. They move into place if the block succeeds."""
+    found = folder.checkpoints_in(source)
+    configs = [folder.read_config(weights) for weights in found]
+    sources = [folder.read_checkpoint(*each) for each in zip(found, configs)]
+    paths = [_destination_folder(source, path) for path in destinations]
+    names = [path.relative_to(source).as_posix() for path in folder.files_in(source, {*map(Path.resolve, paths)})]
+    ranks, files, obsolete = apply_rules(rules, sources, len(paths)), {}, {}
+    for path, checkpoints in zip(paths, ranks):
+        models = [
+            _Model(_prefix(source, weights), weights, before, lay_out(before, after, config is not None))
+            for weights, config, before, after in zip(found, configs, sources, checkpoints)
+        ]
+        files[path], obsolete[path] = _plan(source, names, models, path, overwrite)
     with replacing_in_folders({path: list(files[path]) for path in paths}, obsolete) as stages:
-        write({stages[path] / name: contents for path in paths for name, contents in files[path].items()}, progress)
-    if stale := [name for name in others if Path(name).suffix in _WEIGHT_SUFFIXES or "pytorch_model" in name]:
-        checkpoints[0].notes.append(f"Other files of weights are unchanged: {len(stale)}, such as {stale[0]}.")
-    return report_on(checkpoints[0])
+        staged = {stages[path] / name: contents for path in paths for name, contents in files[path].items()}
+        yield staged, report_on(ranks[0])
 
 
-def _read_shards(folder: Folder) -> tuple[dict[str, Entry], dict[str, Header]]:
-    entries: dict[str, Entry] = {}
-    rests = {}
-    for shard in folder.shards:
-        if recognise(path := folder.path / shard) != ".safetensors":
-            raise ValueError(f"{path} is a .npy file: expected a .safetensors file")
-        with open(path, "rb") as file:
-            found, rests[shard] = safetensors.read(file, shard)
-        for name in sorted(found.keys() & entries.keys()):
-            raise ValueError(f"tensor {name!r:.200} is in both {entries[name].shard} and {path}: expected it once")
-        entries |= found
-    for name, shard in folder.index.get("weight_map", {}).items():
-        if name not in entries or entries[name].shard != shard:
-            raise ValueError(f"the index puts tensor {name!r:.200} in {folder.path / shard}, which does not hold it")
-    return entries, rests
+def _prefix(source: Path, weights: Weights) -> str:
+    return "" if weights.folder == source else f"{weights.folder.name}/"
 
 
-def _destination_folder(path: str) -> Path:
-    is_named_as_file = Path(path).suffix.lower() in FILE_SUFFIXES
-    if not os.path.isdir(path) and (not path or is_named_as_file or os.path.lexists(Path(path))):
+def _destination_folder(source: Path, path: str) -> Path:
+    if os.path.isdir(path) and os.path.samefile(source, path):
+        return Path(path)
+    if suffix := format_suffix(path):
+        raise ValueError(
+            f"{path!r} is named as {suffix}, which is not a folder of a model: the result of a folder is one"
+        )
+    if not os.path.isdir(path) and (not path or os.path.lexists(Path(path))):
         raise ValueError(f"{path!r} is not a folder: the result of a folder is a folder")
     return Path(path)
 
 
-def _checkpoint_files(
-    folder: Folder, rests: dict[str, Header], before: Checkpoint, after: Checkpoint
-) -> dict[str, Contents]:
-    stored, config = conventions.taken_apart(after), quantization_config.updated(before, after)
-    if not stored:
-        raise ValueError(f"the result of {folder.path} would have no tensors: expected at least one")
-    shards: dict[str, dict[str, Entry]] = {}
-    for name, entry in stored.items():
-        shards.setdefault(entry.shard, {})[name] = entry
-    files = {}
-    for shard, entries in shards.items():
-        rest = (
-            quantization_config.in_metadata(rests[shard], before.config, config)
-            if folder.config is None
-            else rests[shard]
-        )
-        files[shard] = safetensors.contents(entries, rest)
-    if folder.index_name:
-        former = folder.index.get("metadata")
-        metadata = (former if isinstance(former, dict) else {}) | {
-            "total_size": sum(f.data_bytes for f in files.values())
-        }
-        if "total_parameters" in metadata and _parameters(after) != _parameters(before):
-            metadata["total_parameters"] = _parameters(after)
-        weight_map = {name: stored[name].shard for name in sorted(stored)}
-        files[folder.index_name] = Contents(
-            encode_json(folder.index | {"metadata": metadata, "weight_map": weight_map})
-        )
-    if folder.config is not None and config != folder.config:
-        files[CONFIG] = Contents(encode_json(config))
+def _plan(
+    source: Path, names: Sequence[str], models: Sequence[_Model], destination: Path, overwrite: bool
+) -> tuple[dict[str, Contents], list[str]]:
+    """The files to write in one destination, and those to remove from it."""
+    notes, files = models[0].result.checkpoint.notes, _model_files(models)
+    converted = [model.prefix + name for model in models for name in model.weights.files]
+    others = sorted(set(names) - {*converted, *files})
+    rivals = _rivals(source, others, models)
+    outdated = _outdated_descriptions(others, models)
+    if destination.resolve() == source.resolve():
+        hiding = mistral_weights(rivals)
+        if hiding and not overwrite:
+            raise ValueError(
+                f"{source / hiding[0]} is another copy of the weights, which vLLM would load in place of the result: "
+                "expected another destination, or --overwrite to remove it"
+            )
+        obsolete, kept = [*converted, *outdated, *hiding], [name for name in others if name not in hiding]
+    else:
+        kept = [name for name in others if name not in (*rivals, *outdated)]
+        files = {name: _copy_of(source / name) for name in kept} | files
+        obsolete = _obsolete(destination, models, files) + rivals
+        _require_source_untouched(source, names, destination, [*files, *obsolete])
+        if not overwrite:
+            _require_no_other_model(source, others, models, destination)
+        if rivals:
+            notes.append(f"Other copies of the weights are left out: {len(rivals)} files, such as {rivals[0]}.")
+    if unchanged := list(filter(holds_weights, kept)):
+        notes.append(f"Other files of weights are unchanged: {len(unchanged)}, such as {unchanged[0]}.")
+    return files, obsolete
+
+
+def _require_no_other_model(source: Path, others: Sequence[str], models: Sequence[_Model], destination: Path) -> None:
+    found = [name for name in others if holds_weights(name) and (destination / name).is_file()]
+    found = [name for name in found if not is_copy(destination / name, source / name)]
+    for prefix in dict.fromkeys(["", *(model.prefix for model in models)]):
+        made = [(model.before, model.result) for model in models if model.prefix == prefix]
+        if found or (name := other_model_in(destination / prefix, source / prefix, made)):
+            path = destination / (found[0] if found else f"{prefix}{name}")
+            raise ValueError(f"{path} belongs to another model: expected a new folder, or --overwrite")
+
+
+def _model_files(models: Sequence[_Model]) -> dict[str, Contents]:
+    files: dict[str, Contents] = {}
+    # Variants share the config of the main checkpoint, which comes first.
+    configs: dict[str, quantization_config.Config] = {}
+    for prefix, weights, before, result in models:
+        if not result.stored:
+            raise ValueError(f"the result of {weights.folder} would have no tensors: expected at least one")
+        files |= {prefix + shard: contents for shard, contents in result.files.items() if contents.tensors}
+        if weights.index_name:
+            files[prefix + weights.index_name] = Contents(encode_json(_index(weights, before, result)))
+        if folder.read_config(weights) is not None:
+            config = configs.setdefault(prefix, result.config)
+            if quantization_config.description(config) != quantization_config.description(result.config):
+                raise ValueError(f"{weights.folder / weights.files[0]} would not fit the {CONFIG} of its other variant")
+            if config != before.config:
+                files[prefix + CONFIG] = Contents(encode_json(config))
     return files
+
+
+def _index(weights: Weights, before: Checkpoint, result: Result) -> dict[str, object]:
+    former = weights.index_json.get("metadata")
+    outdated = quantization_config.METADATA_KEYS * result.is_described_anew
+    metadata = {key: value for key, value in former.items() if key not in outdated} if isinstance(former, dict) else {}
+    metadata["total_size"] = sum(contents.data_bytes for contents in result.files.values())
+    if "total_parameters" in metadata and _parameters(result.checkpoint) != _parameters(before):
+        metadata["total_parameters"] = _parameters(result.checkpoint)
+    weight_map = {name: result.stored[name].shard for name in sorted(result.stored)}
+    return weights.index_json | {"metadata": metadata, "weight_map": weight_map}
 
 
 def _parameters(checkpoint: Checkpoint) -> int:
     return sum(math.prod(entry.tensor.shape) for entry in checkpoint.entries.values())
+
+
+def _rivals(source: Path, others: Sequence[str], models: Sequence[_Model]) -> list[str]:
+    """The source's other copies of weights that have changed, if a loader could take them for the result's."""
+    found = []
+    for prefix, weights, before, result in models:
+        entries = result.checkpoint.entries
+        if entries.keys() == before.entries.keys() and not any(entry.is_changed for entry in entries.values()):
+            continue
+        inside = [name for name in others if name.startswith(prefix)]
+        found += mistral_weights(inside) if weights.stem != MISTRAL_STEM else []
+        for name in (name for name in inside if "/" not in name.removeprefix(prefix)):
+            # With a new quantization_config, config.json no longer describes a pickled copy.
+            is_pickled = result.is_described_anew and name.removeprefix(prefix).startswith("pytorch_model")
+            if is_pickled or _shares_a_tensor(source / name, before):
+                found.append(name)
+    return list(dict.fromkeys(found))
+
+
+def _shares_a_tensor(path: Path, checkpoint: Checkpoint) -> bool:
+    """Without an index, vLLM reads every .safetensors file in the folder."""
+    with suppress(ValueError):
+        if path.suffix == ".safetensors":
+            theirs = folder.read_checkpoint(Weights(path.parent, "", [path.name], None, {}), None)
+            return not theirs.entries.keys().isdisjoint(checkpoint.entries)
+    return False
+
+
+def _outdated_descriptions(others: Sequence[str], models: Sequence[_Model]) -> list[str]:
+    found = []
+    for prefix, weights, before, result in (model for model in models if model.result.is_described_anew):
+        names = [prefix + name for name in DESCRIPTIONS if prefix + name in others]
+        has_former = any(tensor.source_scale_shape is not None for tensor in result.checkpoint.quantized.values())
+        if names and has_former and not quantization_config.description(before.config):
+            raise ValueError(f"{weights.folder / Path(names[0]).name} would describe other layers: dequantize them all")
+        found += names
+    return found
+
+
+def _obsolete(destination: Path, models: Sequence[_Model], files: dict[str, Contents]) -> list[str]:
+    """What the result replaces under other names: earlier shards, indexes and variants, and what described them."""
+    found = []
+    for prefix, weights, _, result in models:
+        path, names = destination / prefix, replaced_weights(destination / prefix, [weights.stem])
+        if weights.stem in MODEL_STEMS and path.is_dir():
+            names += mistral_weights(os.listdir(path)) + list(DESCRIPTIONS)
+            with suppress(ValueError):
+                is_quantized = quantization_config.description(folder.read_json(path / CONFIG))
+                names += [CONFIG] if is_quantized and not result.config else []
+        found += [prefix + name for name in names if prefix + name not in files]
+    return found
 
 
 def _copy_of(path: Path) -> Contents:
@@ -110,9 +207,9 @@ def _copy_of(path: Path) -> Contents:
     return Contents(b"", [Stored(InputFile.of(str(path), status), 0, [status.st_size], np.dtype(np.uint8))])
 
 
-def _require_source_untouched(folder: Folder, names: Sequence[str], destination: Path, replaced: Sequence[str]) -> None:
+def _require_source_untouched(source: Path, names: Sequence[str], destination: Path, replaced: Sequence[str]) -> None:
     """One folder may lie inside the other, or hold links into it."""
-    sources = {(folder.path / name).resolve() for name in names}
+    sources = {(source / name).resolve() for name in names}
     for path in (destination / name for name in replaced):
         if path.parent.resolve() / path.name in sources:
-            raise ValueError(f"{path} is also a file of {folder.path}, and would be lost: expected another destination")
+            raise ValueError(f"{path} is also a file of {source}, and would be lost: expected another destination")

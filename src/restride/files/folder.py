@@ -1,59 +1,155 @@
-"""Hugging Face folders: which files are the checkpoint, and which are only to be copied."""
+"""Hugging Face folders: which files are checkpoints, and which are only to be copied."""
 
 import fnmatch
 import json
 import os
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from restride.files import safetensors
 from restride.files.atomic import PARTIAL_NAMES
+from restride.files.checkpoint import Checkpoint, Entry
+from restride.files.framing import recognise
 
 CONFIG = "config.json"
-_SINGLE = "model.safetensors"
-_INDEX_SUFFIX = ".safetensors.index.json"
+PIPELINE_INDEX = "model_index.json"
+# The stems of the files that transformers and diffusers load.
+MODEL_STEMS = "model", "diffusion_pytorch_model"
+# Mistral's own format, often published beside the other. vLLM prefers it, even from a subfolder.
+MISTRAL_STEM = "consolidated"
+_ADAPTER_STEM = "adapter_model"
+# The libraries have put a variant, such as ".fp16", on either side of a shard's number and of ".index".
+_WEIGHTS_NAME = re.compile(r"([^.].*?)\.safetensors((?:\.[^.]+)?\.index(?:\.[^.]+)?\.json)?", re.IGNORECASE)
+_SHARD_NUMBER = re.compile(r"-[0-9]+-of-[0-9]+")
+# After any other stem than the libraries' own, a dot starts a variant only before one of these.
+_USUAL_VARIANT = re.compile(r"(fp|bf)[0-9]+|(non_)?ema")
 # An index of a million tensors. Parsing takes several times the size in memory.
 _MAX_JSON_BYTES = 100 << 20
 # The records of git and of the hub's client describe the source's files, and would be untrue of the result.
 _NOT_COPIED = ".git", ".cache", PARTIAL_NAMES
 
 
-@dataclass(frozen=True)
-class Folder:
-    """All names are relative to `path`. `index` is the contents of the file `index_name`."""
+class WeightsName(NamedTuple):
+    """What the name of a .safetensors file or of an index says. Those of one checkpoint share a stem and a variant."""
 
-    path: Path
+    stem: str
+    variant: str
+    is_numbered: bool
+    is_index: bool
+
+
+class Weights(NamedTuple):
+    """The files of one checkpoint, relative to `folder`. `index_json` is the contents of the file `index_name`."""
+
+    folder: Path
+    stem: str
     shards: list[str]
     index_name: str | None
-    index: dict[str, Any]
-    config: dict[str, Any] | None
+    index_json: dict[str, Any]
+
+    @property
+    def files(self) -> list[str]:
+        return [*self.shards, *filter(None, [self.index_name])]
 
 
-def read_folder(path: Path) -> Folder:
-    names = sorted(name for name in os.listdir(path) if not name.startswith("."))
-    indexes = [name for name in names if name.endswith(_INDEX_SUFFIX)]
-    if f"{_SINGLE}.index.json" in indexes:
-        indexes = [f"{_SINGLE}.index.json"]
-    if len(indexes) > 1:
-        raise ValueError(f"{path} has the indexes {' and '.join(indexes)}: expected one checkpoint")
-    config = _read_json(path / CONFIG) if CONFIG in names else None
-    if not indexes:
-        shards = [_SINGLE] if _SINGLE in names else [name for name in names if name.lower().endswith(".safetensors")]
-        if not shards:
-            raise ValueError(f"{path} is not a regular file, nor a folder with .safetensors files directly in it")
-        return Folder(path, shards, None, {}, config)
-    index = _read_json(path / indexes[0])
+def parse_name(name: str) -> WeightsName | None:
+    if not (found := _WEIGHTS_NAME.fullmatch(name)):
+        return None
+    head, numbers = _SHARD_NUMBER.subn("", found[1])
+    stem, _, variant = head.rpartition(".")
+    if not (stem in (*MODEL_STEMS, MISTRAL_STEM, _ADAPTER_STEM) or (stem and _USUAL_VARIANT.fullmatch(variant))):
+        stem, variant = head, ""
+    variant += "".join(part for part in (found[2] or "").split(".") if part not in ("index", "json"))
+    return WeightsName(stem, variant, bool(numbers), bool(found[2]))
+
+
+def weight_names(folder: Path) -> dict[str, WeightsName]:
+    parsed = {name: parse_name(name) for name in sorted(os.listdir(folder))} if folder.is_dir() else {}
+    return {name: found for name, found in parsed.items() if found and not (folder / name).is_dir()}
+
+
+def all_weights(folder: Path) -> list[Weights]:
+    """Every checkpoint directly in a folder, with the main variant first."""
+    names, groups = weight_names(folder), defaultdict(list)
+    found = [(parsed.variant, read_index(folder, name)) for name, parsed in names.items() if parsed.is_index]
+    listed = {name for _, weights in found for name in weights.files}
+    indexed = {(weights.stem, variant) for variant, weights in found}
+    for name, (stem, variant, is_numbered, _) in names.items():
+        if name in listed or (is_numbered and (stem, variant) in indexed):
+            continue
+        if (stem, variant) in indexed:
+            raise ValueError(f"{folder} has both {name} and an index of other files: expected one checkpoint")
+        groups[stem, variant, is_numbered].append(name)
+    for (stem, variant, is_numbered), shards in groups.items():
+        if not (is_numbered and (stem, variant, False) in groups):
+            found.append((variant, Weights(folder, stem, shards, None, {})))
+    return [weights for _, weights in sorted(found, key=lambda each: each[0])]
+
+
+def model_weights(folder: Path) -> list[Weights]:
+    """The checkpoints that are the folder's model: its main one, and the variants of that."""
+    found = all_weights(folder)
+    indexed = sorted({weights.stem for weights in found if weights.index_name} - {MISTRAL_STEM})
+    for stem in (*MODEL_STEMS, *indexed[:1], MISTRAL_STEM, _ADAPTER_STEM):
+        if chosen := [weights for weights in found if weights.stem == stem]:
+            if stem in indexed and stem not in MODEL_STEMS and len(indexed) > 1:
+                raise ValueError(f"{folder} has indexes for {' and '.join(indexed)}: expected one checkpoint")
+            return chosen
+    # Files with names of their own are the shards of one checkpoint.
+    variants, names = defaultdict(list), weight_names(folder)
+    for name in (name for weights in found for name in weights.shards):
+        variants[names[name].variant].append(name)
+    return [Weights(folder, "", shards, None, {}) for shards in variants.values()]
+
+
+def checkpoints_in(path: Path) -> list[Weights]:
+    """What to convert: the folder's model, or in a diffusers pipeline that of each component and each loose file."""
+    if (path / PIPELINE_INDEX).is_file():
+        components = [path / name for name in sorted(os.listdir(path)) if name in read_json(path / PIPELINE_INDEX)]
+        found = [weights for folder in components for weights in model_weights(folder)] + all_weights(path)
+    else:
+        found = model_weights(path)
+    if not found:
+        raise ValueError(f"{path} is not a regular file, nor a folder with .safetensors files directly in it")
+    return found
+
+
+def read_index(folder: Path, name: str) -> Weights:
+    index, parsed = read_json(folder / name), parse_name(name)
     weight_map = index.get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map or not all(type(name) is str for name in weight_map.values()):
-        raise ValueError(f"{path / indexes[0]} is damaged: expected a weight_map from tensors' names to files' names")
-    tidied = {name: _shard_name(path, name) for name in dict.fromkeys(weight_map.values())}
-    if _SINGLE in names and indexes[0].startswith(_SINGLE) and _SINGLE not in tidied.values():
-        raise ValueError(f"{path} has both {_SINGLE} and an index of other files: expected one checkpoint")
-    index["weight_map"] = {tensor: tidied[name] for tensor, name in weight_map.items()}
-    return Folder(path, sorted(set(tidied.values())), indexes[0], index, config)
+        raise ValueError(f"{folder / name} is damaged: expected a weight_map from tensors' names to files' names")
+    tidied = {shard: _shard_name(folder, shard) for shard in dict.fromkeys(weight_map.values())}
+    index["weight_map"] = {tensor: tidied[shard] for tensor, shard in weight_map.items()}
+    assert parsed is not None
+    return Weights(folder, parsed.stem, sorted(set(tidied.values())), name, index)
+
+
+def read_config(weights: Weights) -> dict[str, Any] | None:
+    """An adapter is not the model that a config.json beside it describes."""
+    path = weights.folder / CONFIG
+    return read_json(path) if os.path.lexists(path) and weights.stem != _ADAPTER_STEM else None
+
+
+def read_checkpoint(weights: Weights, config: dict[str, Any] | None) -> Checkpoint:
+    entries: dict[str, Entry] = {}
+    rests = {}
+    for shard in weights.shards:
+        if recognise(path := weights.folder / shard) != ".safetensors":
+            raise ValueError(f"{path} is a .npy file: expected a .safetensors file")
+        with open(path, "rb") as file:
+            found, rests[shard] = safetensors.read(file, shard)
+        for name in sorted(found.keys() & entries.keys()):
+            raise ValueError(f"tensor {name!r:.200} is in both {entries[name].shard} and {path}: expected it once")
+        entries |= found
+    for name, shard in weights.index_json.get("weight_map", {}).items():
+        if name not in entries or entries[name].shard != shard:
+            raise ValueError(f"the index puts tensor {name!r:.200} in {weights.folder / shard}, which does not hold it")
+    return Checkpoint(str(weights.folder), entries, config or {}, rests)
 
 
 def _shard_name(folder: Path, name: str) -> str:
@@ -71,7 +167,7 @@ def _shard_name(folder: Path, name: str) -> str:
     return posixpath.normpath(name)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     if not path.is_file() or path.stat().st_size > _MAX_JSON_BYTES:
         raise ValueError(f"{path} is not a regular file of at most {_MAX_JSON_BYTES >> 20} MB")
     try:
@@ -99,10 +195,3 @@ def files_in(folder: Path, skipped: set[Path], around: tuple[Path, ...] = ()) ->
             raise ValueError(f"{path} is a broken link or a device, and cannot be copied: expected a regular file")
         elif path.resolve() not in skipped:
             yield from files_in(path, skipped, (*around, folder.resolve()))
-
-
-def former_weights(destination: Path) -> list[str]:
-    """The files of an earlier checkpoint, which a loader might take in place of the new ones."""
-    pattern = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
-    names = os.listdir(destination) if destination.exists() else []
-    return [name for name in names if re.fullmatch(pattern, name) and not (destination / name).is_dir()]

@@ -7,13 +7,26 @@ from typing import BinaryIO
 
 from numpy.lib.format import MAGIC_PREFIX
 
-FILE_SUFFIXES = {".npy", ".safetensors", ".npz", ".pt", ".pth"}
+# The endings by which programs tell a file's format. A result in another format must not be given one.
+_FORMAT_SUFFIX = re.compile(
+    r"""\.(npy|npz|safetensors|sft|pt|pth|pt2|pte|ckpt|bin|pkl|pickle|joblib|gguf|ggml|onnx|ort|pb|tflite|keras|mlmodel
+    |mlpackage|engine|msgpack|flax|distcp|nemo|pdparams|h5|hdf|hdf5|he5|h5ad|nc|nc4|netcdf|zarr|n5|mat|fits|raw|nii|nrrd
+    |mha|mhd|mrc|dcm|vtk|vti|tif|tiff|png|jpg|jpeg|bmp|gif|webp|exr|wav|mp4|csv|tsv|txt|json|jsonl|yaml|xlsx|parquet
+    |arrow|feather|zip|tar|gz|tgz|bz2|xz|zst|lz4|7z|b2nd)[.\s]*$""",
+    re.IGNORECASE | re.VERBOSE,
+)
 # How the files begin that are most often mistaken for ours.
 _FOREIGN = {
     b"\x80": "a pickle",
     b"PK\x03\x04": "a zip archive, such as an .npz file or a pickled torch checkpoint",
     b"version https://git-lfs": "a Git LFS pointer, without the data",
 }
+
+
+def format_suffix(path: str | Path) -> str | None:
+    """The ending of a name, in lower case, if it stands for a format."""
+    found = _FORMAT_SUFFIX.search(Path(path).name)
+    return f".{found[1].lower()}" if found else None
 
 
 def recognise(path: str | Path) -> str:

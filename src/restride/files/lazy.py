@@ -3,13 +3,14 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from restride.arrays.operand import MAX_RANK, Description, dense_strides
 from restride.files import tiles
+from restride.files.lost_values import require_cast_kept
 from restride.files.tiles import Box, dense, extents_of, with_dim, within
 from restride.ops.copies import contiguous
 from restride.ops.lists import cat
@@ -88,12 +89,38 @@ class Permuted(Lazy):
 
 
 class Cast(Lazy):
-    def __init__(self, input: Lazy, dtype: np.dtype) -> None:
+    """Refuses a value that `dtype` cannot hold. `name` is what the refusal calls the tensor."""
+
+    def __init__(self, input: Lazy, dtype: np.dtype, name: str, allows_truncation: bool) -> None:
         super().__init__(input.shape, dtype, input.order, input.element_bytes)
+        self.input, self.name, self.allows_truncation = input, name, allows_truncation
+
+    def read(self, box: Box) -> np.ndarray:
+        result = contiguous(source := self.input.read(box), dtype=self.dtype)
+        require_cast_kept(source, result, self.name, self.allows_truncation)
+        return result
+
+
+class Constant(Lazy):
+    def __init__(self, array: np.ndarray) -> None:
+        super().__init__(array.shape, array.dtype, range(array.ndim), 0)
+        self.array = array
+
+    def read(self, box: Box) -> np.ndarray:
+        return self.array[within(box, tiles.whole(self.shape))]
+
+
+class Words(Lazy):
+    """Bytes, with each four along the last dim taken as an int32."""
+
+    def __init__(self, input: Lazy) -> None:
+        super().__init__(
+            (*input.shape[:-1], input.shape[-1] // 4), np.dtype("<i4"), input.order, 4 * input.element_bytes
+        )
         self.input = input
 
     def read(self, box: Box) -> np.ndarray:
-        return contiguous(self.input.read(box), dtype=self.dtype)
+        return dense(self.input.read((*box[:-1], range(4 * box[-1].start, 4 * box[-1].stop)))).view(self.dtype)
 
 
 class Narrowed(Lazy):
@@ -180,13 +207,25 @@ def retyped(tensor: Lazy, dtype: np.dtype) -> Lazy:
     return Stored(tensor.file, tensor.offset, tensor.shape, dtype)
 
 
-def converted(tensor: Lazy, dtype: np.dtype) -> Lazy:
+def converted(tensor: Lazy, dtype: np.dtype, name: str, allows_truncation: bool = False) -> Lazy:
     if find_conversion(tensor.dtype, dtype) is None:
         return tensor
     if isinstance(tensor, Reshaped):
-        return reshaped(converted(tensor.input, dtype), tensor.shape)
+        return reshaped(converted(tensor.input, dtype, name, allows_truncation), tensor.shape)
     # A box has at least one dim.
-    return reshaped(Cast(reshaped(tensor, tensor.shape or [1]), dtype), tensor.shape)
+    return reshaped(Cast(reshaped(tensor, tensor.shape or [1]), dtype, name, allows_truncation), tensor.shape)
+
+
+def arrays_of(*tensors: Lazy) -> Iterator[list[np.ndarray]]:
+    """Tensors of one shape, a tile of each at a time."""
+    flat = [reshaped(tensor, tensor.shape or [1]) for tensor in tensors]
+    element_bytes = sum(tensor.element_bytes for tensor in flat)
+    for box in tiles.tiles_of(flat[0].shape, flat[-1].order, element_bytes) if all(flat[0].shape) else ():
+        yield [tensor.read(box) for tensor in flat]
+
+
+def has_nonzero(tensor: Lazy) -> bool:
+    return any(np.any(array != 0) for (array,) in arrays_of(tensor))
 
 
 def rearranged(tensor: Lazy, pattern: str, axis_lengths: tuple[tuple[str, int], ...], name: str) -> Lazy:

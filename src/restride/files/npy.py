@@ -3,12 +3,14 @@
 NumPy's public functions for a header alone stop at version 2.0, and its others map or load the whole array.
 """
 
+import ast
 import io
 import math
 import os
 import re
 import tokenize
 import warnings
+from contextlib import suppress
 from typing import BinaryIO
 
 import ml_dtypes
@@ -23,8 +25,8 @@ from restride.files.writer import Contents
 _VERSIONS = {b"\1\0": (2, "latin1"), b"\2\0": (4, "latin1"), b"\3\0": (4, "utf8")}
 # Room for about 200,000 fields. Parsing a literal takes some hundred times its size in memory.
 _MAX_HEADER_BYTES = 4 << 20
-# NumPy saves float8_e5m2 as '<f1', which it cannot load. In a header, a type follows a colon or a comma.
-_E5M2 = re.compile(r"""([:,]\s*['"])[<>|=]?f1(?=['"])""")
+# NumPy saves float8_e5m2 as '<f1', which it cannot load.
+_E5M2 = re.compile(r"[<>|=]?f1")
 
 
 def read(file: BinaryIO) -> Lazy:
@@ -51,7 +53,7 @@ def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
     width, encoding = _VERSIONS[version]
     stored = read_header_bytes(file, width, _MAX_HEADER_BYTES)
     try:
-        text, float8s = _E5M2.subn(r"\1|V1", stored.decode(encoding))
+        text, is_float8 = _with_loadable_types(stored.decode(encoding))
         # With escapes in its field names, a header of any version is one of version 2.0.
         escaped = text.encode("latin1", "backslashreplace")
         framed = io.BytesIO(len(escaped).to_bytes(4, "little") + escaped)
@@ -70,7 +72,26 @@ def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
         tokenize.TokenError,
     ) as error:
         raise ValueError(f"{file.name} has a damaged header: {error!s:.200}") from None
-    return shape, fortran_order, np.dtype(ml_dtypes.float8_e5m2) if float8s and not dtype.base.names else dtype.base
+    return shape, fortran_order, np.dtype(ml_dtypes.float8_e5m2) if is_float8 else dtype.base
+
+
+def _with_loadable_types(text: str) -> tuple[str, bool]:
+    """The header with plain bytes in place of float8_e5m2, and whether that is the type of the whole array."""
+    if not re.search(r"""['"][<>|=]?f1['"]""", text):
+        return text, False
+    # A header from Python 2 has numbers such as 3L, and no float8.
+    with suppress(SyntaxError):
+        header = ast.literal_eval(text.strip())
+        loadable = _without_float8(header["descr"])
+        return repr(header | {"descr": loadable}), loadable == "|V1" != header["descr"]
+    return text, False
+
+
+def _without_float8(described: object) -> object:
+    """A type is a string, or a list of fields (name, type) or (name, type, shape). A name may be "f1" too."""
+    if isinstance(described, list):
+        return [(name, _without_float8(dtype), *shape) for name, dtype, *shape in described]
+    return "|V1" if isinstance(described, str) and _E5M2.fullmatch(described) else described
 
 
 def _header(shape: tuple[int, ...], dtype: np.dtype) -> bytes:

@@ -1,47 +1,88 @@
 """Keeping config.json true. The keys are those of transformers' FineGrainedFP8Config and Mxfp4Config, and of
 compressed-tensors."""
 
+import bisect
 import copy
 import json
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from restride.files.blocks import WHOLE, Quantized, Scheme
+import numpy as np
+
+from restride.arrays.dtypes import to_dtype
+from restride.files import loaders
+from restride.files.architecture import pattern_of
+from restride.files.blocks import WHOLE, Naming, Scheme
 from restride.files.checkpoint import Checkpoint
-from restride.files.safetensors_header import METADATA, Header
+from restride.files.lazy import Lazy
 from restride.files.type_names import SAFETENSORS_NAMES
 from restride.plan.conversion import FLOATS
 
 KEY = "quantization_config"
+# compressed-tensors had the second name, which vLLM still reads.
+_KEYS = KEY, "compression_config"
+# What other tools put in a file's metadata to describe its quantisation.
+METADATA_KEYS = *_KEYS, "_quantization_metadata"
 _DTYPE_KEYS = "dtype", "torch_dtype"
 _FLOAT_NAMES = list(map(str, FLOATS))
+_COMPRESSED_FORMATS = "int", "float", "naive", "pack", "mxfp8", "mxfp4-pack"
+# A module with no number in its name. That covers a tied head, whatever an unknown architecture calls it.
+_OUTSIDE_LAYERS = r"(?!.*\.[0-9]+(\.|$)).*"
 
 Config = dict[str, Any]
 
 
-def _levels(config: Config) -> list[Config]:
-    """The places where transformers looks: a model of text and images may describe its text model apart."""
-    return [config, *[inner for inner in [config.get("text_config")] if isinstance(inner, dict)]]
+def _levels(config: Config) -> Iterator[Config]:
+    """A model of text and images may describe each of its parts apart."""
+    levels = [config]
+    while levels:
+        yield from levels
+        levels = [inner for level in levels for key, inner in level.items() if type(inner) is dict and key not in _KEYS]
 
 
 def description(config: Config) -> Config:
     """The quantization_config, which is empty if there is none."""
-    found: object = next((level[KEY] for level in _levels(config) if level.get(KEY)), {})
+    found: object = next((level[key] for level in _levels(config) for key in _KEYS if level.get(key)), {})
     if not isinstance(found, dict):
         raise ValueError(f"{KEY} is {found!r:.100}: expected a JSON object")
     return found
 
 
-def model_dtype(config: Config) -> str:
+def description_in(metadata: dict[str, str]) -> Config:
+    """A file that was converted without its config.json describes itself."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(described := json.loads(metadata.get(KEY, "")), dict):
+            return described
+    return {}
+
+
+def descriptions(checkpoint: Checkpoint) -> dict[str, Config]:
+    """For each file, its own description, or else the folder's."""
+    own = {shard: description_in(checkpoint.metadata(shard)) for shard in checkpoint.rests}
+    shared = description(checkpoint.config)
+    return {shard: described or shared for shard, described in own.items()}
+
+
+def model_dtype(config: Config, default: str = "bfloat16") -> str:
     named = (level.get(key) for level in _levels(config) for key in _DTYPE_KEYS)
-    return next((str(name) for name in named if name in _FLOAT_NAMES), "bfloat16")
+    return next((str(name) for name in named if name in _FLOAT_NAMES), default)
+
+
+def loaded_dtype(config: Config, checkpoint: Checkpoint) -> np.dtype:
+    """The type in which transformers builds the model: the config's, or else that of the first float tensor."""
+    tensors = (checkpoint.entries[name].tensor for name in sorted(checkpoint.entries))
+    floats = (tensor.dtype.name for tensor in tensors if isinstance(tensor, Lazy) and tensor.dtype in FLOATS)
+    return to_dtype(model_dtype(config, next(floats, "bfloat16")))
 
 
 def is_understood(described: Config) -> bool:
     method = described.get("quant_method")
-    if method == "compressed-tensors":
-        is_plain = described.get("format") in ("int-quantized", "float-quantized", "naive-quantized")
-        return is_plain and len(_weight_groups(described)) == 1 and not described.get("transform_config")
+    if method in ("compressed-tensors", "compressed_tensors"):
+        groups = _weight_groups(described)
+        is_plain = described.get("format") in [f"{format}-quantized" for format in _COMPRESSED_FORMATS]
+        return is_plain and len(groups) == 1 and not described.get("transform_config")
     return not described or method in ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4")
 
 
@@ -51,6 +92,10 @@ def _weight_groups(described: Config) -> list[Config]:
         [group.get("weights") for group in groups.values() if isinstance(group, dict)] if type(groups) is dict else []
     )
     return [weights for weights in found if isinstance(weights, dict)]
+
+
+def has_zero_points(described: Config) -> bool:
+    return any(weights.get("symmetric") is False for weights in _weight_groups(described))
 
 
 def described_block(described: Config) -> tuple[int, int] | None:
@@ -67,88 +112,137 @@ def described_block(described: Config) -> tuple[int, int] | None:
             raise ValueError(f"{KEY} has the block {other!r:.100}: expected two positive integers")
 
 
-def updated(before: Checkpoint, after: Checkpoint) -> Config:
-    config = copy.deepcopy(before.config)
-    if dtype := _new_dtype(after):
-        for level in (config, *[inner for inner in config.values() if isinstance(inner, dict)]):
-            level.update({key: dtype for key in _DTYPE_KEYS if level.get(key) in _FLOAT_NAMES})
-    described, tensors = description(config), after.quantized.values()
-    if any(tensor.source_scale_shape is None for tensor in tensors):
-        kinds = {f"{t.scheme.format} in blocks of {t.scheme.block} with {t.scale.dtype} scales" for t in tensors}
-        if len(schemes := {tensor.scheme for tensor in tensors}) > 1 or len(kinds) > 1:
-            found = " and ".join(sorted(kinds))
-            raise ValueError(f"the result would have {found}, and {KEY} can describe only one: dequantize first")
-        described = _describe(*schemes)
-    elif not (described and before.quantized) or _same_names(before, after):
-        return config
-    for level in _levels(config):
-        level.pop(KEY, None)
-    if tensors:
-        described.pop("ignored_layers", None)
-        key = "ignore" if described["quant_method"] == "compressed-tensors" else "modules_to_not_convert"
-        config[KEY] = described | {key: _plain_modules(after)}
+def with_dtype(checkpoint: Checkpoint) -> Config:
+    """The config, with the dtype of all float tensors if they now share one and the rules changed any."""
+    config = copy.deepcopy(checkpoint.config)
+    floats = {
+        name: (entry.tensor.dtype, entry.header.get("dtype"))
+        for name, entry in checkpoint.entries.items()
+        if isinstance(entry.tensor, Lazy) and entry.tensor.dtype in FLOATS and not entry.is_spared
+    }
+    changed = [str(dtype) for dtype, former in floats.values() if SAFETENSORS_NAMES[dtype] != former]
+    if changed and len({dtype for dtype, _ in floats.values()}) == 1:
+        _set_dtype(config, changed[0])
     return config
 
 
-def _new_dtype(checkpoint: Checkpoint) -> str | None:
-    """The dtype for config.json: that of all float tensors, if they now share one and the rules changed any."""
-    types = {
-        (entry.tensor.dtype, entry.header.get("dtype"))
-        for entry in checkpoint.entries.values()
-        if not isinstance(entry.tensor, Quantized) and entry.tensor.dtype in FLOATS
-    }
-    changed = [str(dtype) for dtype, former in types if SAFETENSORS_NAMES[dtype] != former]
-    return changed[0] if changed and len({dtype for dtype, _ in types}) == 1 else None
+def _set_dtype(config: Config, dtype: str) -> None:
+    for level in _levels(config):
+        level.update({key: dtype for key in _DTYPE_KEYS if level.get(key) in _FLOAT_NAMES})
 
 
-def _same_names(before: Checkpoint, after: Checkpoint) -> bool:
-    return before.entries.keys() == after.entries.keys() and before.quantized.keys() == after.quantized.keys()
+def set_dtype_for_loader(config: Config, checkpoint: Checkpoint) -> None:
+    """compressed-tensors unpacks the MX formats to bfloat16, and a model of another type then fails to run."""
+    schemes = {tensor.scheme for tensor in checkpoint.quantized.values()}
+    is_mx = any(scheme.is_microscaled and scheme.naming.is_compressed_tensors for scheme in schemes)
+    if is_mx and checkpoint.model.has_loader and loaded_dtype(config, checkpoint).name != "bfloat16":
+        _set_dtype(config, "bfloat16")
+        config["dtype"] = "bfloat16"
+        checkpoint.notes.append("config.json now says bfloat16, the only type in which transformers runs this format.")
 
 
-def _plain_modules(checkpoint: Checkpoint) -> list[str]:
-    """A loader takes every linear layer that is not listed to be quantised, even a head that is tied and not stored."""
-    matrices = [name for name, entry in checkpoint.entries.items() if len(entry.tensor.shape) >= 2]
-    quantized = {name.rpartition(".")[0] for name in checkpoint.quantized}
-    # A name also stands for all that is inside its module.
-    around = {module.rsplit(".", depth)[0] for module in quantized for depth in range(module.count(".") + 1)}
-    return sorted({"lm_head", *(name.rpartition(".")[0] for name in matrices)} - around - {""})
+def with_description(config: Config, described: Config) -> Config:
+    config = copy.deepcopy(config)
+    for level in _levels(config):
+        for key in _KEYS:
+            level.pop(key, None)
+    return config | ({KEY: described} if described else {})
 
 
-def _describe(scheme: Scheme) -> Config:
-    if scheme.format == "mxfp4":
+def is_outdated(before: Checkpoint, after: Checkpoint) -> bool:
+    """Whether what described the source's quantisation would be untrue of the result."""
+    if any(tensor.source_scale_shape is None for tensor in after.quantized.values()):
+        return True
+    is_renamed = before.entries.keys() != after.entries.keys() and any(descriptions(before).values())
+    return bool(before.quantized) and (is_renamed or before.quantized.keys() != after.quantized.keys())
+
+
+def describe(checkpoint: Checkpoint) -> Config:
+    """The description of a result. It refuses one that its loader would not read."""
+    if not (quantized := checkpoint.quantized):
+        return {}
+    kinds = {f"{tensor.scheme} with {tensor.scale.dtype} scales" for tensor in quantized.values()}
+    if len(kinds) > 1:
+        found = " and ".join(sorted(kinds))
+        raise ValueError(f"the result would have {found}, and {KEY} can describe only one: dequantize first")
+    name, tensor = next(iter(quantized.items()))
+    scheme = tensor.scheme
+    loaders.require_readable(checkpoint, scheme)
+    if checkpoint.model.has_loader and (cause := loaders.vllm_refusal(checkpoint, scheme, quantized)):
+        checkpoint.notes.append(f"transformers reads this result. vLLM refuses it: {cause}.")
+    # A publisher's description may say more than the tensors show, such as how the layers' inputs are scaled.
+    is_published = all(each.source_scale_shape is not None for each in quantized.values())
+    described = copy.deepcopy(descriptions(checkpoint)[checkpoint.entries[name].shard]) if is_published else {}
+    described = described or _method(scheme, any(map(loaders.is_expert, quantized)))
+    for key in ("ignore", "ignored_layers", "modules_to_not_convert"):
+        described.pop(key, None)
+    return described | _exclusions(checkpoint, described)
+
+
+def _exclusions(checkpoint: Checkpoint, described: Config) -> Config:
+    model, modules = checkpoint.model, loaders.precise_modules(checkpoint)
+    towers, taken = loaders.precise_towers(checkpoint), loaders.quantized_modules(checkpoint)
+    is_open = model.has_loader and not model.is_known and all("#" in pattern_of(name) for name in taken)
+    outside = [_OUTSIDE_LAYERS] * is_open
+    if "config_groups" in described:
+        patterns = [
+            *(f"{_regex(name)}$" for name in modules if "#" in name),
+            *(rf"{_regex(name)}\." for name in towers),
+        ]
+        return {"ignore": [name for name in modules if "#" not in name] + [f"re:{each}" for each in patterns + outside]}
+    # transformers reads each entry as a regular expression for a module and all inside it, and as the end of a name.
+    starts, ends = sorted(taken), sorted(name[::-1] for name in taken)
+    skipped = []
+    for name in sorted({*modules, *towers}):
+        covers_more = _has_prefix(starts, f"{name}.") or _has_prefix(ends, name[::-1])
+        is_plain = re.fullmatch(r"[\w.]+", name) and not covers_more
+        skipped.append(name if is_plain else f"{_regex(name)}$")
+    # vLLM compares whole names, and prefers this key. For MXFP8 it reads no other.
+    is_apart = described["quant_method"] == "mxfp8" or (skipped != sorted({*modules, *towers}) and model.has_loader)
+    return {"modules_to_not_convert": skipped + outside} | ({"ignored_layers": modules} if is_apart else {})
+
+
+def _regex(name: str) -> str:
+    return r"\.".join("[0-9]+" if part == "#" else re.escape(part) for part in name.split("."))
+
+
+def _has_prefix(ordered: list[str], prefix: str) -> bool:
+    at = bisect.bisect_left(ordered, prefix)
+    return at < len(ordered) and ordered[at].startswith(prefix)
+
+
+def _method(scheme: Scheme, has_experts: bool) -> Config:
+    if scheme.naming is Naming.GPT_OSS:
         return {"quant_method": "mxfp4"}
-    is_whole = scheme.block == (WHOLE, WHOLE)
-    if scheme.scale_suffix == "_scale_inv":
+    if scheme.naming is Naming.FP8:
         return {
             "quant_method": "mxfp8" if scheme.is_microscaled else "fp8",
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
-            "weight_block_size": None if is_whole else list(scheme.block),
+            "weight_block_size": None if scheme.block == (WHOLE, WHOLE) else list(scheme.block),
             **({"scale_fmt": "ue8m0"} if scheme.is_microscaled else {}),  # codespell:ignore ue
         }
-    kind = "int" if scheme.format == "int8" else "float"
-    strategy = "tensor" if is_whole else "channel" if scheme.block == (1, WHOLE) else "block"
-    weights = {"num_bits": 8, "type": kind, "symmetric": True, "dynamic": False, "strategy": strategy}
-    if strategy == "block":
-        weights["block_structure"] = list(scheme.block)
+    kind, (rows, columns) = "int" if scheme.format == "int8" else "float", scheme.block
+    numbers = {"num_bits": 4 if scheme.format == "mxfp4" else 8, "type": kind, "symmetric": True}
+    if columns == WHOLE:
+        weights: Config = {"strategy": "tensor" if rows == WHOLE else "channel"}
+    elif scheme.is_microscaled:
+        weights = {"strategy": "group", "group_size": columns, "scale_dtype": "torch.uint8"}
+    elif scheme.is_in_words and rows == 1:
+        weights = {"strategy": "group", "group_size": columns}
+    else:
+        weights = {"strategy": "block", "block_structure": [rows, columns]}
+    stem = {"mxfp4": "mxfp4-pack", "mxfp8": "mxfp8"}.get(scheme.format, "pack" if scheme.is_in_words else kind)
+    format = f"{stem}-quantized"
+    group: Config = {"targets": ["Linear"], "weights": numbers | {"dynamic": False} | weights, "format": format}
+    # For these, vLLM only has kernels that also quantise the layer's input as it arrives.
+    if (stem == "int" and columns == WHOLE) or (stem == "float" and has_experts):
+        inputs: Config = {"strategy": "tensor" if rows == WHOLE and stem == "float" else "token"}
+        inputs = inputs if columns == WHOLE else {"strategy": "group", "group_size": columns}
+        group["input_activations"] = numbers | {"dynamic": True} | inputs
     return {
         "quant_method": "compressed-tensors",
-        "format": f"{kind}-quantized",
+        "format": format,
         "quantization_status": "compressed",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "format": f"{kind}-quantized"}},
+        "config_groups": {"group_0": group},
     }
-
-
-def from_metadata(rest_of_header: Header) -> Config:
-    """Where there is no config.json, the metadata says how the tensors are quantised."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(described := json.loads((rest_of_header.get(METADATA) or {}).get(KEY, "")), dict):
-            return {KEY: described}
-    return {}
-
-
-def in_metadata(rest_of_header: Header, former: Config, config: Config) -> Header:
-    if config == former:
-        return rest_of_header
-    metadata = {key: text for key, text in (rest_of_header.get(METADATA) or {}).items() if key not in former}
-    return {METADATA: metadata | {key: json.dumps(value) for key, value in config.items()}}

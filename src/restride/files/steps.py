@@ -2,20 +2,20 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from restride.arrays.dtypes import to_dtype
-from restride.files import blocks, conventions, lazy
-from restride.files.blocks import Quantized, Scheme, Tensor
-from restride.files.checkpoint import Checkpoint, Entry, naming
+from restride.files import blocks, conventions, fused, lazy
+from restride.files.blocks import Quantized, Tensor
+from restride.files.checkpoint import Checkpoint, Entry, NothingToChange, Parts, label, naming
 from restride.files.lazy import Lazy
-from restride.files.quantization_config import KEY, description, is_understood, model_dtype
+from restride.files.quantization_config import descriptions
 from restride.files.type_names import SAFETENSORS_NAMES
-from restride.plan.conversion import FLOATS, native
+from restride.plan.conversion import native
 
 
 class Rule(NamedTuple):
@@ -42,33 +42,73 @@ class Relayout:
             raise TypeError(
                 f"--cast {self.cast_to} is not a type that safetensors stores: expected one such as float16"
             )
-        # A checkpoint's integers are indices, masks and packed weights, which rounding to a float would ruin.
-        spares_integers = not self.matches and self.cast_to is not None and self.cast_to.kind not in "biu"
-        uncast = []
-        for name in checkpoint.choose(self.matches) if self.matches else list(checkpoint.entries):
+        names = checkpoint.choose(self.matches) if self.matches else list(checkpoint.entries)
+        unpaired, left = conventions.unpaired(checkpoint), defaultdict(list)
+        self._require_scales_to_fit(checkpoint, unpaired, set(names))
+        coded = {*unpaired, *itertools.chain(*unpaired.values())}
+        for name in names:
             with naming(name, "" if self.matches else "; --match picks the tensors to change"):
-                tensor = checkpoint.tensor(name)
-                if isinstance(tensor, Quantized):
+                entry = checkpoint.entries[name]
+                if isinstance(tensor := checkpoint.tensor(name), Quantized):
                     if self.pattern is None and not self.matches:
                         continue
                     raise ValueError("it is quantised, and would no longer fit its scales: dequantize it first")
-                if is_spared := spares_integers and tensor.dtype.kind in "biu":
-                    uncast.append(name)
-                wanted = replace(self, cast_to=None, dtype=None) if is_spared else self
-                if not is_spared or self.pattern is not None:
-                    checkpoint.update(name, wanted.of(tensor, "it"))
-        if uncast:
-            checkpoint.notes.append(
-                f"The cast left integer and bool tensors alone: {len(uncast)}, such as {uncast[0]!r:.100}. "
-                "--match casts those that it names."
-            )
+                if kind := self._spared_kind(checkpoint, name, tensor.dtype, name in coded):
+                    left[kind].append(name)
+                entry = entry._replace(is_spared=bool(kind)) if self.cast_to is not None else entry
+                if not kind or self.pattern is not None:
+                    wanted = replace(self, cast_to=None, dtype=None) if kind else self
+                    entry = entry.holding(wanted.of(tensor, "it", label(name)))
+                if self.pattern is not None:
+                    entry = entry._replace(parts=fused.after_pattern(entry.parts, self.pattern, len(tensor.shape)))
+                checkpoint.entries[name] = entry
+        checkpoint.notes += [
+            f"The cast left {kind} alone: {len(names)}, such as {names[0]!r:.100}. --match casts those that it names."
+            for kind, names in left.items()
+        ]
 
-    def of(self, tensor: Lazy, name: str) -> Lazy:
+    def _spared_kind(self, checkpoint: Checkpoint, name: str, dtype: np.dtype, is_coded: bool) -> str | None:
+        """What a tensor is, if that makes a cast without `matches` pass over it."""
+        if self.matches or self.cast_to is None or self.cast_to == dtype:
+            return None
+        if is_coded:
+            return "tensors that look quantised"
+        if self.cast_to.kind in "biu":
+            return None
+        # A checkpoint's integers are indices, masks and packed weights, which rounding to a float would ruin.
+        if dtype.kind in "biu":
+            return "integer and bool tensors"
+        is_kept = self.cast_to.itemsize < 4 and checkpoint.model.keeps_float32(name, self.cast_to.name)
+        return "tensors that the model keeps in float32" if is_kept else None
+
+    def _require_scales_to_fit(self, checkpoint: Checkpoint, unpaired: dict[str, list[str]], names: set[str]) -> None:
+        """Codes that restride cannot pair may only be permuted together with their scales."""
+        is_described = any(descriptions(checkpoint).values())
+        for name, scales in unpaired.items():
+            if not name or not (scales or is_described) or names.isdisjoint([name, *scales]):
+                continue
+            is_cast = self.matches and self.cast_to is not None and name in names
+            is_permutation = "(" not in (self.pattern or "") and names.issuperset([name, *scales]) and not is_described
+            if is_cast or (self.pattern is not None and not is_permutation):
+                raise ValueError(f"{label(name)} is quantised, and would no longer fit its scales: dequantize it first")
+
+    def of(self, tensor: Lazy, name: str, owner: str | None = None) -> Lazy:
+        """`name` is what an error now calls the tensor. `owner` is for errors while writing, and is None for a .npy."""
         if (dtype := self._input_dtype(tensor.dtype, name)) != tensor.dtype:
             tensor = lazy.retyped(tensor, dtype)
         if self.pattern is not None:
             tensor = lazy.rearranged(tensor, self.pattern, self.axis_lengths, name)
-        return tensor if self.cast_to is None else lazy.converted(tensor, self.cast_to)
+        if self.cast_to is None:
+            return tensor
+        # An array of measurements may be truncated to integers, as NumPy would. A model's weights may not.
+        result = lazy.converted(tensor, self.cast_to, owner or name, allows_truncation=owner is None)
+        is_truncated = owner is None and self.cast_to.kind in "iu" and tensor.dtype.kind not in "biu"
+        if is_truncated and not lazy.has_nonzero(result) and lazy.has_nonzero(tensor):
+            raise ValueError(
+                f"{name} has only values between -1 and 1, which {self.cast_to} would make zeros: expected a float "
+                "type. --quantize stores a checkpoint's weights as integers with scales"
+            )
+        return result
 
     def _input_dtype(self, stored: np.dtype, name: str) -> np.dtype:
         # NumPy saves bfloat16 and float8 as bytes without a type.
@@ -84,61 +124,6 @@ class Relayout:
         return self.dtype
 
 
-def quantize(checkpoint: Checkpoint, scheme: Scheme, matches: Sequence[str]) -> None:
-    _require_all_paired(checkpoint)
-    names = checkpoint.choose(matches) if matches else conventions.usually_quantized(checkpoint, scheme)
-    if not names:
-        advice = "dequantize it first" if checkpoint.quantized else "--match picks the tensors to quantise"
-        raise ValueError(
-            f"no linear layer's weight can become {scheme.format} in {checkpoint.with_examples('')}: {advice}"
-        )
-    for name in names:
-        with naming(name):
-            tensor = checkpoint.tensor(name)
-            if isinstance(tensor, Quantized):
-                raise ValueError(f"it is {tensor.scheme.format} already: dequantize it first")
-            if tensor.dtype not in FLOATS or len(tensor.shape) < 2:
-                raise TypeError(f"it is {tensor.dtype} {tensor.shape}: expected floats in two or more dims")
-            is_transposed = conventions.is_stored_transposed(name, len(tensor.shape), scheme.format)
-            checkpoint.update(name, blocks.quantized(tensor, scheme, is_transposed))
-    if "model_type" in checkpoint.config:
-        checkpoint.notes += conventions.loading_caveats(checkpoint.quantized)
-
-
-def dequantize(checkpoint: Checkpoint, dtype: np.dtype | None, matches: Sequence[str]) -> None:
-    _require_all_paired(checkpoint)
-    if dtype is None:
-        dtype = to_dtype(model_dtype(checkpoint.config))
-    quantized = checkpoint.quantized
-    names = [name for name in (checkpoint.choose(matches) if matches else quantized) if name in quantized]
-    if not names:
-        raise ValueError(f"nothing {'that matches ' * bool(matches)}is quantised in {checkpoint.with_examples('')}")
-    for name in names:
-        checkpoint.update(name, blocks.dequantized(quantized[name], dtype))
-        # The scale of a layer's input means nothing once the layer is not quantised.
-        for scale in ("input_scale", "activation_scale", "input_scale_ub"):
-            checkpoint.entries.pop(f"{name.rpartition('.')[0]}.{scale}", None)
-
-
-def _require_all_paired(checkpoint: Checkpoint) -> None:
-    """Refuse quantised data that `pair_up` did not join to scales: the new quantization_config would leave it out."""
-    described = description(checkpoint.config)
-    if not is_understood(described):
-        raise ValueError(
-            f"{checkpoint.path} has a {KEY} of {described.get('quant_method')!r:.50} that restride cannot read: "
-            "expected block float8, MXFP8, MXFP4, or one kind of symmetric 8-bit weights"
-        )
-    for name, _, scale, _ in conventions.scaled_pairs(checkpoint):
-        raise ValueError(
-            f"{scale!r:.200} of shape {checkpoint.entries[scale].tensor.shape} does not scale {name!r:.200} in a "
-            "known way: expected symmetric scales in blocks of (128, 128), or of the size in config.json or --block"
-        )
-    for name, entry in checkpoint.entries.items() if described else ():
-        is_narrow = isinstance(entry.tensor, Lazy) and entry.tensor.dtype.itemsize == 1
-        if is_narrow and name.endswith((".weight", "_blocks")):
-            raise ValueError(f"{name!r:.200} is quantised, but has no scales under a name such as weight_scale_inv")
-
-
 def rename(checkpoint: Checkpoint, new_name: Callable[[str], str], wanted: str) -> None:
     renamed = {}
     for name, entry in checkpoint.entries.items():
@@ -147,7 +132,7 @@ def rename(checkpoint: Checkpoint, new_name: Callable[[str], str], wanted: str) 
         if new != name:
             renamed[name] = [(new, entry.holding(entry.tensor))]
     if not renamed:
-        raise ValueError(f"rename changes no name in {checkpoint.with_examples(wanted)}")
+        raise NothingToChange(f"rename changes no name in {checkpoint.with_examples(wanted)}")
     checkpoint.replace(renamed)
 
 
@@ -160,7 +145,7 @@ def substituted(name: str, old: str, new: str) -> str:
 def _containing(checkpoint: Checkpoint, part: str) -> list[str]:
     if names := [name for name in checkpoint.entries if f".{part}." in f".{name}."]:
         return names
-    raise ValueError(f"no name has {part!r} between its dots in {checkpoint.with_examples(part)}")
+    raise NothingToChange(f"no name has {part!r} between its dots in {checkpoint.with_examples(part)}")
 
 
 def drop(checkpoint: Checkpoint, matches: Sequence[str]) -> None:
@@ -173,6 +158,7 @@ def split(checkpoint: Checkpoint, whole: str, parts: Sequence[str], dim: int, ra
         with naming(name):
             tensor, entry = checkpoint.tensor(name), checkpoint.entries[name]
             axis = _wrapped(tensor, dim)
+            entry = entry._replace(parts=None) if entry.parts and entry.parts.dim in (axis, None) else entry
             replacements[name] = [
                 (substituted(name, whole, part), entry.holding(blocks.narrowed(tensor, axis, section)))
                 for part, section in zip(parts, _sections(tensor.shape[axis], ratio))
@@ -191,20 +177,26 @@ def fuse(checkpoint: Checkpoint, parts: Sequence[str], whole: str, dim: int) -> 
             if missing := [other for other in names if other not in checkpoint.entries]:
                 raise ValueError(f"there is no {missing[0]!r:.200} to fuse it with")
             tensors = [checkpoint.tensor(other) for other in names]
-            fused = checkpoint.entries[name].holding(blocks.joined(tensors, _wrapped(tensors[0], dim)))
-            replacements |= {other: [] for other in names} | {name: [(substituted(name, part, whole), fused)]}
+            axis = _wrapped(tensors[0], dim)
+            entry = checkpoint.entries[name].holding(blocks.joined(tensors, axis))
+            entry = entry._replace(parts=fused.joined([checkpoint.entries[other] for other in names], axis))
+            replacements |= {other: [] for other in names} | {name: [(substituted(name, part, whole), entry)]}
     checkpoint.replace(replacements)
 
 
-def shard(checkpoint: Checkpoint, matches: Sequence[str], dim: int, ratio: Sequence[int]) -> None:
+def shard(checkpoint: Checkpoint, matches: Sequence[str], dim: int, ratio: Sequence[int] | None) -> None:
     for name in checkpoint.choose(matches):
         with naming(name):
             tensor, pieces = checkpoint.tensor(name), []
             axis = _wrapped(tensor, dim)
-            for section in _sections(tensor.shape[axis], ratio):
+            for section in _sections(tensor.shape[axis], ratio or fused.extents_along(checkpoint, name, axis)):
                 share = _sections(len(section), [1] * checkpoint.ranks)[checkpoint.rank]
                 pieces.append(blocks.narrowed(tensor, axis, section[share.start : share.stop]))
-            checkpoint.update(name, blocks.joined(pieces, axis))
+            entry = checkpoint.entries[name].holding(blocks.joined(pieces, axis))
+            if entry.parts and entry.parts.dim == axis:
+                shares = tuple(piece.shape[axis] for piece in pieces)
+                entry = entry._replace(parts=Parts(axis, shares) if len(shares) > 1 else None)
+            checkpoint.entries[name] = entry
 
 
 def _wrapped(tensor: Tensor, dim: int) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from restride import system
 from restride.files import tiles
 from restride.files.blocks import Encoded, Encoder
-from restride.files.lazy import Lazy, Reshaped, Stored, reshaped
+from restride.files.lazy import Lazy, Reshaped, Stored, Words, reshaped
 from restride.files.tiles import Box
 
 # The tiles under way: one being read, one converted, one written, and one to cover a wait for the disk.
@@ -75,6 +75,7 @@ def _tasks(path: Path, contents: Contents) -> Iterator[_Task]:
     for tensor in contents.tensors:
         if tensor.nbytes:
             # A file's bytes are the same whatever their shape.
+            tensor = tensor.input if isinstance(tensor, Words) else tensor
             if isinstance(tensor, Stored):
                 tensor = reshaped(tensor, [math.prod(tensor.shape)])
             tensor = tensor.input if isinstance(tensor, Reshaped) else tensor
@@ -110,7 +111,7 @@ def _run_all(pool: ThreadPoolExecutor, tasks: Iterator[_Task]) -> Iterator[int]:
 def _run(task: _Task) -> int:
     if isinstance(task.source, Encoder):
         encoded = task.source.encode(task.box)
-        results = [encoded[tensor.part] for tensor, _ in task.places if isinstance(tensor, Encoded)]
+        results = [tensor.pick(encoded) for tensor, _ in task.places if isinstance(tensor, Encoded)]
     else:
         results = [(task.box, tiles.dense(task.source.read(task.box)))] * len(task.places)
     with open(task.path, "r+b", buffering=0) as file:

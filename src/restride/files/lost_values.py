@@ -1,0 +1,77 @@
+"""Refusing a conversion that would lose a value, and not merely round it. Each check looks at one tile."""
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from restride.plan.conversion import FLOAT8S, FLOATS, native, part_of
+from restride.plan.formats import E8M0, Format
+
+_float_info: Any = ml_dtypes.finfo
+
+
+def require_cast_kept(source: np.ndarray, result: np.ndarray, name: str, allows_truncation: bool) -> None:
+    """`result` is the cast of `source`. With `allows_truncation`, a float may lose its fraction to an integer."""
+    if result.dtype.kind in "biu":
+        lost = _lost_in_integers(source, result, allows_truncation)
+    elif (part := part_of(result.dtype)) is not None:
+        lost = np.isfinite(source) & ~np.isfinite(result.view(part)).reshape(*result.shape, 2).all(-1)
+    elif _largest(source.dtype) > _largest(result.dtype) and reaches_limit(result):
+        # Half a step past the largest value still rounds to it. float8_e4m3fn saturates, even from infinity.
+        limit = _largest(result.dtype) + _last_step(result.dtype) / 2
+        wide = source.astype(np.float64)
+        lost = (abs(wide) > limit) & (np.isfinite(wide) | np.isfinite(result)) | np.isfinite(wide) & np.isinf(result)
+    else:
+        return
+    if np.any(lost):
+        at = np.unravel_index(np.argmax(lost), source.shape)
+        is_fraction = result.dtype.kind in "biu" and source.dtype.kind not in "biu" and not allows_truncation
+        advice = "--quantize stores weights as integers with scales" if is_fraction else "expected a wider type"
+        raise ValueError(f"{name} has the value {source[at]}, which {result.dtype} would make {result[at]}: {advice}")
+
+
+def _lost_in_integers(source: np.ndarray, result: np.ndarray, allows_truncation: bool) -> np.ndarray | bool:
+    if result.dtype.kind == "b":
+        return not allows_truncation and (source != 0) & (source != 1)
+    limits = np.iinfo(result.dtype)
+    if source.dtype.kind in "biu":
+        fits = limits.min <= int(source.min()) and int(source.max()) <= limits.max
+        return not fits and (source < limits.min) | (source > limits.max)
+    wide = source if source.dtype.kind == "f" and source.itemsize >= 4 else source.astype(np.float32)
+    whole = np.trunc(wide)
+    # Both bounds are powers of two or 0, so a float holds them exactly.
+    lost = ~((whole >= float(limits.min)) & (whole < float(limits.max + 1)))
+    return np.asarray(lost if allows_truncation else lost | (whole != wide))
+
+
+def _largest(dtype: np.dtype) -> float:
+    if dtype.kind in "iu":
+        return float(np.iinfo(dtype).max) + (dtype.kind == "i")
+    return float(_float_info(native(dtype)).max) if native(dtype) in (*FLOATS, *FLOAT8S) else 1.0
+
+
+def _last_step(dtype: np.dtype) -> float:
+    return math.ldexp(float(_float_info(native(dtype)).eps), math.floor(math.log2(_largest(dtype))))
+
+
+def reaches_limit(floats: np.ndarray) -> bool:
+    """Whether a value is the largest of its type, infinite or NaN. It compares bits, which NumPy does in vectors."""
+    sign = 1 << 8 * floats.itemsize - 1
+    signed, unsigned = (np.dtype(f"{floats.dtype.byteorder}{kind}{floats.itemsize}") for kind in "iu")
+    limit = int(np.array(_largest(floats.dtype), floats.dtype).view(unsigned))
+    return int(floats.view(signed).max()) >= limit or int(floats.view(unsigned).max()) >= sign + limit
+
+
+def require_finite_blocks(scale: np.ndarray, format: Format, name: str) -> None:
+    """A block with an infinity or a NaN loses all of its other values, and its scale shows it."""
+    if format.scale_dtype == E8M0:
+        is_finite = scale.view(np.uint8).max() <= 254 - math.floor(math.log2(format.largest))
+    else:
+        is_finite = np.isfinite(scale).all()
+    if not is_finite:
+        raise ValueError(
+            f"{name} has a value that is infinite, NaN or too large for float32, and would ruin its whole block: "
+            "expected finite weights"
+        )
