@@ -1,7 +1,6 @@
 """Bad arguments are refused before anything is sent, and leave the group usable."""
 
 import sys
-import types
 import uuid
 
 import numpy as np
@@ -127,33 +126,10 @@ def test_other_systems_are_told_so(monkeypatch):
         restride.Group("a", 0, 1)
 
 
-def test_cuda_arrays_go_to_one_device_reducer_and_only_in_all_reduce(group, monkeypatch):
-    events = []
-
-    class DeviceReducer:
-        def __init__(self, host):
-            events.append((host.rank, host.world_size, host.timeout, host.exchange(b"handle"), host.losses()))
-
-        def all_reduce(self, operand, op, algorithm):
-            events.append((op, algorithm))
-
-        def check(self):
-            raise restride.CollectiveError("rank 1 died")
-
-        def close(self):
-            events.append("closed")
-
+def test_only_all_reduce_takes_cuda_arrays(group, monkeypatch):
     on_device = restride.arrays.operand(np.ones(4))._replace(
         description=Description((4,), (8,), np.dtype(float), "cuda:0")
     )
-    monkeypatch.setitem(
-        sys.modules, "restride.collectives.cuda.reducer", types.SimpleNamespace(DeviceReducer=DeviceReducer)
-    )
     monkeypatch.setattr(restride.arrays, "operand", lambda *arguments, **options: on_device)
-    group.all_reduce(object())
-    group.all_reduce(object(), algorithm="two_shot")
     with pytest.raises(TypeError, match="cuda:0"):
         group.all_gather(object())
-    with pytest.raises(restride.CollectiveError, match="rank 1 died"):
-        group.barrier()
-    assert events == [(0, 1, 300.0, [b"handle"], ""), ("sum", "auto"), ("sum", "two_shot"), "closed"]

@@ -18,9 +18,9 @@ from collectives.ranks import PATIENCE, run_ranks
 from torch import nn
 
 from restride import CollectiveError
-from restride.collectives.calls import KINDS
 from restride.collectives.host import segment
 from restride.collectives.host.channel import _channels
+from restride.collectives.signature import KINDS
 from restride.torch.distributed_hosts import partition
 
 ROOT = Path(__file__).parents[2]

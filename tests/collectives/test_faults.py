@@ -19,7 +19,7 @@ from collectives.ranks import PATIENCE, run_ranks, started, wait_until
 import restride
 from restride import CollectiveError
 from restride.collectives.host.segment import FOLDER, path_for
-from restride.collectives.host.tables import JOINED, STATES
+from restride.collectives.host.structs import JOINED, STATES
 
 
 def die():

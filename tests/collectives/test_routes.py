@@ -17,7 +17,7 @@ from collectives.test_faults import die, failure_of, run_with_private_shm
 from collectives.test_results import SMALL_CHUNK, check_all_collectives, guarded
 
 from restride.collectives import tuning
-from restride.collectives.host import single_copy, trial, windows
+from restride.collectives.host import single_copy, windows
 
 from support.guarded import assert_same_bits
 
@@ -117,7 +117,7 @@ def slowed(me, slow_route):
         is_staged = sys._getframe(1).f_locals["state"].single_copy_bytes == tuning.NEVER
         return next(ticks) * (10 if me.rank == 1 and is_staged == (slow_route == "staged") else 1)
 
-    trial.perf_counter = clock
+    single_copy.perf_counter = clock
     with me.group() as group:
         x = np.full(1 << 17, 77)
         group.all_reduce(x, "max")

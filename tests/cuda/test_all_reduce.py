@@ -10,7 +10,7 @@ from collectives.ranks import run_ranks
 from collectives.reference import check_norm, contributions, norm_inputs, reduced
 
 import restride
-from restride.collectives.cuda import kernel as cuda_kernel
+from restride.collectives.cuda import kernels as cuda_kernel
 
 from support.gpu.arrays import fake_cupy
 from support.gpu.driver import installed

@@ -19,8 +19,7 @@ from restride.backends.cuda.quantization.launch import plan_launches
 from restride.backends.cuda.tile import Tile
 from restride.backends.cuda.upload import Upload
 from restride.cli.bench.cases import WORKLOADS, large_suite, random_suite
-from restride.collectives.cuda.kernel import AllReduce
-from restride.collectives.cuda.norm_kernel import AllReduceRmsNorm
+from restride.collectives.cuda.kernels import AllReduce, AllReduceRmsNorm
 from restride.plan.conversion import Conversion
 from restride.plan.formats import FORMATS
 from restride.plan.gather import Entries, make_gather

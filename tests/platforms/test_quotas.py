@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import restride
-from restride.collectives.host import crowding
+from restride.collectives.host import channel
 from restride.system import cgroups
 
 from support.configure import configured
@@ -81,11 +81,11 @@ def test_a_changed_quota_is_followed_and_a_chosen_count_wins(enter_group, monkey
 
 def test_ranks_spin_only_within_their_quota(enter_group):
     enter_group("0::/", V2, {"cpu.max": "250000 100000"})
-    assert crowding.can_all_run_at_once([crowding.own_limits()] * 2)
-    assert not crowding.can_all_run_at_once([crowding.own_limits()] * 3)
+    assert channel.can_all_run_at_once([channel.own_limits()] * 2)
+    assert not channel.can_all_run_at_once([channel.own_limits()] * 3)
 
 
 @pytest.mark.parametrize(("cores", "pod_cpus", "spins"), [([0, 1], 2, True), ([0], 2, False), ([0, 1], 1.5, False)])
 def test_ranks_in_containers_of_their_own(cores, pod_cpus, spins):
     limits = [json.dumps([cores, {"pod": pod_cpus, container: 1}]).encode() for container in "ab"]
-    assert crowding.can_all_run_at_once(limits) == spins
+    assert channel.can_all_run_at_once(limits) == spins

@@ -98,7 +98,7 @@ def split(array: np.ndarray, sizes: list[int]) -> list[np.ndarray]:
     return [array[stop - size : stop] for size, stop in zip(sizes, itertools.accumulate(sizes))]
 
 
-class Norm(NamedTuple):
+class NormArguments(NamedTuple):
     """The arguments of `all_reduce_rms_norm`."""
 
     x: Operand
@@ -108,7 +108,7 @@ class Norm(NamedTuple):
     eps: float
 
     @staticmethod
-    def check(x: object, residual: object, weight: object, eps: object, out: object) -> "Norm":
+    def check(x: object, residual: object, weight: object, eps: object, out: object) -> "NormArguments":
         source = operand(x, "x", allows_cuda=True)
         shape, dtype = source.description.shape, native_dtype(source)
         if dtype.name not in FLOATS[:3]:
@@ -137,4 +137,4 @@ class Norm(NamedTuple):
         for first, second in (("residual", "x"), ("residual", "weight"), ("out", "residual"), ("out", "weight")):
             if source.adapter.may_overlap(named[first], named[second]):
                 raise ValueError(f"{first} overlaps {second}: expected separate arrays, except that out may overlap x")
-        return Norm(source, added, scales, result, epsilon)
+        return NormArguments(source, added, scales, result, epsilon)

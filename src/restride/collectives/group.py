@@ -2,22 +2,36 @@
 
 import functools
 import importlib
+import math
+import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, TypeVar, cast
 
+import numpy as np
+
+from restride.arrays.dtypes import require_plain_bits, to_dtype
+from restride.arrays.operand import MAX_RANK
 from restride.collectives import arguments
-from restride.collectives.arguments import Norm, is_on_gpu, native_dtype, operand, publish, rank_in, result_for, shares
-from restride.collectives.calls import ALGORITHMS, choice
-from restride.collectives.errors import CollectiveError
+from restride.collectives.arguments import (
+    NormArguments,
+    is_on_gpu,
+    native_dtype,
+    operand,
+    publish,
+    rank_in,
+    result_for,
+    shares,
+)
+from restride.collectives.errors import CollectiveError, disagreement
 from restride.collectives.host import staging
-from restride.collectives.host.call_specs import call_spec
 from restride.collectives.host.channel import Channel
-from restride.collectives.host.mail import Mailbox, transfer_view
-from restride.collectives.host.mail_entry import RECEIVES, SENDS
-from restride.collectives.host.shared_arrays import shared_array
+from restride.collectives.host.kernels import call_spec
+from restride.collectives.host.mailbox import Mailbox, transfer_view
+from restride.collectives.host.send_recv import RECEIVES, SENDS
+from restride.collectives.host.structs import MAX_RANKS
 from restride.collectives.reduction import OPS, require_reducible
-from restride.collectives.tables import MAX_RANKS
+from restride.collectives.signature import ALGORITHMS, choice
 from restride.ops.arguments import integer, integers
 from restride.runtime.calls import ArrayT
 
@@ -25,7 +39,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def _collective(method: Method) -> Method:
-    """Hold the group's lock, and tell the channel of a failure. The fastest calls spell this out, to save a frame."""
+    """Hold the group's lock, and tell the channel of a failure. The fastest calls inline this, to save a call."""
 
     @functools.wraps(method)
     def call(self: "Group", *arguments: Any, **keywords: Any) -> Any:
@@ -83,7 +97,7 @@ class Group:
 
         A torch dtype gives a tensor, and a NumPy dtype or a name a NumPy array. It stays valid after `close()`.
         """
-        return shared_array(self._channel, shape, dtype)
+        return _shared_array(self._channel, shape, dtype)
 
     def all_reduce(self, x: Any, op: str = "sum", algorithm: str = "auto") -> None:
         """Replace `x` on every rank by the element-wise sum, avg, min, max or product over the ranks.
@@ -125,11 +139,11 @@ class Group:
         """Stack every rank's `x` in rank order, as an array of shape `(world_size, *x.shape)`."""
         source = operand(x, "x")
         shape, _, dtype, _ = source.description
-        result, steps = (
+        result, spec = (
             result_for(source, (self.world_size, *shape), out),
             call_spec("all_gather", self.world_size, dtype),
         )
-        staging.run_between(self._channel, steps, dtype, source.to_numpy(), result.to_numpy(write=True))
+        staging.run_between(self._channel, spec, dtype, source.to_numpy(), result.to_numpy(write=True))
         return publish(result, source, out)
 
     @_collective
@@ -138,9 +152,9 @@ class Group:
         source = operand(x, "x")
         shape, dtype = source.description.shape, native_dtype(source)
         share = shares(shape, "x", None, "", self.world_size)[0]
-        steps = call_spec("reduce_scatter", self.world_size, dtype, choice(op, "op", OPS))
+        spec = call_spec("reduce_scatter", self.world_size, dtype, choice(op, "op", OPS))
         result = result_for(source, (share, *shape[1:]), out)
-        staging.run_between(self._channel, steps, dtype, source.to_numpy(), result.to_numpy(write=True))
+        staging.run_between(self._channel, spec, dtype, source.to_numpy(), result.to_numpy(write=True))
         return publish(result, source, out)
 
     @_collective
@@ -149,8 +163,8 @@ class Group:
         root = rank_in(root, "root", self.world_size)
         array = operand(x, "x", write=self.rank != root)
         view, dtype = array.to_numpy(write=self.rank != root), array.description.dtype
-        steps = call_spec("broadcast", self.world_size, dtype, root=root)
-        staging.run_in_place(self._channel, steps, dtype, view, None if self.rank == root else view)
+        spec = call_spec("broadcast", self.world_size, dtype, root=root)
+        staging.run_in_place(self._channel, spec, dtype, view, None if self.rank == root else view)
         if self.rank != root:
             array.adapter.written(array)
 
@@ -213,7 +227,7 @@ class Group:
         try:
             self.close()
         except CollectiveError:
-            if not any(exception):  # else it would hide the one that is leaving the block
+            if not any(exception):  # do not replace the exception that ended the block
                 raise
 
     def __repr__(self) -> str:
@@ -229,11 +243,11 @@ class Group:
         if is_on_gpu(array):
             self._reducer_for_devices().all_reduce(array, op, algorithm)
         else:
-            steps = channel.remember(
+            spec = channel.remember(
                 (op, algorithm), dtype, call_spec("all_reduce", self.world_size, dtype, op, algorithm)
             )
             # Described again, because under a lazy negative bit the values to read are not those in memory.
-            staging.run_in_place(channel, steps, dtype, operand(x, "x").to_numpy(), array.to_numpy(write=True))
+            staging.run_in_place(channel, spec, dtype, operand(x, "x").to_numpy(), array.to_numpy(write=True))
         array.adapter.written(array)
 
     def _normalise(
@@ -241,17 +255,17 @@ class Group:
     ) -> ArrayT:
         channel = self._channel
         channel.require_ready()
-        norm, algorithm = Norm.check(x, residual, weight, eps, out), choice(algorithm, "algorithm", ALGORITHMS)
+        norm, algorithm = NormArguments.check(x, residual, weight, eps, out), choice(algorithm, "algorithm", ALGORITHMS)
         if is_on_gpu(norm.x):
             self._reducer_for_devices().all_reduce_rms_norm(norm, algorithm)
         else:
             dtype = native_dtype(norm.x)
-            steps = call_spec("all_reduce_rms_norm", self.world_size, dtype, algorithm=algorithm, eps=norm.eps)
-            channel.remember(("norm", norm.eps, algorithm), dtype, steps)
+            spec = call_spec("all_reduce_rms_norm", self.world_size, dtype, algorithm=algorithm, eps=norm.eps)
+            channel.remember(("norm", norm.eps, algorithm), dtype, spec)
             added, scales = (
                 staging.readable(each.to_numpy(True), dtype) for each in (operand(residual, "residual"), norm.weight)
             )
-            staging.run_between(channel, steps, dtype, norm.x.to_numpy(), norm.out.to_numpy(True), added, scales)
+            staging.run_between(channel, spec, dtype, norm.x.to_numpy(), norm.out.to_numpy(True), added, scales)
             staging.deliver(added, norm.residual.to_numpy(write=True))
         norm.residual.adapter.written(norm.residual)
         return publish(norm.out, norm.x, out)
@@ -267,10 +281,10 @@ class Group:
         elif out is not None and sent != sent[:1] * len(sent):
             shape = (*operand(out, "out", write=True).description.shape[:1], *shape[1:])
         received = shares(shape, "the result", received, "output_split_sizes", self.world_size)
-        result, steps = result_for(source, shape, out), call_spec("all_to_all", self.world_size, dtype)
-        self._channel.remember("all_to_all", dtype, steps)
+        result, spec = result_for(source, shape, out), call_spec("all_to_all", self.world_size, dtype)
+        self._channel.remember("all_to_all", dtype, spec)
         pieces = arguments.split(source.to_numpy(), sent), arguments.split(result.to_numpy(write=True), received)
-        staging.dealer(self._channel, steps, *pieces)(False)
+        staging.prepare_all_to_all(self._channel, spec, *pieces)(False)
         return publish(result, source, out)
 
     def _transfer(self, direction: int, x: Any, peer: int, name: str) -> None:
@@ -289,3 +303,43 @@ class Group:
             self._device_reducer = module.DeviceReducer(self._channel)
             self._channel.on_close.append(self._device_reducer.close)
         return self._device_reducer
+
+
+# Far more than any machine has, and small enough that all ranks' parts fit a 64-bit offset.
+_MOST_BYTES = 1 << 50
+
+
+def _shared_array(channel: Channel, shape: Any, given_dtype: Any) -> Any:
+    """Needs the channel's lock."""
+    shape = integers(shape, "shape") if isinstance(shape, Iterable) else (integer(shape, "shape"),)
+    dtype, torch = to_dtype(given_dtype), sys.modules.get("torch")
+    require_plain_bits(dtype, "the array")
+    nonzero_bytes = math.prod(filter(None, shape)) * max(dtype.itemsize, 1)
+    if min(shape, default=0) < 0 or len(shape) > MAX_RANK or nonzero_bytes > _MOST_BYTES:
+        raise ValueError(
+            f"shape={shape} is out of range: expected up to {MAX_RANK} sizes, none negative, and under 2**50 bytes"
+        )
+    window = _add_window(channel, f"empty({shape}, {dtype})", math.prod(shape) * dtype.itemsize)
+    if torch is None or not isinstance(given_dtype, torch.dtype):
+        return np.ndarray(shape, dtype, window)
+    storage = torch.from_numpy(window).untyped_storage()
+    return torch.empty(0, dtype=given_dtype, device="cpu").set_(storage, 0, shape)
+
+
+def _add_window(channel: Channel, call: str, nbytes: int) -> np.ndarray:
+    made: list[np.ndarray] = []
+
+    def add() -> bytes:
+        made.append(channel.windows.add(nbytes))
+        return b""
+
+    try:
+        calls = [text.decode() for text in channel.exchange(call.encode())]
+        if len(set(calls)) > 1:
+            raise CollectiveError(disagreement(dict(zip(channel.labels, calls))))
+        channel.together(add, OSError, f"cannot have {nbytes} bytes of shared memory in /dev/shm")
+    except BaseException as error:
+        made.clear()
+        channel.abandon(error)
+        raise
+    return made[0]

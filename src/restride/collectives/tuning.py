@@ -14,23 +14,23 @@ TWO_SHOT_BYTES_16_BIT_FLOATS = {2: 16 << 10, 3: 8 << 10, 5: 4 << 10}
 # The size from which a reduction reads the other ranks' arrays with process_vm_readv, where the system allows it. Such
 # a "single copy" saves staging, but costs system calls, pinning each page and a closing barrier.
 SINGLE_COPY_BYTES = 512 << 10
-# Reductions gain from single copies only where lines pass slowly between cores, as on AMD Zen. So a new group times an
-# all-reduce of this size by both routes, this many times each. With 0 turns, single copies are taken untimed.
+# Reductions gain from single copies only where cache lines move slowly between cores, as on AMD Zen. So a new group
+# times an all-reduce of this size by both routes, this many times each. With 0 turns, it takes single copies untimed.
 TRIAL_BYTES, TRIAL_TURNS = 1 << 20, 3
 # As `SINGLE_COPY_BYTES`, for what one rank sends another in a call that only moves data.
 SINGLE_COPY_MOVE_BYTES = 64 << 10
 # What an all-reduce reads with one system call. More needs fewer calls; less keeps the data in the L2 cache.
 SINGLE_COPY_CHUNK_BYTES = 512 << 10
 
-# The size from which arrays of `Group.empty` are read where they lie, which takes a closing barrier. Smaller ones
-# travel in the line of the call's header.
+# The size from which arrays of `Group.empty` are read in place, which costs a closing barrier. Up to 16 bytes fit in
+# the cache line of the slot's header, so staging them is free.
 WINDOW_BYTES = 17
 # What an all-reduce on arrays of `Group.empty` reduces at a time, and then copies to the other ranks while it is still
 # in the L1 cache.
 WINDOW_BLOCK_BYTES = 8 << 10
 
 # How often a background thread advances the sends and recvs that nobody is waiting for.
-COURIER_SECONDS = 0.001
+PROGRESS_SECONDS = 0.001
 
 # Polls, of some tens of ns each, before a waiting rank sleeps. Fewer waste less CPU time, but waking takes tens of us.
 SPINS = 4000
@@ -40,9 +40,10 @@ CROWDED_SPINS = 20
 # How long a rank sleeps before it looks for dead ranks, the timeout and Ctrl-C.
 SLEEP_SECONDS = 0.05
 
-# How far ahead a reduction asks for the other ranks' lines: the hardware's own prefetcher stops at every page.
+# How far ahead a reduction prefetches the other ranks' data: the hardware's own prefetcher stops at every page.
 PREFETCH_BYTES = 1024
-# How much of its next buffer a rank takes back from the other cores' caches as a call ends, rather than in the next.
+# How much of its next slot a rank prefetches for writing as a call ends. Other cores still hold those cache lines, and
+# the next call would otherwise stall on invalidating them.
 RECLAIM_BYTES = 2048
 
 
@@ -52,5 +53,5 @@ def two_shot_bytes(world_size: int, is_16_bit_float: bool) -> int:
 
 
 def norm_two_shot_bytes(world_size: int, is_16_bit_float: bool) -> int:
-    """Every rank finishes every row, so with two ranks a second shot saves no traffic."""
+    """Every rank needs the whole sum to normalise it, so with two ranks, two-shot moves as many bytes as one-shot."""
     return two_shot_bytes(world_size, is_16_bit_float) if world_size > 2 else NEVER

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from restride.collectives.host.segment import path_for
-from restride.collectives.tables import MAX_RANKS
+from restride.collectives.host.structs import MAX_RANKS
 
 _TOKEN_BYTES = 16
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from restride.arrays.operand import Operand
 from restride.collectives import CollectiveError
 from restride.collectives.host.channel import Channel
-from restride.collectives.host.mail import Mailbox, Ticket
-from restride.collectives.host.mail_entry import RECEIVES, RECEIVES_FROM_ANY, SENDS
+from restride.collectives.host.mailbox import Mailbox, Ticket
+from restride.collectives.host.send_recv import RECEIVES, RECEIVES_FROM_ANY, SENDS
 from restride.torch.distributed_steps import is_ordinary, settle, values_of, written_operand
 from restride.torch.distributed_work import Work
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from restride.collectives.host.channel import Channel
-from restride.collectives.host.mail import intended_peers
+from restride.collectives.host.mailbox import intended_peers
 from restride.runtime.native.objects import connect_torch
 from restride.torch.distributed_messages import Messages
 from restride.torch.distributed_refusals import RefusalLog

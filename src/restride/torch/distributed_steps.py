@@ -19,8 +19,8 @@ from restride.arrays.torch import plain_address
 from restride.caches import cached
 from restride.collectives import CollectiveError, arguments
 from restride.collectives.host import staging
-from restride.collectives.host.call_specs import call_spec
 from restride.collectives.host.channel import Channel
+from restride.collectives.host.kernels import call_spec
 from restride.collectives.reduction import is_reducible
 from restride.ops.copies import contiguous
 from restride.ops.lists import copyto
@@ -119,7 +119,7 @@ class Steps:
         dtype, written = from_torch(input.dtype), written_operand(output)
         call_call_spec = self.channel.remember("all_to_all", dtype, call_spec("all_to_all", self._size, dtype))
         pieces = arguments.split(values_of(input), sent), arguments.split(written.to_numpy(write=True), received)
-        return _then_settle(staging.dealer(self.channel, call_call_spec, *pieces), [written])
+        return _then_settle(staging.prepare_all_to_all(self.channel, call_call_spec, *pieces), [written])
 
     def deal(self, kind: str, outputs: Mapping[int, Tensor], inputs: Mapping[int, Tensor], root: int = 0) -> Step:
         """The tensors, all of one dtype, are listed under the rank that each comes from or goes to."""
@@ -127,7 +127,7 @@ class Steps:
         written, nothing = {rank: written_operand(output) for rank, output in outputs.items()}, np.empty(0, dtype)
         sources = [values_of(inputs[rank]) if rank in inputs else nothing for rank in ranks]
         outs = [written[rank].to_numpy(write=True) if rank in written else nothing for rank in ranks]
-        run = staging.dealer(self.channel, call_spec(kind, self._size, dtype, root=root), sources, outs)
+        run = staging.prepare_all_to_all(self.channel, call_spec(kind, self._size, dtype, root=root), sources, outs)
         return _then_settle(run, written.values())
 
     def in_place(self, call_call_spec: np.ndarray, tensor: Tensor, is_written: bool = True) -> Step:

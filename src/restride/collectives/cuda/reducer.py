@@ -17,24 +17,24 @@ from restride.backends.cuda import driver
 from restride.backends.cuda.driver import DriverError, call
 from restride.backends.cuda.tuning import VECTOR
 from restride.caches import cached
-from restride.collectives.arguments import Norm
-from restride.collectives.calls import TWO_SHOT_BIT, Call, mismatch
-from restride.collectives.cuda.kernel import (
+from restride.collectives.arguments import NormArguments
+from restride.collectives.cuda.kernels import (
     BLOCKS,
     INBOX_BYTES,
     LATE,
     MAX_RANKS,
     OURS,
-    PATIENCE,
     REPORTS,
     SWEEP_BYTES,
     THEIRS,
+    TIMEOUT,
     AllReduce,
-    Tables,
+    AllReduceRmsNorm,
+    DeviceTables,
 )
-from restride.collectives.cuda.norm_kernel import AllReduceRmsNorm
 from restride.collectives.errors import CollectiveError, lateness
 from restride.collectives.host.channel import Channel
+from restride.collectives.signature import TWO_SHOT_BIT, Signature, mismatch
 from restride.jit.structs import WORD
 from restride.layout.rounding import ceil_div
 from restride.runtime.staging import copy_between, snapshot
@@ -56,7 +56,7 @@ class DeviceReducer:
 
     def __init__(self, host: Channel) -> None:
         self._host, self._state = host, host.state
-        self._tables = Tables.of(host.world_size)
+        self._tables = DeviceTables.of(host.world_size)
         self._device_name: str | None = None
         # Every rank's buffer as this process addresses it, and the words that the kernel shares with the host.
         self._buffers: dict[int, int] = {}
@@ -79,7 +79,7 @@ class DeviceReducer:
         if dense is not operand:
             copy_between(dense, operand)
 
-    def all_reduce_rms_norm(self, norm: Norm, algorithm: str) -> None:
+    def all_reduce_rms_norm(self, norm: NormArguments, algorithm: str) -> None:
         for operand in norm[:4]:
             self._admit(operand)
         shape, _, dtype, _ = norm.x.description
@@ -163,7 +163,7 @@ class DeviceReducer:
         address = int(call("cuMemHostAlloc", REPORTS.stop, bindings.CU_MEMHOSTALLOC_DEVICEMAP))
         self._words = np.ctypeslib.as_array((ctypes.c_int64 * len(self._words)).from_address(address))
         self._words[:] = 0
-        self._words[PATIENCE // WORD] = int(min(self._host.timeout * 1e9, _FOREVER_NANOSECONDS))
+        self._words[TIMEOUT // WORD] = int(min(self._host.timeout * 1e9, _FOREVER_NANOSECONDS))
         self._words_on_device = int(call("cuMemHostGetDevicePointer", address, 0))
         self._last_launch = driver.new_event()
         own = self._buffers[self._host.rank] = int(call("cuMemAlloc", self._tables.inboxes.stop))
@@ -190,7 +190,7 @@ class DeviceReducer:
         kernel = AllReduce(dtype, op, world_size, self._is_two_shot(algorithm, nbytes))
         shares = world_size if kernel.two_shot else 1
         share = min(max(1, ceil_div(nbytes, BLOCKS * shares * SWEEP_BYTES)) * SWEEP_BYTES, INBOX_BYTES)
-        made = Call.of("all_reduce", dtype, op)._replace(count=count, refusals=refusals)
+        made = Signature.of("all_reduce", dtype, op)._replace(count=count, refusals=refusals)
         return self._bind(kernel, made, ceil_div(nbytes, shares * share), nbytes=nbytes, share=share)
 
     def _bind_norm(
@@ -208,7 +208,9 @@ class DeviceReducer:
         shares = world_size if kernel.two_shot else 1
         pitch = min(max(ceil_div(hidden * dtype.itemsize, VECTOR), 1) * VECTOR, INBOX_BYTES)
         share = min(max(1, ceil_div(rows, BLOCKS * shares)), INBOX_BYTES // pitch)
-        made = Call.of("all_reduce_rms_norm", dtype, eps=eps)._replace(count=count, detail=hidden, refusals=refusals)
+        made = Signature.of("all_reduce_rms_norm", dtype, eps=eps)._replace(
+            count=count, detail=hidden, refusals=refusals
+        )
         words = dict(zip(("residual", "weight", "out"), addresses), nbytes=nbytes, share=share, rows=rows, pitch=pitch)
         return self._bind(kernel, made, ceil_div(rows, shares * share), **words)
 
@@ -216,7 +218,7 @@ class DeviceReducer:
         automatic = _TWO_SHOT_BYTES[max(least for least in _TWO_SHOT_BYTES if least <= self._host.world_size)]
         return algorithm == "two_shot" or (algorithm == "auto" and nbytes >= automatic)
 
-    def _bind(self, kernel: AllReduce, made: Call, useful_blocks: int, **words: int) -> driver.BoundKernel:
+    def _bind(self, kernel: AllReduce, made: Signature, useful_blocks: int, **words: int) -> driver.BoundKernel:
         words |= made._replace(call=made.call | TWO_SHOT_BIT * kernel.two_shot)._asdict()
         words |= {"rank": self._host.rank, "own": self._buffers[self._host.rank]}
         words |= {f"buffer{rank}": address for rank, address in self._buffers.items()}
@@ -229,7 +231,7 @@ class DeviceReducer:
         reports = reports.reshape(MAX_RANKS, -1)
         for rank in np.flatnonzero(reports[:, THEIRS]).tolist():
             words = reports[rank].tolist()
-            return mismatch({rank: Call(*words[THEIRS:OURS]), self._host.rank: Call(*words[OURS:])})
+            return mismatch({rank: Signature(*words[THEIRS:OURS]), self._host.rank: Signature(*words[OURS:])})
         if not (late := np.flatnonzero(reports[:, LATE]).tolist()):
             return None
         with suppress(CollectiveError):  # the group is closing
@@ -247,12 +249,12 @@ class DeviceReducer:
 
     def _limit_waits(self, seconds: float) -> None:
         with self._words_lock:
-            self._words[PATIENCE // WORD] = min(self._words[PATIENCE // WORD], int(seconds * 1e9))
+            self._words[TIMEOUT // WORD] = min(self._words[TIMEOUT // WORD], int(seconds * 1e9))
 
     def _release(self, device: driver.CudaDevice) -> None:
         own = self._buffers.pop(self._host.rank, None)
         for address in self._buffers.values():
-            call("cuMemsetD8", address + self._tables.released.offset(emitter=self._host.rank), 1, WORD)
+            call("cuMemsetD8", address + self._tables.released.offset(sender=self._host.rank), 1, WORD)
         call("cuCtxSynchronize")
         while self._buffers:
             call("cuIpcCloseMemHandle", self._buffers.popitem()[1])
@@ -274,7 +276,7 @@ def _densified(operand: Operand) -> Operand:
 
 def _free_retired() -> None:
     for device, address, world_size in list(_retired):
-        table = Tables.of(world_size).released
+        table = DeviceTables.of(world_size).released
         flags = np.empty((world_size, table.stop // world_size), np.uint8)
         with device:
             call("cuMemcpyDtoH", flags, address + table.start, flags.nbytes)

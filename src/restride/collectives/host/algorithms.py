@@ -2,200 +2,225 @@
 
 A route is how ranks get at each other's arrays. A *staged* call works in rounds: each rank copies a chunk into its slot
 of shared memory, passes a barrier, and reads the others' slots. The other two routes read the arrays where they lie: a
-*single copy* through a system call, and a *window* (see `windows.py`) through a mapping. There the ranks say where
-their arrays are, and end with a barrier, after which the arrays are free again.
+*single copy* through a system call, and a *window* (see `windows.py`) through a mapping. There the ranks first
+exchange their arrays' addresses, and end with a barrier, so that none changes its array while another still reads it.
 """
 
 from typing import cast
 
-from restride.collectives import calls, tuning
-from restride.collectives.host.barrier import MIXED, PASSED
-from restride.collectives.host.dealing import deal, window_of_deals
-from restride.collectives.host.records import Job
+from restride.backends.cpu.batch import Batch, clear_batch
+from restride.collectives import signature, tuning
+from restride.collectives.host.all_to_all import all_to_all, window_of_pieces
+from restride.collectives.host.barrier import MIXED, PASSED, RAISED, PyDict_GetItem, copy, prefetch_to_write
 from restride.collectives.host.rounds import (
     clip,
     count_rounds,
     fetch,
     find_operands,
     incoming,
-    meet,
     outgoing,
+    pass_barrier,
     rank_after,
 )
-from restride.collectives.host.system import copy, prefetch_to_write
-from restride.collectives.host.tables import INLINE_BYTES, LINE, LINE_PAIR, SINGLE_COPY, STAGED, Header
+from restride.collectives.host.structs import (
+    BROKEN,
+    IDLE,
+    INLINE_BYTES,
+    LINE,
+    LINE_PAIR,
+    RUNNING,
+    SINGLE_COPY,
+    STAGED,
+    ActiveCall,
+    CallSpec,
+    ChannelState,
+    PeerTransfer,
+    SlotHeader,
+)
 from restride.collectives.host.windows import mapped_address, window_of
-from restride.jit.native import call, divide_up, round_up
-from restride.jit.structs import Array
+from restride.jit import externs as c
+from restride.jit.arena import close_arena
+from restride.jit.externs import Object
+from restride.jit.native import NULL, address, call, divide_up, local, round_up
+from restride.jit.structs import WORD, Array
+from restride.runtime.native.objects import DType, NumPyArray, Strided, allocate, mark_written, read, type_of
+from restride.runtime.native.results import NDARRAY
 
 
-def run_job(job: Job) -> None:
+def _run_collective(active: ActiveCall) -> None:
     """Each rank proposes a route for its own array. If the proposals differ, all start again and stage."""
-    state, is_dealt = job.state, job.call_spec.kind >= calls.ALL_TO_ALL
-    job.payload = Header.NBYTES if is_dealt or job.nbytes <= INLINE_BYTES else LINE_PAIR
-    job.window = window_of_deals(job) if is_dealt else window_of(state, job.source, job.nbytes)
-    least = state.single_copy_bytes if job.call_spec.kind >= calls.ALL_REDUCE else state.single_copy_move_bytes
-    job.header.route = SINGLE_COPY if job.nbytes >= least and not is_dealt else STAGED
-    if job.window:
-        job.header.route = job.window.number
-    _follow_route(job)
-    if job.outcome == MIXED:
-        job.header.route = STAGED
-        _follow_route(job)
-    if job.outcome == PASSED and job.header.route == STAGED and job.nbytes > INLINE_BYTES:
-        # Take the next slot's lines back from the ranks that read them, before the next call has to wait for that.
-        following = outgoing(job)
-        for line in range(0, min(job.nbytes, tuning.RECLAIM_BYTES), 64):
+    state, is_all_to_all = active.state, active.call_spec.kind >= signature.ALL_TO_ALL
+    active.payload = SlotHeader.NBYTES if is_all_to_all or active.nbytes <= INLINE_BYTES else LINE_PAIR
+    active.window = window_of_pieces(active) if is_all_to_all else window_of(state, active.source, active.nbytes)
+    least = state.single_copy_bytes if active.call_spec.kind >= signature.ALL_REDUCE else state.single_copy_move_bytes
+    active.header.route = SINGLE_COPY if active.nbytes >= least and not is_all_to_all else STAGED
+    if active.window:
+        active.header.route = active.window.number
+    _follow_route(active)
+    if active.outcome == MIXED:
+        active.header.route = STAGED
+        _follow_route(active)
+    if active.outcome == PASSED and active.header.route == STAGED and active.nbytes > INLINE_BYTES:
+        # Other cores still cache the next slot. Invalidate their copies now, so that the next call does not stall.
+        following = outgoing(active)
+        for line in range(0, min(active.nbytes, tuning.RECLAIM_BYTES), 64):
             prefetch_to_write(following + line)
 
 
-def _follow_route(job: Job) -> None:
-    kind, is_staged = job.call_spec.kind, job.header.route == STAGED
-    if kind >= calls.ALL_TO_ALL:
-        deal(job)
+def _follow_route(active: ActiveCall) -> None:
+    kind, is_staged = active.call_spec.kind, active.header.route == STAGED
+    if kind >= signature.ALL_TO_ALL:
+        all_to_all(active)
         return
-    if not is_staged and not _share_origins(job):
+    if not is_staged and not _share_origins(active):
         return
-    if kind == calls.BARRIER:
-        meet(job)
-    elif kind <= calls.BROADCAST:
-        _spread(job)
-    elif kind == calls.REDUCE_SCATTER:
-        _reduce_scatter(job)
-    elif kind == calls.ALL_REDUCE and job.header.route == SINGLE_COPY:
-        _all_reduce_by_reading(job)
-    elif kind == calls.ALL_REDUCE and not is_staged:
-        _all_reduce_in_window(job)
-    elif job.header.call & calls.TWO_SHOT_BIT:
-        _two_shot(job)
+    if kind == signature.BARRIER:
+        pass_barrier(active)
+    elif kind <= signature.BROADCAST:
+        _all_gather_or_broadcast(active)
+    elif kind == signature.REDUCE_SCATTER:
+        _reduce_scatter(active)
+    elif kind == signature.ALL_REDUCE and active.header.route == SINGLE_COPY:
+        _all_reduce_by_reading(active)
+    elif kind == signature.ALL_REDUCE and not is_staged:
+        _all_reduce_in_window(active)
+    elif active.header.call & signature.TWO_SHOT_BIT:
+        _two_shot(active)
     else:
-        _one_shot(job)
-    if not is_staged and job.outcome == PASSED:
-        meet(job)
+        _one_shot(active)
+    if not is_staged and active.outcome == PASSED:
+        pass_barrier(active)
 
 
-def _share_origins(job: Job) -> bool:
-    """Tell the other ranks where this rank's source is, and fill `job.origins` with where theirs are."""
-    is_mapped = job.header.route != SINGLE_COPY
-    cast(Array[int], outgoing(job))[0] = job.source - job.window.start if is_mapped else job.source
-    if not meet(job):
+def _share_origins(active: ActiveCall) -> bool:
+    """Tell the other ranks where this rank's source is, and fill `active.origins` with where theirs are."""
+    is_mapped = active.header.route != SINGLE_COPY
+    cast(Array[int], outgoing(active))[0] = active.source - active.window.start if is_mapped else active.source
+    if not pass_barrier(active):
         return False
-    for rank in range(job.state.world_size):
-        told = cast(Array[int], incoming(job, rank))[0]
-        job.origins[rank] = mapped_address(job.state, job.window, rank, told) if is_mapped else told
+    for rank in range(active.state.world_size):
+        told = cast(Array[int], incoming(active, rank))[0]
+        active.origins[rank] = mapped_address(active.state, active.window, rank, told) if is_mapped else told
     return True
 
 
-def _one_shot(job: Job) -> None:
+def _one_shot(active: ActiveCall) -> None:
     """Each rank that wants the result reduces everything."""
-    state, call_spec = job.state, job.call_spec
+    state, call_spec = active.state, active.call_spec
     is_root = state.rank == call_spec.root
-    for round in range(count_rounds(job.nbytes, state.chunk_bytes)):
+    for round in range(count_rounds(active.nbytes, state.chunk_bytes)):
         start = round * state.chunk_bytes
-        length = clip(job.nbytes, start, state.chunk_bytes)
-        if job.header.route == STAGED:
-            if call_spec.kind != calls.REDUCE or not is_root:
-                copy(outgoing(job), job.source + start, length)
-            if not meet(job):
+        length = clip(active.nbytes, start, state.chunk_bytes)
+        if active.header.route == STAGED:
+            if call_spec.kind != signature.REDUCE or not is_root:
+                copy(outgoing(active), active.source + start, length)
+            if not pass_barrier(active):
                 return
-        if call_spec.kind == calls.REDUCE and not is_root:
+        if call_spec.kind == signature.REDUCE and not is_root:
             continue
-        if not find_operands(job, start, 0, length):
+        if not find_operands(active, start, 0, length):
             return
-        if call_spec.kind == calls.RMS_NORM:
-            _add_and_normalise(job, call_spec.add_all, state.world_size, start, length)
+        if call_spec.kind == signature.RMS_NORM:
+            _add_and_normalise(active, call_spec.add_all, state.world_size, start, length)
         else:
-            call(call_spec.reduce, job.destination + start, job.operands, length)
+            call(call_spec.reduce, active.destination + start, active.operands, length)
 
 
-def _two_shot(job: Job) -> None:
+def _two_shot(active: ActiveCall) -> None:
     """Each rank reduces one share of every chunk (the first shot), and then collects the others' (the second).
 
-    A rank need not stage its own share, so that place in its slot carries its reduced share of the chunk before.
-    One barrier then serves both shots.
+    The two shots are pipelined, with one barrier for each chunk. A rank need not stage its own share of chunk n, so
+    that part of its slot holds its reduced share of chunk n - 1.
     """
-    state, call_spec, is_norm = job.state, job.call_spec, job.call_spec.kind == calls.RMS_NORM
+    state, call_spec, is_norm = active.state, active.call_spec, active.call_spec.kind == signature.RMS_NORM
     largest = (state.chunk_bytes // state.world_size) & -LINE
-    share = _even_share(job, largest, job.row_bytes if is_norm and 0 < job.row_bytes <= largest else LINE)
+    share = _even_share(active, largest, active.row_bytes if is_norm and 0 < active.row_bytes <= largest else LINE)
     chunk, own = share * state.world_size, state.rank * share
-    for round in range(count_rounds(job.nbytes, chunk) + 1):
+    for round in range(count_rounds(active.nbytes, chunk) + 1):
         first = round * chunk
-        for distance in range(1, state.world_size if job.header.route == STAGED else 0):
+        for distance in range(1, state.world_size if active.header.route == STAGED else 0):
             theirs = rank_after(state, distance) * share
-            copy(outgoing(job) + theirs, job.source + first + theirs, clip(job.nbytes, first + theirs, share))
-        if not meet(job):
+            copy(outgoing(active) + theirs, active.source + first + theirs, clip(active.nbytes, first + theirs, share))
+        if not pass_barrier(active):
             return
         for turn in range(state.world_size if round else 0):
             # A norm takes the shares in order, because a very long row spans several.
             owner = turn if is_norm else rank_after(state, turn)
-            start, job.operands[0] = first - chunk + owner * share, incoming(job, owner) + owner * share
+            start, active.operands[0] = first - chunk + owner * share, incoming(active, owner) + owner * share
             if is_norm:
-                _add_and_normalise(job, call_spec.add_sum, 1, start, clip(job.nbytes, start, share))
+                _add_and_normalise(active, call_spec.add_sum, 1, start, clip(active.nbytes, start, share))
             elif turn:
-                copy(job.destination + start, job.operands[0], clip(job.nbytes, start, share))
-        length = clip(job.nbytes, first + own, share)
-        if not find_operands(job, first + own, own, length):
+                copy(active.destination + start, active.operands[0], clip(active.nbytes, start, share))
+        length = clip(active.nbytes, first + own, share)
+        if not find_operands(active, first + own, own, length):
             return
-        reduced = outgoing(job) + own if is_norm else job.destination + first + own
-        call(call_spec.reduce, reduced, job.operands, length)
-        copy(outgoing(job) + own, reduced, length)
+        reduced = outgoing(active) + own if is_norm else active.destination + first + own
+        call(call_spec.reduce, reduced, active.operands, length)
+        copy(outgoing(active) + own, reduced, length)
 
 
-def _even_share(job: Job, largest: int, unit: int) -> int:
+def _even_share(active: ActiveCall, largest: int, unit: int) -> int:
     """A multiple of `unit`, up to `largest`, that leaves the last round about as long as the others."""
-    rounds = count_rounds(job.nbytes, (largest - largest % unit) * job.state.world_size)
-    return max(divide_up(job.nbytes, rounds * job.state.world_size * unit), 1) * unit
+    rounds = count_rounds(active.nbytes, (largest - largest % unit) * active.state.world_size)
+    return max(divide_up(active.nbytes, rounds * active.state.world_size * unit), 1) * unit
 
 
-def _add_and_normalise(job: Job, add: int, operands: int, start: int, nbytes: int) -> None:
+def _add_and_normalise(active: ActiveCall, add: int, operands: int, start: int, nbytes: int) -> None:
     """Add the operands to part of the residual. Each row that this completes is finished while it is in the cache."""
-    stop, eps = start + nbytes, job.header.call >> calls.EPS_SHIFT
+    stop, eps = start + nbytes, active.header.call >> signature.EPS_SHIFT
     while start < stop:
-        row = start - start % job.row_bytes
-        length = min(row + job.row_bytes, stop) - start
-        call(add, job.residual + start, job.operands, length)
+        row = start - start % active.row_bytes
+        length = min(row + active.row_bytes, stop) - start
+        call(add, active.residual + start, active.operands, length)
         start += length
         for operand in range(operands):
-            job.operands[operand] += length
-        if start == row + job.row_bytes:
-            call(job.call_spec.normalise, job.destination + row, job.residual + row, job.weight, job.header.detail, eps)
+            active.operands[operand] += length
+        if start == row + active.row_bytes:
+            call(
+                active.call_spec.normalise,
+                active.destination + row,
+                active.residual + row,
+                active.weight,
+                active.header.detail,
+                eps,
+            )
 
 
-def _all_reduce_by_reading(job: Job) -> None:
+def _all_reduce_by_reading(active: ActiveCall) -> None:
     """`_two_shot` with single copies. The barrier keeps a rank from overwriting a share that its owner still reads."""
-    state = job.state
-    share = _even_share(job, state.single_copy_chunk_bytes, LINE)
-    for round in range(count_rounds(job.nbytes, share * state.world_size)):
+    state = active.state
+    share = _even_share(active, state.single_copy_chunk_bytes, LINE)
+    for round in range(count_rounds(active.nbytes, share * state.world_size)):
         start = (round * state.world_size + state.rank) * share
-        if not find_operands(job, start, 0, clip(job.nbytes, start, share)):
+        if not find_operands(active, start, 0, clip(active.nbytes, start, share)):
             return
-        call(job.call_spec.reduce, job.destination + start, job.operands, clip(job.nbytes, start, share))
-        if not meet(job):
+        call(active.call_spec.reduce, active.destination + start, active.operands, clip(active.nbytes, start, share))
+        if not pass_barrier(active):
             return
         for distance in range(1, state.world_size):
             owner = rank_after(state, distance)
             start = (round * state.world_size + owner) * share
-            if not fetch(job, job.destination + start, owner, start, clip(job.nbytes, start, share)):
+            if not fetch(active, active.destination + start, owner, start, clip(active.nbytes, start, share)):
                 return
 
 
-def _all_reduce_in_window(job: Job) -> None:
+def _all_reduce_in_window(active: ActiveCall) -> None:
     """Each rank reduces one share and writes it to every rank. No other rank uses that share, so none need wait."""
-    state = job.state
-    share = round_up(divide_up(job.nbytes, state.world_size), LINE)
-    start, stop = state.rank * share, min((state.rank + 1) * share, job.nbytes)
+    state = active.state
+    share = round_up(divide_up(active.nbytes, state.world_size), LINE)
+    start, stop = state.rank * share, min((state.rank + 1) * share, active.nbytes)
     while start < stop:
         length = min(stop - start, tuning.WINDOW_BLOCK_BYTES)
-        find_operands(job, start, 0, length)
-        call(job.call_spec.reduce, job.destination + start, job.operands, length)
+        find_operands(active, start, 0, length)
+        call(active.call_spec.reduce, active.destination + start, active.operands, length)
         for distance in range(1, state.world_size):
-            copy(job.origins[rank_after(state, distance)] + start, job.destination + start, length)
+            copy(active.origins[rank_after(state, distance)] + start, active.destination + start, length)
         start += length
 
 
-def _reduce_scatter(job: Job) -> None:
-    state, is_staged = job.state, job.header.route == STAGED
-    share = job.nbytes // state.world_size
+def _reduce_scatter(active: ActiveCall) -> None:
+    state, is_staged = active.state, active.header.route == STAGED
+    share = active.nbytes // state.world_size
     most = (state.chunk_bytes // state.world_size) & -LINE if is_staged else state.chunk_bytes
     for round in range(count_rounds(share, most)):
         start = round * most
@@ -203,32 +228,189 @@ def _reduce_scatter(job: Job) -> None:
         if is_staged:
             for distance in range(1, state.world_size):
                 peer = rank_after(state, distance)
-                copy(outgoing(job) + peer * length, job.source + peer * share + start, length)
-            if not meet(job):
+                copy(outgoing(active) + peer * length, active.source + peer * share + start, length)
+            if not pass_barrier(active):
                 return
-        if not find_operands(job, state.rank * share + start, state.rank * length, length):
+        if not find_operands(active, state.rank * share + start, state.rank * length, length):
             return
-        call(job.call_spec.reduce, job.destination + start, job.operands, length)
+        call(active.call_spec.reduce, active.destination + start, active.operands, length)
 
 
-def _spread(job: Job) -> None:
+def _all_gather_or_broadcast(active: ActiveCall) -> None:
     """All-gather, or broadcast, in which only the root's source counts."""
-    state, is_staged, is_gather = job.state, job.header.route == STAGED, job.call_spec.kind != calls.BROADCAST
-    most = state.chunk_bytes if is_staged else job.nbytes
-    for round in range(count_rounds(job.nbytes, most)):
+    state, is_staged, is_gather = (
+        active.state,
+        active.header.route == STAGED,
+        active.call_spec.kind != signature.BROADCAST,
+    )
+    most = state.chunk_bytes if is_staged else active.nbytes
+    for round in range(count_rounds(active.nbytes, most)):
         start = round * most
-        length = clip(job.nbytes, start, most)
+        length = clip(active.nbytes, start, most)
         if is_staged:
-            if is_gather or state.rank == job.call_spec.root:
-                copy(outgoing(job), job.source + start, length)
-            if not meet(job):
+            if is_gather or state.rank == active.call_spec.root:
+                copy(outgoing(active), active.source + start, length)
+            if not pass_barrier(active):
                 return
         for distance in range(state.world_size):
             rank = rank_after(state, distance)
-            destination = job.destination + start + (rank * job.nbytes if is_gather else 0)
-            if not is_gather and rank != job.call_spec.root:
+            destination = active.destination + start + (rank * active.nbytes if is_gather else 0)
+            if not is_gather and rank != active.call_spec.root:
                 continue
             if is_staged or rank == state.rank:
-                copy(destination, incoming(job, rank) if distance else job.source + start, length)
-            elif not fetch(job, destination, rank, start, length):
+                copy(destination, incoming(active, rank) if distance else active.source + start, length)
+            elif not fetch(active, destination, rank, start, length):
                 return
+
+
+# --- The builtin through which Python runs a collective, and its checks of the arrays.
+
+# The number of arguments when a table of `PeerTransfer`s takes the place of the source and the destination.
+_WITH_TRANSFERS = 4
+# Python's Py_EQ.
+_EQUAL = 2
+
+
+def collective(_: Object, arguments: Array[int], count: int) -> Object:
+    """`collective(state, call_spec, may_postpone, source, destination)`. A norm's residual and weight follow.
+
+    It gives the destination, or False if it postponed, or None if Python must check the arrays. A destination of None
+    is allocated like the source. In place of `call_spec` may stand its key in `state.call_specs`, and then the arrays
+    may be any objects. With no destination at all, the source is a table of one `PeerTransfer` for each rank, and then
+    the itemsize.
+    """
+    state, batch, active = cast(ChannelState, cast(NumPyArray, arguments[0]).data), local(Batch), local(ActiveCall)
+    clear_batch(batch)
+    active.state, active.may_postpone, active.outcome = state, arguments[2] == c.TRUE, PASSED
+    written, residual = cast(Strided, 0), cast(Strided, 0)
+    if count == _WITH_TRANSFERS:
+        _take_transfers(active, cast(NumPyArray, arguments[1]), cast(NumPyArray, arguments[3]))
+    else:
+        residual = read(batch, arguments[5], True) if count > 5 else NULL
+        written = _take_arrays(batch, active, arguments, residual)
+        if not written:
+            return close_arena(batch, 0)
+    if state.status != IDLE or state.closed:
+        return close_arena(batch, 0)
+    active.header.call = active.call_spec.call | (
+        signature.TWO_SHOT_BIT if active.nbytes >= active.call_spec.two_shot_bytes else 0
+    )
+    active.header.dtype, active.header.refusals = active.call_spec.dtype, state.refusals
+
+    state.status = RUNNING
+    thread = c.PyEval_SaveThread()
+    _run_collective(active)
+    c.PyEval_RestoreThread(thread)
+    state.status = BROKEN if active.outcome == RAISED else IDLE
+    if active.outcome != PASSED:
+        return close_arena(batch, 0 if active.outcome == RAISED else c.FALSE)
+    if not written:
+        return close_arena(batch, c.TRUE)
+    if state.counts_versions and arguments[4] != c.NONE and not mark_written(batch, written):
+        return close_arena(batch, 0)
+    return close_arena(batch, written.object if not residual or mark_written(batch, residual) else 0)
+
+
+def dense_bytes(array: Strided) -> int:
+    """The size of a C-ordered array without gaps, and -1 for any other."""
+    if not array:
+        return -1
+    nbytes, is_dense = cast(DType, array.dtype).itemsize, True
+    for dim in range(array.rank - 1, -1, -1):
+        is_dense = is_dense and (array.shape[dim] == 1 or array.strides[dim] == nbytes)
+        nbytes *= array.shape[dim]
+    return nbytes if is_dense or nbytes == 0 else -1
+
+
+def _take_transfers(active: ActiveCall, call_spec: NumPyArray, table: NumPyArray) -> None:
+    active.call_spec, nbytes = cast(CallSpec, call_spec.data), active.state.world_size * PeerTransfer.NBYTES
+    c.memcpy(address(active.transfers), table.data, nbytes)
+    active.itemsize = cast(Array[int], table.data + nbytes)[0]
+    active.nbytes = active.header.count = active.header.detail = 0
+
+
+def _take_arrays(batch: Batch, active: ActiveCall, arguments: Array[int], residual: Strided) -> Strided:
+    """Describe the arrays in `active`. Gives the destination, or NULL if Python has to check or copy them first."""
+    state, call_spec, is_in_place = active.state, arguments[1], arguments[3] == arguments[4]
+    is_checked = type_of(call_spec) == NDARRAY
+    source = read(batch, arguments[3], is_in_place and not is_checked)
+    nbytes = dense_bytes(source)
+    if nbytes >= 0 and not is_checked:
+        call_spec = PyDict_GetItem(state.call_specs, call_spec)
+        call_spec = PyDict_GetItem(call_spec, source.dtype) if call_spec else 0
+    if nbytes < 0 or not call_spec:
+        return NULL
+    active.call_spec, active.itemsize = (
+        cast(CallSpec, cast(NumPyArray, call_spec).data),
+        max(cast(DType, source.dtype).itemsize, 1),
+    )
+    if arguments[4] == c.NONE:
+        written = allocate(batch, source, c.NONE, source.rank, source.shape, source.dtype, nbytes)
+    else:
+        written = source if is_in_place else read(batch, arguments[4], True)
+    room, kind = dense_bytes(written), active.call_spec.kind
+    if (
+        room < 0
+        or not _is_same_dtype(source.dtype, written.dtype)
+        or not (is_checked or _is_same_shape(source, written))
+    ):
+        return NULL
+    active.source, active.destination, active.nbytes = source.data, written.data, nbytes
+    active.header.count, active.header.detail = nbytes // active.itemsize, 0
+    if _overlap(source.data, nbytes, written.data, room) and not _is_in_place(active, room):
+        return NULL
+    if kind == signature.RMS_NORM:
+        return written if _take_norm(active, source, residual, read(batch, arguments[6], False)) else NULL
+    if kind == signature.ALL_TO_ALL:
+        if not source.rank or source.shape[0] % state.world_size:
+            return NULL
+        active.header.count, share = 0, nbytes // state.world_size
+        for rank in range(state.world_size):
+            piece = active.transfers[rank]
+            piece.source, piece.destination = source.data + rank * share, written.data + rank * share
+            piece.sent = piece.expected = share
+    return written
+
+
+def _is_in_place(active: ActiveCall, room: int) -> bool:
+    """Whether an overlap is that of a call in place: of the whole array, or of this rank's own share of it."""
+    kind, distance = active.call_spec.kind, active.source - active.destination
+    if kind == signature.ALL_GATHER or kind == signature.EXCHANGE:
+        return distance == active.state.rank * active.nbytes
+    if kind == signature.REDUCE_SCATTER:
+        return distance == -active.state.rank * room
+    return distance == 0 and kind != signature.RMS_NORM and kind != signature.ALL_TO_ALL
+
+
+def _take_norm(active: ActiveCall, source: Strided, residual: Strided, weight: Strided) -> bool:
+    nbytes, row_bytes = active.nbytes, dense_bytes(weight)
+    if dense_bytes(residual) != nbytes or row_bytes < 0 or not source.rank or not _is_same_shape(source, residual):
+        return False
+    if weight.rank != 1 or weight.shape[0] != source.shape[source.rank - 1]:
+        return False
+    active.residual, active.weight, active.row_bytes, active.header.detail = (
+        residual.data,
+        weight.data,
+        row_bytes,
+        weight.shape[0],
+    )
+    return (
+        _is_same_dtype(source.dtype, residual.dtype)
+        and _is_same_dtype(source.dtype, weight.dtype)
+        and not _overlap(active.residual, nbytes, active.source, nbytes)
+        and not _overlap(active.residual, nbytes, active.destination, nbytes)
+        and not _overlap(active.weight, row_bytes, active.residual, nbytes)
+        and not _overlap(active.weight, row_bytes, active.destination, nbytes)
+    )
+
+
+def _is_same_dtype(dtype: Object, other: Object) -> bool:
+    return dtype == other or c.PyObject_RichCompareBool(dtype, other, _EQUAL) == 1
+
+
+def _is_same_shape(array: Strided, other: Strided) -> bool:
+    return array.rank == other.rank and not c.memcmp(address(array.shape), address(other.shape), array.rank * WORD)
+
+
+def _overlap(first: int, first_bytes: int, second: int, second_bytes: int) -> bool:
+    return first_bytes > 0 and second_bytes > 0 and -first_bytes < first - second < second_bytes

@@ -1,11 +1,13 @@
 """One rank's end of a group: it runs call specs on dense arrays, watches the other ranks, and closes on any fault."""
 
+import json
 import os
 import platform
 import sys
 import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, suppress
 from types import MethodType
@@ -16,24 +18,37 @@ import numpy as np
 from restride.arrays.dtypes import has_gaps
 from restride.caches import BOUND
 from restride.collectives import tuning
-from restride.collectives.calls import Call, mismatch
 from restride.collectives.errors import CollectiveError, lateness, out_of_step
-from restride.collectives.host import crowding, deadlock, single_copy, system
+from restride.collectives.host import barrier, single_copy
+from restride.collectives.host.algorithms import collective
 from restride.collectives.host.barrier import FUTEX_CALLS, load_barrier
-from restride.collectives.host.call_specs import call_spec
-from restride.collectives.host.entry import collective
-from restride.collectives.host.records import BROKEN, IDLE, RUNNING, State, new_struct
+from restride.collectives.host.kernels import call_spec
 from restride.collectives.host.segment import Segment
-from restride.collectives.host.strided import Mover
-from restride.collectives.host.tables import REFUSALS, WITHDRAWN, Header
-from restride.collectives.host.trial import faster_threshold
+from restride.collectives.host.single_copy import faster_threshold
+from restride.collectives.host.structs import (
+    BROKEN,
+    IDLE,
+    MAX_RANKS,
+    REFUSALS,
+    RUNNING,
+    WAITS,
+    WITHDRAWN,
+    ChannelState,
+    SlotHeader,
+    new_struct,
+)
 from restride.collectives.host.windows import Windows
+from restride.collectives.signature import KINDS, RECV, SEND, Signature, mismatch
 from restride.jit.target import host_target
 from restride.runtime.native.objects import connect_torch
-from restride.system import IS_LINUX, at_fork
+from restride.system import IS_LINUX, at_fork, cpu_quotas
 
-_NOTHING = np.empty(0, np.uint8)
+_NO_DATA = np.empty(0, np.uint8)
 _DYING_SECONDS = 1.5
+
+# `pack(address, start, nbytes)` copies bytes `start` to `start + nbytes` of a strided array, counted in C order, to the
+# address. One that unpacks copies them from there.
+Packer = Callable[[int, int, int], None]
 
 _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
@@ -58,22 +73,24 @@ class Channel:
         self.lock, self.mail_lock = threading.RLock(), threading.RLock()
         self.call_specs: dict[Any, dict[np.dtype, np.ndarray]] = {}
         # The running call's strided arrays: key 2r packs what goes to rank r, and 2r + 1 unpacks what comes from it.
-        self.movers: dict[int, Mover] = {}
+        self.packers: dict[int, Packer] = {}
         self.on_close: list[Callable[[], None]] = []
         self._closed_because: str | None = None
         self._waiting_since = (0, 0.0)
         self.segment = Segment(name, rank, labels)
-        self.state, memory = new_struct(State)
+        self.state, memory = new_struct(ChannelState)
         self.state.update(barrier=load_barrier(host_target()))
-        # The builtin `entry.collective`. Its caller holds the lock, and passes any exception to `after_error`.
-        self.attempt = MethodType(system.load(collective), memory)
+        # The builtin `algorithms.collective`. Its caller holds the lock, and passes any exception to `after_error`.
+        self.attempt = MethodType(barrier.load_builtin(collective), memory)
         _channels.add(self)
         try:
             self.segment.join(timeout)
             self._fill_state()
-            if crowding.can_all_run_at_once(self.exchange(crowding.own_limits())):
+            if can_all_run_at_once(self.exchange(own_limits())):
                 self.state.spins = tuning.SPINS
-            self.has_single_copy = self.world_size > 1 and single_copy.agree(self.state, self._token, self.exchange)
+            self.has_single_copy = self.world_size > 1 and single_copy.probe_peers(
+                self.state, self._token, self.exchange
+            )
             if self.has_single_copy:
                 self.state.single_copy_bytes = faster_threshold(self.state, self.run)
                 self.state.single_copy_move_bytes = tuning.SINGLE_COPY_MOVE_BYTES
@@ -82,7 +99,7 @@ class Channel:
             raise
 
     def run(self, call_spec: np.ndarray, *arrays: Any, may_postpone: bool = False) -> bool | None:
-        """Call `entry.collective` on arrays whose sizes are checked. Gives None if it declines, as for strided ones.
+        """Run a call on arrays whose sizes are checked. Gives None if the builtin declines, as for strided ones.
 
         With `may_postpone`, gives False if another rank is late. The same call must then be this rank's next.
         """
@@ -107,16 +124,16 @@ class Channel:
         return call_spec
 
     def barrier(self, may_postpone: bool = False) -> bool:
-        return bool(self.run(call_spec("barrier", self.world_size), _NOTHING, _NOTHING, may_postpone=may_postpone))
+        return bool(self.run(call_spec("barrier", self.world_size), _NO_DATA, _NO_DATA, may_postpone=may_postpone))
 
     def exchange(self, message: bytes) -> list[bytes]:
         """Every rank's message. Their lengths may differ."""
         with self.lock:
-            steps, lengths = call_spec("exchange", self.world_size), np.empty(self.world_size, np.int64)
-            self.run(steps, np.array([len(message)], np.int64).view(np.uint8), lengths.view(np.uint8))
+            spec, lengths = call_spec("exchange", self.world_size), np.empty(self.world_size, np.int64)
+            self.run(spec, np.array([len(message)], np.int64).view(np.uint8), lengths.view(np.uint8))
             rows = np.zeros((self.world_size, lengths.max()), np.uint8)
             rows[self.rank, : len(message)] = np.frombuffer(message, np.uint8)
-            self.run(steps, rows[self.rank], rows)
+            self.run(spec, rows[self.rank], rows)
         return [row[:length].tobytes() for row, length in zip(rows, lengths)]
 
     def together(self, step: Callable[[], bytes], failure: type[Exception], complaint: str) -> list[bytes]:
@@ -168,7 +185,7 @@ class Channel:
     def count_refusal(self) -> None:
         """This rank skips a collective. Its next one succeeds only if all the others skip this one too."""
         with self.lock:
-            # While a call is running, the refused one was a signal handler's, which is no call of the group.
+            # A call that is refused while another is running came from a signal handler, and does not count.
             if self.is_open and self.state.status == IDLE:
                 self.state.refusals += 1
                 self.segment.words(REFUSALS.offset(rank=self.rank), 1)[0] = self.state.refusals
@@ -185,7 +202,7 @@ class Channel:
         with self.lock, self.mail_lock:
             self.segment.leave(failure)
             if self.state.status == BROKEN and self.segment.memory.size:
-                # Or a rank that comes late would finish the call alone.
+                # Otherwise a late rank would see this rank's flag, and pass the barrier alone.
                 self._header(self.rank).call = WITHDRAWN
             if self.state.status != RUNNING:
                 self.segment.memory = np.empty(0, np.uint8)
@@ -217,8 +234,8 @@ class Channel:
             segment=address,
             descriptor=segment.descriptor,
             slots=address + slots.start,
-            emitter_stride=slots.offset(emitter=1, parity=0) - slots.start,
-            parity_stride=slots.offset(emitter=0, parity=1) - slots.start,
+            sender_stride=slots.offset(sender=1, parity=0) - slots.start,
+            parity_stride=slots.offset(sender=0, parity=1) - slots.start,
             call_specs=id(self.call_specs),
             single_copy_bytes=tuning.NEVER,
             single_copy_move_bytes=tuning.NEVER,
@@ -227,21 +244,21 @@ class Channel:
             scratch=self._scratch.ctypes.data,
         )
 
-    def _header(self, emitter: int) -> Header:
+    def _header(self, sender: int) -> SlotHeader:
         memory = self.segment.memory
-        return Header(
-            memory.ctypes.data + self.segment.slots.offset(emitter=emitter, parity=self.state.step & 1), memory
+        return SlotHeader(
+            memory.ctypes.data + self.segment.slots.offset(sender=sender, parity=self.state.step & 1), memory
         )
 
     def _inspect(self) -> None:
         """Generated code calls this when a wait is long or the calls differ. Returning means: go on."""
         self.require_open()
         segment, step, now = self.segment, self.state.step, time.monotonic()
-        # Before the headers, because a rank may leave, or have its next call refused, as soon as all have arrived.
+        # Read these before the headers: once all have arrived, a rank may leave or have its next call refused.
         gone, refusals = segment.gone_ranks(), segment.words(REFUSALS.start, self.world_size).tolist()
         headers = list(map(self._header, range(self.world_size)))
         late = [rank for rank, header in enumerate(headers) if header.step != step]
-        made = [Call(*(getattr(header, name) for name in Call._fields)) for header in headers]
+        made = [Signature(*(getattr(header, name) for name in Signature._fields)) for header in headers]
         if not late:
             if withdrawn := [rank for rank, call in enumerate(made) if call.call == WITHDRAWN]:
                 raise CollectiveError(segment.explain(withdrawn))
@@ -252,7 +269,7 @@ class Channel:
             raise CollectiveError(segment.explain(gone))
         if skipping := [rank for rank in late if refusals[rank] > refusals[self.rank]]:
             raise CollectiveError(out_of_step({self.labels[rank]: refusals[rank] for rank in (self.rank, *skipping)}))
-        complaint = deadlock.find(segment, self.state, made[self.rank], late)
+        complaint = find_deadlock(segment, self.state, made[self.rank], late)
         if complaint and all(headers[rank].step != step for rank in late):
             raise CollectiveError(complaint)
         if self._waiting_since[0] != step:
@@ -262,7 +279,7 @@ class Channel:
 
     def _refuse_read(self, rank: int, errno: int, *_: int) -> NoReturn:
         self.require_open()
-        # A process that is being killed loses its memory before its lock.
+        # A dying process's memory becomes unreadable before its file lock goes. Wait, so as to report its death.
         deadline = time.monotonic() + _DYING_SECONDS
         while not (gone := self.segment.gone_ranks()) and time.monotonic() < deadline:
             time.sleep(tuning.SLEEP_SECONDS)
@@ -277,7 +294,7 @@ class Channel:
         )
 
     def _move(self, key: int, place: int, start: int, nbytes: int) -> None:
-        self.movers[key](place, start, nbytes)
+        self.packers[key](place, start, nbytes)
 
     def _reason(self, error: BaseException) -> str:
         own = self.segment.name_ranks([self.rank])
@@ -292,3 +309,56 @@ def _disown_all() -> None:
 
 
 at_fork(after_in_child=_disown_all)
+
+
+# --- Whether ranks may spin. With too few CPUs, a spinning rank takes the CPU from the rank that it waits for.
+
+
+def own_limits() -> bytes:
+    """What a rank tells the others: the cores that it may run on, and its quotas."""
+    return json.dumps([sorted(os.sched_getaffinity(0)), cpu_quotas()]).encode()
+
+
+def can_all_run_at_once(limits: Sequence[bytes]) -> bool:
+    """Ranks may share one container and its quota, or each have their own."""
+    cores, quotas = zip(*map(json.loads, limits))
+    ranks_under = Counter(key for its_quotas in quotas for key in its_quotas)
+    has_time = all(cpus >= ranks_under[key] for its_quotas in quotas for key, cpus in its_quotas.items())
+    return has_time and len(set().union(*cores)) >= len(limits)
+
+
+# --- Detecting deadlock, as when two ranks both send first.
+#
+# A rank that has waited long in a send or a recv publishes that call, and how many messages it has finished with each
+# rank. While its peer's count is the same, the peer has not answered. A blocked rank follows these records to find all
+# ranks that wait for it, directly or through others. If it waits for one of them, that is a cycle.
+
+
+def publish_wait(segment: Segment, state: ChannelState, kind: int, peer: int) -> None:
+    row = segment.words(WAITS.offset(rank=state.rank, word=0), 1 + MAX_RANKS)
+    row[1:] = list(state.finished)  # type: ignore[call-overload]
+    # Written last, and atomically. While this word is current the rank is blocked, so the counts above are stable.
+    row[0] = state.finished[peer] << 16 | peer << 8 | kind
+
+
+def find_deadlock(segment: Segment, state: ChannelState, own: Signature, awaited: Sequence[int]) -> str | None:
+    """The complaint, if this rank's blocking call waits for a rank that is stuck behind it.
+
+    The caller must then see that it is still waiting: that rank may have answered just before it got stuck.
+    """
+    rows = segment.words(WAITS.start, MAX_RANKS * (1 + MAX_RANKS)).reshape(MAX_RANKS, -1)
+    words = rows[: state.world_size, 0].tolist()
+    # Each stuck rank's kind of call and peer, and how it came to be stuck.
+    stuck = [(state.rank, own.call, awaited[0], f"{segment.name_ranks([state.rank])} called {own}")]
+    for blocker, blocked_in, its_peer, account in stuck:
+        for rank, word in enumerate(words):
+            kind, peer, count = word & 0xFF, word >> 8 & 0xFF, word >> 16
+            finished = state.finished[rank] if blocker == state.rank else rows[blocker, 1 + rank]
+            is_answered = count != finished or (its_peer == rank and {kind, blocked_in} == {SEND, RECV})
+            if word and peer == blocker and not is_answered and all(rank != seen for seen, *_ in stuck):
+                towards = f"{'to' if kind == SEND else 'from'} {segment.name_ranks([peer])}"
+                longer = f"{account}, but {segment.name_ranks([rank])} called {KINDS[kind]} {towards}"
+                if rank in awaited:
+                    return f"the ranks disagree, and wait for each other: {longer}"
+                stuck.append((rank, kind, peer, longer))
+    return None

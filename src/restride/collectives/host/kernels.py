@@ -1,4 +1,4 @@
-"""The CPU's loops over elements: the reduction, and the two halves of the fused norm."""
+"""The CPU's loops over elements, which reduce and normalise, and the `CallSpec` that holds their addresses."""
 
 from collections.abc import Callable
 
@@ -6,13 +6,21 @@ import numpy as np
 
 from restride.caches import cached
 from restride.collectives import tuning
-from restride.collectives.host.tables import LINE
-from restride.collectives.reduction import FLOATS, add_residual, inverse_rms, reduce_elements, scale_elements
+from restride.collectives.host.structs import LINE, CallSpec, new_struct
+from restride.collectives.reduction import (
+    FLOATS,
+    add_residual,
+    inverse_rms,
+    reduce_elements,
+    require_reducible,
+    scale_elements,
+)
+from restride.collectives.signature import ALL_REDUCE, BYTE, KINDS, REDUCE_SCATTER, RMS_NORM, Signature
 from restride.jit import compiler
 from restride.jit.casts import decode
 from restride.jit.code import I64, POINTER, VOID, Code, Type, Value, Variable, integers
 from restride.jit.structs import WORD
-from restride.jit.target import Target
+from restride.jit.target import Target, host_target
 
 # A row's squares are added up in this many interleaved sums on any instruction set, so that all give the same bits.
 _PARTIAL_SUMS = 64
@@ -98,3 +106,28 @@ def _add_halves(vectors: list[Value]) -> Value:
     while half := total.type.lanes // 2:
         total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
     return total.bitcast(Type("float"))
+
+
+@cached
+def call_spec(
+    kind: str,
+    world_size: int,
+    dtype: np.dtype = BYTE,
+    op: str = "sum",
+    algorithm: str = "one_shot",
+    root: int = 0,
+    eps: float = 0.0,
+) -> np.ndarray:
+    """The bytes of a `CallSpec`, for `Channel.run`. For a reduction, `dtype` must be in native byte order."""
+    (made, memory), call, target = new_struct(CallSpec), Signature.of(kind, dtype, op, root, eps), host_target()
+    made.update(kind=KINDS.index(kind), call=call.call, dtype=call.dtype, root=root)
+    if ALL_REDUCE <= made.kind <= REDUCE_SCATTER:
+        require_reducible(dtype, op)
+        made.reduce = load_reducer(dtype, op, world_size, target)
+    if made.kind == RMS_NORM:
+        made.add_all, made.add_sum = load_adder(dtype, world_size, target), load_adder(dtype, 1, target)
+        made.normalise = load_normaliser(dtype, target)
+    threshold = tuning.norm_two_shot_bytes if made.kind == RMS_NORM else tuning.two_shot_bytes
+    automatic = threshold(world_size, dtype.name in FLOATS[:2])
+    made.two_shot_bytes = {"auto": automatic, "one_shot": tuning.NEVER, "two_shot": 0}[algorithm]
+    return memory

@@ -18,15 +18,24 @@ import numpy as np
 
 from restride.collectives import tuning
 from restride.collectives.errors import CollectiveError, name_ranks
-from restride.collectives.host import tables
-from restride.collectives.host.tables import ABSENT, FAILED, JOINED, LEFT, NOTE_BYTES, NOTES, STATES, TERMS
-from restride.collectives.tables import MAX_RANKS
+from restride.collectives.host import structs
+from restride.collectives.host.structs import (
+    ABSENT,
+    FAILED,
+    JOINED,
+    LEFT,
+    MAX_RANKS,
+    NOTE_BYTES,
+    NOTES,
+    PARAMETERS,
+    STATES,
+)
 from restride.jit.structs import WORD
 
 FOLDER = Path("/dev/shm")
 
 # The byte whose lock a rank holds while it changes who is in the group. Bytes before it belong to the ranks.
-_DOOR = MAX_RANKS
+_MEMBERSHIP_BYTE = MAX_RANKS
 # struct flock: type, whence, start, length, pid.
 _FLOCK = struct.Struct("@hhqqi4x")
 # Linux's numbers. This module is also imported where Python's `fcntl` lacks them, or is absent.
@@ -70,8 +79,8 @@ class Segment:
         self.descriptor = self.mappable = -1
         self._is_member = False
         self.chunk_bytes = tuning.CHUNK_BYTES
-        self.slots = tables.slots(len(labels), self.chunk_bytes)
-        self.rings = tables.rings(len(labels), self.chunk_bytes)
+        self.slots = structs.slots(len(labels), self.chunk_bytes)
+        self.rings = structs.rings(len(labels), self.chunk_bytes)
         self.memory: np.ndarray = np.empty(0, np.uint8)
 
     def join(self, timeout: float) -> None:
@@ -87,7 +96,7 @@ class Segment:
                 f"cannot set up {self.rings.stop} bytes of shared memory in {self._path}: {error.strerror}"
             ) from error
         while True:
-            # In this order, because a rank may leave as soon as all have joined.
+            # Look for gone ranks first: once all have joined, a rank may leave without that being an error.
             gone, absent = self.gone_ranks(), self._absent_ranks()
             if not absent:
                 return
@@ -105,8 +114,8 @@ class Segment:
                 note = failure.encode(errors="replace")[: NOTE_BYTES - 1]
                 self.memory[NOTES.offset(rank=self._rank) :][: len(note)] = np.frombuffer(note, np.uint8)
             self._set_state(LEFT if failure is None else FAILED)
-            # Whoever else holds the door will see this rank's state, and remove the file.
-            if set_lock(self.descriptor, _DOOR):
+            # If another rank holds this lock, it will see this rank's state, and remove the file itself.
+            if set_lock(self.descriptor, _MEMBERSHIP_BYTE):
                 self._unlink()
         self.disown()
 
@@ -152,12 +161,12 @@ class Segment:
         status = os.fstat(self.descriptor)
         if status.st_uid != os.geteuid() or status.st_mode & 0o077 or not stat.S_ISREG(status.st_mode):
             raise CollectiveError(f"{self._path} is not private to this user: remove it, or choose another name")
-        if not set_lock(self.descriptor, _DOOR) or os.fstat(self.descriptor).st_nlink == 0:
+        if not set_lock(self.descriptor, _MEMBERSHIP_BYTE) or os.fstat(self.descriptor).st_nlink == 0:
             return False
 
-        terms = [tables.FORMAT, len(self._labels), self.chunk_bytes]
+        parameters = [structs.FORMAT, len(self._labels), self.chunk_bytes]
         if os.fstat(self.descriptor).st_size == 0:
-            self._create(terms)
+            self._create(parameters)
         elif not is_locked(self.descriptor, 0, MAX_RANKS):
             self._unlink()
             return False
@@ -167,45 +176,45 @@ class Segment:
                 # The ranks that are still in it are about to fail.
                 self._unlink()
                 return False
-        self._check_terms(terms)
+        self._check_parameters(parameters)
         if not set_lock(self.descriptor, self._rank):
             raise CollectiveError(f"{self.name_ranks([self._rank])} has already joined: expected one process for each")
         self._is_member = True
         if self._absent_ranks() == [self._rank]:
             self._unlink()
         self._set_state(JOINED)
-        set_lock(self.descriptor, _DOOR, F_UNLCK)
+        set_lock(self.descriptor, _MEMBERSHIP_BYTE, F_UNLCK)
         return True
 
-    def _create(self, terms: list[int]) -> None:
+    def _create(self, parameters: list[int]) -> None:
         try:
-            # Pages that were only promised would raise SIGBUS when touched.
+            # Reserve the pages now. If /dev/shm filled up later, touching one would raise SIGBUS.
             os.posix_fallocate(self.descriptor, 0, self.rings.stop)
             self._map()
         except BaseException:
             self._unlink()
             raise
-        self.words(0, len(terms))[:] = terms
+        self.words(0, len(parameters))[:] = parameters
 
     def _map(self) -> None:
         self.mappable = os.open(self._path, os.O_RDWR | os.O_NOFOLLOW)
         self.memory = np.frombuffer(mmap.mmap(self.mappable, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE), np.uint8)
 
-    def _check_terms(self, terms: list[int]) -> None:
-        format, world_size, chunk_bytes = self.words(0, len(TERMS)).tolist()
-        if [format, world_size, chunk_bytes] == terms:
+    def _check_parameters(self, parameters: list[int]) -> None:
+        format, world_size, chunk_bytes = self.words(0, len(PARAMETERS)).tolist()
+        if [format, world_size, chunk_bytes] == parameters:
             return
         own = self.name_ranks([self._rank])
-        if world_size == len(self._labels) or format != tables.FORMAT:
+        if world_size == len(self._labels) or format != structs.FORMAT:
             raise CollectiveError(f"{own} runs another version of restride than the ranks before it")
         failure = f"the ranks disagree: {own} has world_size={len(self._labels)}, those before it {world_size}"
-        # Fail in the place of a rank that the others are waiting for, so that they hear of it.
+        # Note the failure under the number of a rank that the others are waiting for, so that they raise it too.
         self._rank = self._states().index(ABSENT)
         self._is_member = True
         raise CollectiveError(failure)
 
     def _unlink(self) -> None:
-        """Needs the lock on `_DOOR`. If this file is already unlinked, its path may now be another group's."""
+        """Needs the lock on `_MEMBERSHIP_BYTE`. If this file is already unlinked, another group may have its path."""
         if os.fstat(self.descriptor).st_nlink:
             with contextlib.suppress(FileNotFoundError):
                 self._path.unlink()

@@ -2,7 +2,7 @@
 
 A pid may be reused once its process has died, so a read has two guards. Just before it, the rank must still hold its
 lock on the segment, which the kernel drops before it frees the pid. And the same system call first reads the rank's
-token, which no child inherits: in any other process the call stops there, or what it brings is refused.
+token, which no child inherits: in any other process that read fails or gives another value, and the call raises.
 """
 
 import contextlib
@@ -12,13 +12,15 @@ import os
 import secrets
 import struct
 from collections.abc import Callable
+from time import perf_counter
 
 import numpy as np
 
-from restride.collectives.host.records import State
+from restride.collectives import tuning
+from restride.collectives.host.barrier import call_python, errno, fcntl, process_vm_readv
+from restride.collectives.host.kernels import call_spec
 from restride.collectives.host.segment import F_OFD_GETLK, F_UNLCK, F_WRLCK
-from restride.collectives.host.system import call_python, errno, fcntl, process_vm_readv
-from restride.collectives.host.tables import JOINED, STATES
+from restride.collectives.host.structs import JOINED, STATES, ChannelState
 from restride.jit.native import address, atomic_load, local, local_words
 from restride.jit.structs import WORD, Int32, Struct
 
@@ -30,7 +32,7 @@ _STATES = STATES.start
 _IDENTITY = struct.Struct("3q2Q")
 
 
-class _Lock(Struct):
+class _Flock(Struct):
     """`struct flock`. Its first two fields are shorts, and the second is always 0."""
 
     kind: Int32
@@ -49,7 +51,7 @@ def new_token() -> np.ndarray:
     return token
 
 
-def agree(state: State, token: np.ndarray, exchange: Callable[[bytes], list[bytes]]) -> bool:
+def probe_peers(state: ChannelState, token: np.ndarray, exchange: Callable[[bytes], list[bytes]]) -> bool:
     """Fill in `state.peers`. Gives whether every rank can read every other, which is the same on all of them."""
     namespace = _pid_namespace()
     identities = exchange(_IDENTITY.pack(os.getpid(), token.ctypes.data, int(token[0]), *namespace))
@@ -77,14 +79,14 @@ def _read_word(pid: int, place: int) -> int:
     return word.value
 
 
-def is_member(state: State, rank: int) -> bool:
+def is_member(state: ChannelState, rank: int) -> bool:
     """Whether `rank` is still in the group. Check after reading its array, which it may reuse once it has left."""
     return atomic_load(state.segment + _STATES + rank * WORD) == JOINED
 
 
-def read_rank(state: State, rank: int, destination: int, source: int, nbytes: int) -> bool:
+def read_rank(state: ChannelState, rank: int, destination: int, source: int, nbytes: int) -> bool:
     """Copy from the address `source` in another rank's process. If that fails, gives False with an exception set."""
-    peer, lock, token, here, there = state.peers[rank], local(_Lock), local_words(1), local_words(4), local_words(4)
+    peer, lock, token, here, there = state.peers[rank], local(_Flock), local_words(1), local_words(4), local_words(4)
     while nbytes > 0:
         lock.kind, lock.start, lock.length, lock.pid = F_WRLCK, rank, 1, 0
         if fcntl(state.descriptor, F_OFD_GETLK, address(lock)) or lock.kind == F_UNLCK:
@@ -97,3 +99,23 @@ def read_rank(state: State, rank: int, destination: int, source: int, nbytes: in
             return call_python(state.refuse_read, rank, errno() if moved < 0 else 0, 0, 0)
         destination, source, nbytes = destination + length, source + length, nbytes - length
     return True
+
+
+def faster_threshold(state: ChannelState, run: Callable[..., object]) -> int:
+    """The size from which reductions should take single copies. Every rank calls it, and all get the same."""
+    if not tuning.TRIAL_TURNS:
+        return tuning.SINGLE_COPY_BYTES
+    x = np.zeros(tuning.TRIAL_BYTES // 4, np.float32)
+    spec = call_spec("all_reduce", state.world_size, x.dtype, "sum", "auto")
+    seconds = np.empty((tuning.TRIAL_TURNS, 2), np.float32)
+    for turn in seconds:
+        for route, threshold in enumerate((tuning.NEVER, 0)):
+            state.single_copy_bytes = threshold
+            # Time the second call, which finds the caches as this route leaves them.
+            run(spec, x, x)
+            start = perf_counter()
+            run(spec, x, x)
+            turn[route] = perf_counter() - start
+    run(spec, seconds, seconds)
+    staged, single = seconds.min(0)
+    return tuning.SINGLE_COPY_BYTES if single < staged else tuning.NEVER

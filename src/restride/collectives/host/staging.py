@@ -3,15 +3,17 @@
 The arrays are NumPy views, and have passed their caller's checks.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from restride.arrays.dtypes import has_gaps
-from restride.arrays.operand import may_share_memory, numpy_address
-from restride.collectives.host.channel import Channel
-from restride.collectives.host.strided import mover
+from restride.arrays.operand import Description, may_share_memory, numpy_address, view_memory
+from restride.collectives.host.channel import Channel, Packer
+from restride.collectives.host.structs import LINE
 from restride.ops.lists import copyto
+from restride.runtime import context
+from restride.runtime.calls import assign_now
 
 
 def readable(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -49,29 +51,29 @@ def run_between(
     deliver(result, out)
 
 
-def dealer(
+def prepare_all_to_all(
     channel: Channel, call_spec: np.ndarray, sources: Sequence[np.ndarray], outs: Sequence[np.ndarray]
 ) -> Callable[[bool], bool]:
     """Gives `run(may_postpone)`, which sends `sources[r]` to each rank r and fills `outs[r]` from it."""
     sources = [_apart(source, outs) for source in sources]
     results = [writable(out, out.dtype) if has_gaps(out.dtype) else out for out in outs]
-    words, movers = [], {}
+    words, packers = [], {}
     for key, piece in enumerate(piece for pair in zip(sources, results, strict=True) for piece in pair):
         if not piece.flags.c_contiguous:
-            movers[key] = mover(piece, is_packing=key % 2 == 0)
-        words += [0 if key in movers else numpy_address(piece), piece.nbytes]
+            packers[key] = packer(piece, is_packing=key % 2 == 0)
+        words += [0 if key in packers else numpy_address(piece), piece.nbytes]
     table = np.array([*words, max(sources[0].itemsize, 1)], np.int64)
 
     # `table` has only addresses, so `held` keeps the sources alive: some are copies.
     def run(may_postpone: bool, held: object = sources) -> bool:
         with channel.lock:
             channel.require_ready()
-            channel.movers = movers
+            channel.packers = packers
             try:
                 if not channel.run(call_spec, table, may_postpone=may_postpone):
                     return False
             finally:
-                channel.movers = {}
+                channel.packers = {}
         for result, out in zip(results, outs):
             deliver(result, out)
         return True
@@ -98,3 +100,38 @@ def _is_dense(array: np.ndarray, dtype: np.dtype) -> bool:
 def _copy(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     copyto(copy := np.empty(array.shape, dtype), array)
     return copy
+
+
+# --- Packing a strided array into shared memory, and unpacking it, a chunk at a time with the copy kernels.
+
+
+def packer(array: np.ndarray, is_packing: bool) -> Packer:
+    # Parts begin at multiples of a line, which would cut an element of another size.
+    array = array[..., None].view(np.uint8) if LINE % array.itemsize else array.view(f"V{array.itemsize}")
+    itemsize = array.itemsize
+
+    def move(place: int, start: int, nbytes: int) -> None:
+        flat = view_memory(place, Description((nbytes // itemsize,), (itemsize,), array.dtype), write=True)
+        boxes, packed = tuple(_boxes(array, start // itemsize, (start + nbytes) // itemsize)), []
+        for box in boxes:
+            packed.append(flat[: box.size].reshape(box.shape))
+            flat = flat[box.size :]
+        assign_now(context.shared, *((tuple(packed), boxes) if is_packing else (boxes, tuple(packed))))
+
+    return move
+
+
+def _boxes(array: np.ndarray, start: int, stop: int) -> Iterator[np.ndarray]:
+    """Views that hold the elements from `start` to `stop` in C order: at most two for each dim."""
+    inner = array.size // len(array)
+    (first, head), (last, tail) = divmod(start, inner), divmod(stop, inner)
+    if first == last:
+        yield from _boxes(array[first], head, tail)
+        return
+    if head:
+        yield from _boxes(array[first], head, inner)
+        first += 1
+    if first < last:
+        yield array[first:last]
+    if tail:
+        yield from _boxes(array[last], 0, tail)

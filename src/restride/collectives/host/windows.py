@@ -1,4 +1,4 @@
-"""The memory of `Group.empty`. A window is one array for each rank, all of which every rank maps.
+"""The memory of `Group.empty`. As in MPI, a window is one array for each rank, all of which every rank maps.
 
 Windows extend the group's segment, which has no name any more, so nothing can outlive the ranks. A rank unmaps a window
 and frees its own part when its array is dropped. So a call uses a window only if every rank's array is in that one.
@@ -17,9 +17,9 @@ from collections.abc import Callable
 import numpy as np
 
 from restride.arrays.operand import Description, view_memory
-from restride.collectives.calls import BYTE
-from restride.collectives.host.records import State, Window
 from restride.collectives.host.segment import Segment, is_locked, set_lock
+from restride.collectives.host.structs import ChannelState, Window
+from restride.collectives.signature import BYTE
 from restride.jit.native import NULL
 from restride.system import libc
 
@@ -34,11 +34,11 @@ def _call_libc(name: str, *words: int) -> int:
     return int(function(*map(ctypes.c_ssize_t, words)))
 
 
-class _Mapping:
+class _WindowOwner:
     """The owner of an array's memory."""
 
 
-class _File:
+class _SegmentFile:
     """A descriptor of the segment that stays open while any window needs it, even after the group has closed."""
 
     def __init__(self, descriptor: int) -> None:
@@ -47,11 +47,11 @@ class _File:
 
 
 class Windows:
-    def __init__(self, segment: Segment, state: State) -> None:
+    def __init__(self, segment: Segment, state: ChannelState) -> None:
         self._segment, self._state = segment, state
         self._table = np.zeros((MAX_WINDOWS, len(Window.FIELDS)), np.int64)
         self._end, self._made = segment.rings.stop, 0
-        self._file: Callable[[], _File | None] = lambda: None
+        self._file: Callable[[], _SegmentFile | None] = lambda: None
         # The offset and length of each part that this process has dropped, and that a forked relative may still use.
         self._dropped: set[tuple[int, int]] = set()
         state.update(windows=self._table.ctypes.data)
@@ -64,16 +64,16 @@ class Windows:
         row = int(self._table[:, 1].argmin())
         if self._table[row, 1]:
             raise OSError(errno.EMFILE, f"{MAX_WINDOWS} of the group's shared arrays are in use, which is the limit")
-        file, part = self._file() or _File(self._segment.mappable), (offset + state.rank * stride, stride)
+        file, part = self._file() or _SegmentFile(self._segment.mappable), (offset + state.rank * stride, stride)
         self._file = weakref.ref(file)
         _free_unused(file, self._dropped)
         start = _map_with_lock(file, offset, length, locked_byte=part[0])
-        owner, own = _Mapping(), start + state.rank * stride
+        owner, own = _WindowOwner(), start + state.rank * stride
         self._table[row] = own, stride, stride, self._made
         release = weakref.finalize(owner, _release, self._table[row], start, length, file, part, self._dropped)
         release.atexit = False
         try:
-            # Pages that were only promised would raise SIGBUS when touched.
+            # Reserve the pages now. If /dev/shm filled up later, touching one would raise SIGBUS.
             os.posix_fallocate(file.descriptor, *part)
         except BaseException:
             release()
@@ -82,7 +82,7 @@ class Windows:
         return view_memory(own, Description((nbytes,), (1,), BYTE), owner, write=True)
 
 
-def _map_with_lock(file: _File, offset: int, length: int, locked_byte: int) -> int:
+def _map_with_lock(file: _SegmentFile, offset: int, length: int, locked_byte: int) -> int:
     """Map through a new opening of the file. Its lock then lasts while any process has the mapping."""
     descriptor = os.open(f"/proc/self/fd/{file.descriptor}", os.O_RDWR)
     try:
@@ -97,7 +97,7 @@ def _map_with_lock(file: _File, offset: int, length: int, locked_byte: int) -> i
 
 
 def _release(
-    row: np.ndarray, start: int, length: int, file: _File, part: tuple[int, int], dropped: set[tuple[int, int]]
+    row: np.ndarray, start: int, length: int, file: _SegmentFile, part: tuple[int, int], dropped: set[tuple[int, int]]
 ) -> None:
     row[1] = 0
     _call_libc("munmap", start, length)
@@ -105,14 +105,14 @@ def _release(
     _free_unused(file, dropped)
 
 
-def _free_unused(file: _File, dropped: set[tuple[int, int]]) -> None:
+def _free_unused(file: _SegmentFile, dropped: set[tuple[int, int]]) -> None:
     for offset, length in list(dropped):
         if not is_locked(file.descriptor, offset):
             dropped.discard((offset, length))
             _call_libc("fallocate", file.descriptor, _PUNCH_HOLE, offset, length)
 
 
-def window_of(state: State, start: int, nbytes: int) -> Window:
+def window_of(state: ChannelState, start: int, nbytes: int) -> Window:
     """The window that holds these bytes. NULL if none does, or if they are too few to be worth reading in place."""
     for row in range(state.window_count if nbytes >= state.window_bytes else 0):
         window = state.windows[row]
@@ -121,5 +121,5 @@ def window_of(state: State, start: int, nbytes: int) -> Window:
     return NULL
 
 
-def mapped_address(state: State, window: Window, rank: int, offset: int) -> int:
+def mapped_address(state: ChannelState, window: Window, rank: int, offset: int) -> int:
     return window.start + (rank - state.rank) * window.stride + offset

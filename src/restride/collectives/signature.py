@@ -1,4 +1,4 @@
-"""A call without its arrays: the words that ranks compare, on the CPU and on a GPU alike."""
+"""A collective's signature: all of a call but its arrays. Ranks compare signatures, on the CPU and on a GPU alike."""
 
 import hashlib
 import struct
@@ -11,7 +11,8 @@ from restride.caches import cached
 from restride.collectives.errors import disagreement, out_of_step
 from restride.collectives.reduction import OPS
 
-# The order matters: calls that only move one array, reductions, calls that deal pieces out, and then messages.
+# Native code tests for a range of kinds, so keep these four rows in order: calls that move one array, reductions, calls
+# with a separate piece for each rank, and messages.
 KINDS = (
     *("barrier", "exchange", "all_gather", "broadcast"),
     *("all_reduce", "all_reduce_rms_norm", "reduce", "reduce_scatter"),
@@ -23,12 +24,12 @@ ALL_TO_ALL, GATHER, SCATTER, SEND, RECV = range(8, len(KINDS))
 ALGORITHMS = ("auto", "one_shot", "two_shot")
 BYTE = np.dtype(np.uint8)
 
-# From its lowest byte on, `Call.call` has the kind, the op, the root and this flag, and then a norm's eps as a float32.
+# The bytes of `Signature.call`: 0 is the kind, 1 the op, 2 the root, 3 this flag, and 4 to 7 a norm's eps as a float32.
 TWO_SHOT_BIT = 1 << 24
 EPS_SHIFT = 32
 
 
-class Call(NamedTuple):
+class Signature(NamedTuple):
     """`dtype` is from `dtype_word`, `count` is in elements, and `detail` is the length of a norm's rows.
 
     `refusals` counts the rank's earlier calls that failed before it joined them. If two ranks' counts differ, one has
@@ -42,9 +43,9 @@ class Call(NamedTuple):
     refusals: int = 0
 
     @staticmethod
-    def of(kind: str, dtype: np.dtype, op: str = "sum", root: int = 0, eps: float = 0.0) -> "Call":
+    def of(kind: str, dtype: np.dtype, op: str = "sum", root: int = 0, eps: float = 0.0) -> "Signature":
         bits = int.from_bytes(struct.pack("<f", abs(eps)), "little")
-        return Call(KINDS.index(kind) | OPS.index(op) << 8 | root << 16 | bits << EPS_SHIFT, dtype_word(dtype))
+        return Signature(KINDS.index(kind) | OPS.index(op) << 8 | root << 16 | bits << EPS_SHIFT, dtype_word(dtype))
 
     def __str__(self) -> str:
         kind, op, root, two_shot, eps = struct.unpack("<4Bf", self.call.to_bytes(8, "little"))
@@ -66,7 +67,7 @@ class Call(NamedTuple):
         return f"{name}({', '.join(arguments.get(name, [elements]))})"
 
 
-def mismatch(calls: Mapping[int, Call]) -> str:
+def mismatch(calls: Mapping[int, Signature]) -> str:
     """The message for ranks whose calls differ, given each rank's call."""
     refusals = {rank: call.refusals for rank, call in calls.items()}
     return out_of_step(refusals) if len(set(refusals.values())) > 1 else disagreement(calls)

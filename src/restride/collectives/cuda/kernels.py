@@ -22,10 +22,11 @@ import numpy as np
 
 from restride.backends.cuda.block import GLOBAL, Block
 from restride.backends.cuda.tuning import LINE, THREADS, VECTOR
-from restride.collectives.calls import Call
-from restride.collectives.reduction import reduce_elements
-from restride.collectives.tables import NamedLayout
-from restride.jit.code import BIT, I32, I64, Value, Variable, integers
+from restride.collectives.host.structs import NamedLayout
+from restride.collectives.reduction import add_residual, inverse_rms, reduce_elements, scale_elements
+from restride.collectives.signature import EPS_SHIFT, Signature
+from restride.jit.casts import decode
+from restride.jit.code import BIT, I32, I64, Type, Value, Variable, integers
 from restride.jit.structs import WORD
 
 MAX_RANKS = 8
@@ -38,20 +39,20 @@ SWEEP_BYTES = THREADS * VECTOR
 # Polls before a waiting thread starts to sleep and to ask the host, which takes microseconds.
 _QUICK_POLLS, _SLEEP_NANOSECONDS = 1000, 1000
 
-# Words in the host's memory. At `PATIENCE` the host sets how many nanoseconds a barrier may wait. A barrier that fails
-# writes the row of `REPORTS` for the rank at fault: `LATE` if it did not come, or if it came with a different `Call`,
-# that call from `THEIRS` on and this rank's from `OURS` on.
-PATIENCE = 0
-REPORTS = NamedLayout.of(WORD, WORD, rank=MAX_RANKS, word=1 + 2 * len(Call._fields))
-LATE, THEIRS, OURS = 0, 1, 1 + len(Call._fields)
-# A flag is the number of a round, and then the words of a `Call`.
+# Words in the host's memory. At `TIMEOUT` the host sets how many nanoseconds a barrier may wait. A barrier that fails
+# writes the row of `REPORTS` for the rank at fault: `LATE` if it did not come, or if it came with another
+# `Signature`, that one from `THEIRS` on and this rank's from `OURS` on.
+TIMEOUT = 0
+REPORTS = NamedLayout.of(WORD, WORD, rank=MAX_RANKS, word=1 + 2 * len(Signature._fields))
+LATE, THEIRS, OURS = 0, 1, 1 + len(Signature._fields)
+# A flag is the number of a round, and then the words of a `Signature`.
 _ROUND = 0
 # In place of the counter of a block whose barrier has failed.
 _BROKEN = -1
 
 
-class Tables(NamedTuple):
-    """The layout of each rank's buffer. That rank reads it, and `emitter` is the rank that writes an entry."""
+class DeviceTables(NamedTuple):
+    """The layout of each rank's buffer. That rank reads it, and `sender` is the rank that writes an entry."""
 
     # Set by a rank when it lets go of this buffer.
     released: NamedLayout
@@ -60,12 +61,12 @@ class Tables(NamedTuple):
     inboxes: NamedLayout
 
     @staticmethod
-    def of(world_size: int) -> "Tables":
-        released = NamedLayout.of(0, LINE, emitter=world_size)
+    def of(world_size: int) -> "DeviceTables":
+        released = NamedLayout.of(0, LINE, sender=world_size)
         counters = NamedLayout.of(released.stop, LINE, block=BLOCKS)
-        flags = NamedLayout.of(counters.stop, WORD, shot=2, parity=2, block=BLOCKS, emitter=world_size, word=8)
-        inboxes = NamedLayout.of(flags.stop, INBOX_BYTES, shot=2, parity=2, block=BLOCKS, emitter=world_size)
-        return Tables(released, counters, flags, inboxes)
+        flags = NamedLayout.of(counters.stop, WORD, shot=2, parity=2, block=BLOCKS, sender=world_size, word=8)
+        inboxes = NamedLayout.of(flags.stop, INBOX_BYTES, shot=2, parity=2, block=BLOCKS, sender=world_size)
+        return DeviceTables(released, counters, flags, inboxes)
 
 
 @dataclass(frozen=True)
@@ -78,15 +79,15 @@ class AllReduce:
     table_bytes = 0
 
     def generate(self, block: Block) -> None:
-        Generator(self, block).run()
+        _AllReduceGenerator(self, block).run()
 
 
-class Generator:
+class _AllReduceGenerator:
     """The first pointer is the dense array, and the second is the host's words."""
 
     def __init__(self, kernel: AllReduce, block: Block) -> None:
         self.kernel, self.block, self.code = kernel, block, block.code
-        self.tables, self.ranks = Tables.of(kernel.world_size), range(kernel.world_size)
+        self.tables, self.ranks = DeviceTables.of(kernel.world_size), range(kernel.world_size)
         self.array, self.host = block.source, block.destination
         self.rank, self.nbytes, self.share = map(block.word, ("rank", "nbytes", "share"))
         self.own = block.word("own", GLOBAL)
@@ -137,9 +138,9 @@ class Generator:
         with self.code.loop(length, start=self.thread * VECTOR, step=SWEEP_BYTES) as offset:
             yield offset
 
-    def _inbox(self, shot: int, emitter: Value | int) -> Value:
+    def _inbox(self, shot: int, sender: Value | int) -> Value:
         offset: Value = self.tables.inboxes.offset(
-            shot=shot, parity=self.round.get() & 1, block=self.index, emitter=self.code.word(emitter)
+            shot=shot, parity=self.round.get() & 1, block=self.index, sender=self.code.word(sender)
         )
         return offset
 
@@ -148,8 +149,8 @@ class Generator:
         for buffer in buffers:
             (buffer + place).store(vector.as_units(4), VECTOR)
 
-    def _receive(self, shot: int, emitter: int, offset: Value) -> Value:
-        vector = (self.own + self._inbox(shot, emitter) + offset).load(integers(4, VECTOR // 4), VECTOR)
+    def _receive(self, shot: int, sender: int, offset: Value) -> Value:
+        vector = (self.own + self._inbox(shot, sender) + offset).load(integers(4, VECTOR // 4), VECTOR)
         return vector.as_units(self.kernel.dtype.itemsize)
 
     def _reduce(self, offset: Value) -> Value:
@@ -195,7 +196,7 @@ class Generator:
         """
         self.block.barrier()
         with self.code.when(self.thread < len(self.ranks)):
-            (self.verdicts + self.thread * I32.nbytes).store(self._meet(shot, self.thread), I32.nbytes)
+            (self.verdicts + self.thread * I32.nbytes).store(self._wait_for(shot, self.thread), I32.nbytes)
         self.block.barrier()
         failed = self.code.constant(I32, 0)
         for rank in self.ranks:
@@ -205,35 +206,35 @@ class Generator:
                 self.counter.store(self.code.word(_BROKEN), WORD)
             self.code.finish()
 
-    def _meet(self, shot: int, peer: Value) -> Value:
+    def _wait_for(self, shot: int, peer: Value) -> Value:
         """Gives 1, and reports why, if `peer` did not come with the same call."""
         code, round, failed = self.code, self.round.get(), Variable(self.code.constant(I32, 0))
         theirs = self.buffers[0]
         for rank in self.ranks[1:]:
             theirs = peer.equals(rank).select(self.buffers[rank], theirs)
 
-        def flag(buffer: Value, emitter: Value, word: int) -> Value:
+        def flag(buffer: Value, sender: Value, word: int) -> Value:
             flags = self.tables.flags
-            return buffer + flags.offset(shot=shot, parity=round & 1, block=self.index, emitter=emitter, word=word)  # type: ignore[no-any-return]
+            return buffer + flags.offset(shot=shot, parity=round & 1, block=self.index, sender=sender, word=word)  # type: ignore[no-any-return]
 
         def report(word: int, value: Value | int) -> None:
             (self.host + REPORTS.offset(rank=peer, word=word)).atomic_store(value)
             failed.set(1)
 
-        call = {word: self.block.word(name) for word, name in enumerate(Call._fields, THEIRS)}
+        call = {word: self.block.word(name) for word, name in enumerate(Signature._fields, THEIRS)}
         for word, value in call.items():
             flag(theirs, self.rank, word).store(value, WORD)
         flag(theirs, self.rank, _ROUND).atomic_store(round)
 
-        polls, since, patience = Variable(code.word(0)), self.block.nanoseconds(), self.host + PATIENCE
+        polls, since, timeout = Variable(code.word(0)), self.block.nanoseconds(), self.host + TIMEOUT
         with code.forever() as done:
             polls.set(polls.get() + 1)
             gives_up = Variable(code.constant(BIT, 0))
             with code.when(polls.get() > _QUICK_POLLS):
                 self.block.sleep(_SLEEP_NANOSECONDS)
-                has_left = (self.own + self.tables.released.offset(emitter=peer)).atomic_load().differs(0)
-                gives_up.set(has_left | (self.block.nanoseconds() - since >= patience.atomic_load()))
-            # Read last, because a rank may leave as soon as it has arrived.
+                has_left = (self.own + self.tables.released.offset(sender=peer)).atomic_load().differs(0)
+                gives_up.set(has_left | (self.block.nanoseconds() - since >= timeout.atomic_load()))
+            # Read the flag after `has_left`: once a rank has arrived, it may leave without that being an error.
             done.when(flag(self.own, peer, _ROUND).atomic_load().equals(round))
             with code.when(gives_up.get()):
                 report(LATE, 1)
@@ -248,5 +249,114 @@ class Generator:
                     report(word, heard[word])
         with code.when(failed.get().differs(0)):
             # The other blocks may be waiting for rounds that will never come.
-            patience.atomic_store(0)
+            timeout.atomic_store(0)
         return failed.get()
+
+
+# --- The GPU's fused all-reduce, residual and RMSNorm. It exchanges data as the all-reduce does, in shares of whole
+# rows.
+#
+# A block takes `share` rows for each rank that reduces, and they lie `pitch` bytes apart in an inbox. A row longer than
+# an inbox takes several rounds. Each thread always has the same vectors of a row, whatever the algorithm, so it reads
+# back only what it wrote itself, and the squares are added in one order.
+
+_FLOAT = Type("float")
+# The threads that each add up some of the others' sums.
+_ADDERS = 16
+
+
+@dataclass(frozen=True)
+class AllReduceRmsNorm(AllReduce):
+    name = "restride_all_reduce_rms_norm"
+
+    def generate(self, block: Block) -> None:
+        _NormGenerator(self, block).run()
+
+
+class _NormGenerator(_AllReduceGenerator):
+    def __init__(self, kernel: AllReduce, block: Block) -> None:
+        super().__init__(kernel, block)
+        self.residual, self.weight, self.out = (block.word(name, GLOBAL) for name in ("residual", "weight", "out"))
+        self.rows, self.pitch, self.hidden = map(block.word, ("rows", "pitch", "detail"))
+        self.row_bytes = self.hidden * kernel.dtype.itemsize
+        self.eps = (block.word("call") >> EPS_SHIFT).resize(32).cast("bitcast", "float")
+
+    def _run_rounds(self) -> None:
+        chunk = self.share * (len(self.ranks) if self.kernel.two_shot else 1)
+        start, step = self.index * chunk, self.block.count.resize(64) * chunk
+        with self.code.loop(self.rows.maximum(1), start=start, step=step) as first:
+            with self.code.loop(self.row_bytes.maximum(1), step=INBOX_BYTES) as column:
+                self.round.set(self.round.get() + 1)
+                (self._add_in_two_shots if self.kernel.two_shot else self._add_in_one_shot)(first, column)
+            with self.code.loop(self.rows.minimum(first + chunk), start=first) as row:
+                self._normalise(row * self.row_bytes)
+
+    def _add_in_one_shot(self, first: Value, column: Value) -> None:
+        with self._each_part(first, column) as (row, offset, cell):
+            self._send(0, self.buffers, cell, self._read(self.array + row, offset, self.row_bytes))
+        self._barrier(0)
+        with self._each_part(first, column) as (row, offset, cell):
+            self._add(row, offset, self._reduce(cell))
+
+    def _add_in_two_shots(self, first: Value, column: Value) -> None:
+        shares = [first + self.share * rank for rank in self.ranks]
+        for share, buffer in zip(shares, self.buffers):
+            with self._each_part(share, column) as (row, offset, cell):
+                self._send(0, [buffer], cell, self._read(self.array + row, offset, self.row_bytes))
+        self._barrier(0)
+        with self._each_part(first + self.share * self.rank, column) as (_, _, cell):
+            self._send(1, self.buffers, cell, self._reduce(cell))
+        self._barrier(1)
+        for rank, share in enumerate(shares):
+            with self._each_part(share, column) as (row, offset, cell):
+                self._add(row, offset, self._receive(1, rank, cell))
+
+    @contextmanager
+    def _each_part(self, first: Value, column: Value) -> Iterator[tuple[Value, Value, Value]]:
+        """This thread's vectors of one share: the row's start, the offset in the row, and the offset in an inbox."""
+        length = (self.row_bytes - column).minimum(INBOX_BYTES)
+        with (
+            self.code.loop(self.share.minimum(self.rows - first)) as row,
+            self.code.loop(length, start=self.thread * VECTOR, step=SWEEP_BYTES) as offset,
+        ):
+            yield (first + row) * self.row_bytes, column + offset, row * self.pitch + offset
+
+    def _add(self, row: Value, offset: Value, total: Value) -> None:
+        before = self._read(self.residual + row, offset, self.row_bytes)
+        after = add_residual([total], before, self.kernel.dtype, self.block.target)
+        self._write(self.residual + row, offset, self.row_bytes, after)
+
+    def _normalise(self, row: Value) -> None:
+        code, dtype, target = self.code, self.kernel.dtype, self.block.target
+        squares = Variable(code.constant(_FLOAT, 0.0))
+        with code.loop(self.row_bytes, start=self.thread * VECTOR, step=SWEEP_BYTES) as offset:
+            numbers = decode(self._read(self.residual + row, offset, self.row_bytes), dtype, target)
+            squared = numbers * numbers
+            lanes = [code.emit(_FLOAT, f"extractelement {squared}, i32 {lane}") for lane in range(squared.type.lanes)]
+            squares.set(squares.get() + _add_in_pairs(lanes))
+        factor = inverse_rms(self._add_over_block(squares.get()), self.hidden, self.eps)
+        with code.loop(self.row_bytes, start=self.thread * VECTOR, step=SWEEP_BYTES) as offset:
+            values, weights = (
+                self._read(array, offset, self.row_bytes) for array in (self.residual + row, self.weight)
+            )
+            self._write(self.out + row, offset, self.row_bytes, scale_elements(values, factor, weights, dtype, target))
+
+    def _add_over_block(self, own: Value) -> Value:
+        """The sum of `own` over the block's threads.
+
+        Two barriers suffice: each shared table is read before the barrier that precedes its next write.
+        """
+        size = _FLOAT.nbytes
+        of_threads, of_adders = self.block.shared("squares", THREADS * size), self.block.shared("sums", _ADDERS * size)
+        (of_threads + self.thread * size).store(own, size)
+        self.block.barrier()
+        with self.code.when(self.thread < _ADDERS):
+            places = (of_threads + (self.thread + ahead) * size for ahead in range(0, THREADS, _ADDERS))
+            (of_adders + self.thread * size).store(_add_in_pairs([place.load(_FLOAT, size) for place in places]), size)
+        self.block.barrier()
+        return _add_in_pairs([(of_adders + adder * size).load(_FLOAT, size) for adder in range(_ADDERS)])
+
+
+def _add_in_pairs(numbers: list[Value]) -> Value:
+    half = len(numbers) // 2
+    return _add_in_pairs(numbers[:half]) + _add_in_pairs(numbers[half:]) if half else numbers[0]

@@ -1,4 +1,4 @@
-"""A rank's sends and recvs: posting them, waiting for them, and moving them on while nobody waits."""
+"""A rank's sends and recvs: posting them, waiting for them, and advancing them in the background."""
 
 import numbers
 import threading
@@ -12,27 +12,31 @@ import numpy as np
 
 from restride.arrays.dtypes import has_gaps
 from restride.collectives import tuning
-from restride.collectives.calls import RECV, SEND, Call, dtype_word, mismatch
 from restride.collectives.errors import CollectiveError, lateness
-from restride.collectives.host import deadlock, staging, system, tables
-from restride.collectives.host.channel import Channel
-from restride.collectives.host.mail_entry import (
+from restride.collectives.host import staging, structs
+from restride.collectives.host.barrier import load_builtin
+from restride.collectives.host.channel import Channel, Packer, find_deadlock, publish_wait
+from restride.collectives.host.send_recv import (
+    ANY_RANK,
+    FINISHED,
     MAX_MESSAGES,
     ONLY_POSTS,
     SENDS,
     SPINS,
     TRIES_ONCE,
+    MailboxState,
+    Message,
+    Offer,
     advance,
-    doze,
     post,
+    sleep_on_futex,
 )
-from restride.collectives.host.packets import ANY_RANK, FINISHED, Mail, Message, Offer
-from restride.collectives.host.records import new_struct
-from restride.collectives.host.strided import Mover, mover
+from restride.collectives.host.structs import new_struct
+from restride.collectives.signature import RECV, SEND, Signature, dtype_word, mismatch
 from restride.runtime.native.objects import connect_torch
 
-# The courier is the thread that advances messages while nobody waits for them. It ends only after this many idle
-# rounds, because starting a thread costs more than a small message.
+# The progress thread advances messages while nobody waits for them. It ends only after this many idle rounds,
+# because starting a thread costs more than a small message.
 _IDLE_ROUNDS = 100
 
 
@@ -43,7 +47,7 @@ class Ticket:
     direction: int
     number: int
     array: object = None
-    move: Mover | None = None
+    move: Packer | None = None
 
     @property
     def is_finished(self) -> bool:
@@ -59,12 +63,12 @@ class Mailbox:
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._lock = channel, channel.mail_lock
-        self._mail, self._memory = new_struct(Mail)
+        self._mail, self._memory = new_struct(MailboxState)
         self._dtypes: dict[np.dtype, int] = {}
         self._tickets: dict[int, Ticket] = {}
         # Declines every call until `_set_up` loads the builtin. So a group that sends nothing compiles nothing.
         self._post: Callable[..., Any] = lambda *_: None
-        self._courier: threading.Thread | None = None
+        self._progress_thread: threading.Thread | None = None
         channel.on_close.append(self._tickets.clear)
 
     def transfer(self, direction: int, array: Any, peer: Any, is_checked: bool = False) -> bool:
@@ -93,9 +97,11 @@ class Mailbox:
                 ticket = Ticket(direction, number, array) if number else self._post_view(direction, array, peer, tag)
                 if ticket.number > 0:
                     self._tickets[ticket.number] = ticket
-                    if self._courier is None:
-                        self._courier = threading.Thread(target=self._serve, name="restride-courier", daemon=True)
-                        self._courier.start()
+                    if self._progress_thread is None:
+                        self._progress_thread = threading.Thread(
+                            target=self._serve, name="restride-progress", daemon=True
+                        )
+                        self._progress_thread.start()
                 return ticket
         except BaseException as error:
             if self._mail.posted > len(self._tickets) or isinstance(error, CollectiveError):
@@ -115,7 +121,7 @@ class Mailbox:
                 if patience is not None and waited >= patience:
                     return ticket.is_finished
                 if not ticket.is_finished:
-                    self._doze(self._doorbell)
+                    self._sleep_on_futex(self._futex)
         except BaseException as error:
             self._channel.abandon(error)
             raise
@@ -137,7 +143,7 @@ class Mailbox:
         if number is None:
             self._channel.require_open()
             raise RuntimeError(f"{self._mail.posted} sends and recvs are unfinished: expected under {MAX_MESSAGES}")
-        move = None if array.flags.c_contiguous else mover(array, is_packing=direction == SENDS)
+        move = None if array.flags.c_contiguous else staging.packer(array, is_packing=direction == SENDS)
         ticket = self._tickets[number] = Ticket(direction, number, array, move)
         self._advance(ticket, TRIES_ONCE)
         return ticket
@@ -159,7 +165,7 @@ class Mailbox:
         channel, segment = self._channel, self._channel.segment
         with self._lock:
             channel.require_open()
-            # In this order, because a rank may leave as soon as it has answered.
+            # Look for gone ranks first: once a rank has answered, it may leave without that being an error.
             gone = segment.gone_ranks()
             if self._advance(ticket, TRIES_ONCE):
                 return
@@ -170,8 +176,8 @@ class Mailbox:
                 raise CollectiveError(segment.explain(lost))
             if is_blocking:
                 kind, offer = SEND if ticket.direction == SENDS else RECV, Message(ticket.number).offer
-                deadlock.publish(segment, channel.state, kind, ticket.peer)
-                complaint = deadlock.find(segment, channel.state, Call(kind, offer.dtype, offer.count), awaited)
+                publish_wait(segment, channel.state, kind, ticket.peer)
+                complaint = find_deadlock(segment, channel.state, Signature(kind, offer.dtype, offer.count), awaited)
                 if complaint and not self._advance(ticket, TRIES_ONCE):
                     raise CollectiveError(complaint)
             if expired is not None and not ticket.is_finished:
@@ -181,11 +187,11 @@ class Mailbox:
         idle_rounds = 0
         try:
             while True:
-                time.sleep(tuning.COURIER_SECONDS)
+                time.sleep(tuning.PROGRESS_SECONDS)
                 with self._lock:
                     idle_rounds = 0 if self._tickets else idle_rounds + 1
                     if idle_rounds > _IDLE_ROUNDS:
-                        self._courier = None
+                        self._progress_thread = None
                         return
                     for position, ticket in enumerate(list(self._tickets.values())):
                         # Advancing one ticket advances all messages. If any packet moved, more are likely to follow.
@@ -197,9 +203,12 @@ class Mailbox:
 
     def _set_up(self) -> None:
         channel, mail, segment = self._channel, self._mail, self._channel.segment
-        self._advance_all, self._doze = MethodType(system.load(advance), self._memory), system.load(doze)
-        posting, start = MethodType(system.load(post), self._memory), segment.memory.ctypes.data
-        self._doorbell = start + tables.DOORBELLS.offset(rank=channel.rank)
+        self._advance_all, self._sleep_on_futex = (
+            MethodType(load_builtin(advance), self._memory),
+            load_builtin(sleep_on_futex),
+        )
+        posting, start = MethodType(load_builtin(post), self._memory), segment.memory.ctypes.data
+        self._futex = start + structs.MESSAGE_FUTEXES.offset(rank=channel.rank)
         # This rank's own messages, and the others' early offers. Only the pages that are used take memory.
         self._messages = np.empty((channel.world_size * MAX_MESSAGES, Message.NBYTES), np.uint8)
         self._scratch = np.empty(segment.chunk_bytes, np.uint8)
@@ -207,11 +216,11 @@ class Mailbox:
         for distance in range(1, channel.world_size):
             peer = (channel.rank + distance) % channel.world_size
             mail.links[peer].update(
-                outgoing=start + segment.rings.offset(emitter=channel.rank, listener=distance - 1),
-                incoming=start + segment.rings.offset(emitter=peer, listener=channel.world_size - distance - 1),
+                outgoing=start + segment.rings.offset(sender=channel.rank, receiver=distance - 1),
+                incoming=start + segment.rings.offset(sender=peer, receiver=channel.world_size - distance - 1),
             )
         mail.update(
-            cell_bytes=tables.cell_bytes(channel.world_size, segment.chunk_bytes),
+            cell_bytes=structs.cell_bytes(channel.world_size, segment.chunk_bytes),
             scratch=self._scratch.ctypes.data,
             refuse=id(self._callbacks[0]),
             move=id(self._callbacks[1]),
@@ -224,7 +233,7 @@ class Mailbox:
     def _refuse(self, peer: int, sent: int, expected: int, _: int) -> NoReturn:
         sides = (peer, SEND, Offer(sent)), (self._channel.rank, RECV, Offer(expected))
         made = {
-            self._channel.labels[rank]: Call(kind, offer.dtype, offer.count, refusals=offer.refusals)
+            self._channel.labels[rank]: Signature(kind, offer.dtype, offer.count, refusals=offer.refusals)
             for rank, kind, offer in sides
         }
         raise CollectiveError(mismatch(made))

@@ -1,26 +1,43 @@
 """Send and recv, as native functions. Each rank has a ring of cells for its packets to each other rank.
 
-The sender offers a message, with its data if that fits in the cell. Once a recv matches the offer, the receiver takes
-the data from the cell or from the sender's memory, or else asks for it in packets. Last it says that it is done. An
-offer that comes early is remembered without its data, so no message holds up another.
+This is a rendezvous protocol:
+
+1. The sender sends an OFFER, with the data if that fits in the cell.
+2. Once a recv matches it, the receiver copies the data from the cell or straight from the sender's memory. If it can do
+   neither, it sends an ASK, and the sender answers with DATA packets.
+3. The receiver sends DONE.
+
+An offer that comes before its recv is remembered without its data, so that it does not block the ring.
 """
 
 from typing import Annotated, cast
 
-from restride.collectives.host.records import State
+from restride.backends.cpu.batch import Batch, clear_batch
+from restride.collectives.host.algorithms import dense_bytes
+from restride.collectives.host.barrier import PyDict_GetItem, call_python, copy, fence, pause, sleep, wake_sleepers
 from restride.collectives.host.single_copy import is_member, read_rank
-from restride.collectives.host.system import call_python, copy, wake_sleepers
-from restride.collectives.host.tables import CELLS, DOORBELLS, LINE_PAIR
+from restride.collectives.host.structs import (
+    BROKEN,
+    CELLS,
+    IDLE,
+    LINE_PAIR,
+    MAX_RANKS,
+    MESSAGE_FUTEXES,
+    RUNNING,
+    ChannelState,
+)
 from restride.collectives.host.windows import mapped_address, window_of
-from restride.collectives.tables import MAX_RANKS
+from restride.jit import externs as c
+from restride.jit.arena import close_arena, keep
 from restride.jit.externs import Object
-from restride.jit.native import NULL, address, atomic_load, atomic_store
+from restride.jit.native import NULL, address, atomic_load, atomic_store, local
 from restride.jit.structs import Array, Inline, Struct
+from restride.runtime.native.objects import DType, NumPyArray, mark_written, read, type_of
 
 ANY_RANK = -1
 # A message's stages. OFFER to DONE are also the kinds of packet: in such a stage, the message has that packet to send.
 OFFER, ASK, DATA, DONE, AWAITS_OFFER, AWAITS_ANSWER, AWAITS_DATA, EARLY, FINISHED = range(9)
-_DOORBELLS = DOORBELLS.start
+_MESSAGE_FUTEXES = MESSAGE_FUTEXES.start
 
 
 class Offer(Struct):
@@ -29,7 +46,7 @@ class Offer(Struct):
     tag: int
     dtype: int
     count: int
-    # `Link.refusals` when the message was posted.
+    # `PeerRings.refusals` when the message was posted.
     refusals: int
     # The data's address if it is dense, and the number of its window and its offset there if it has one.
     data: int
@@ -58,7 +75,7 @@ class Message(Struct):
     offer: Annotated[Offer, Inline()]
 
 
-class Link(Struct):
+class PeerRings(Struct):
     """The rings to and from one peer, and counts of packets: sent, taken, and known to be taken by the peer."""
 
     outgoing: int
@@ -66,12 +83,12 @@ class Link(Struct):
     sent: int
     taken: int
     delivered: int
-    # The sends to the peer and recvs from it that failed before they were posted. See `Call.refusals`.
+    # The sends to the peer and recvs from it that failed before they were posted. See `Signature.refusals`.
     refusals: int
 
 
-class Mail(Struct):
-    state: State
+class MailboxState(Struct):
+    state: ChannelState
     status: int
     cell_bytes: int
     scratch: int
@@ -87,22 +104,22 @@ class Mail(Struct):
     unused: int
     posted: int
     has_moved: int
-    links: Annotated[Array[Link], Inline(MAX_RANKS)]
+    links: Annotated[Array[PeerRings], Inline(MAX_RANKS)]
 
 
-_FIRST = Mail.FIELDS["first"].offset
+_FIRST = MailboxState.FIELDS["first"].offset
 
 
-def doorbell(mail: Mail, rank: int) -> int:
-    return mail.state.segment + _DOORBELLS + rank * LINE_PAIR
+def futex_of(mail: MailboxState, rank: int) -> int:
+    return mail.state.segment + _MESSAGE_FUTEXES + rank * LINE_PAIR
 
 
-def _head(mail: Mail) -> Message:
-    """A stand-in for a message before the first: its `next` is `mail.first`."""
+def _head(mail: MailboxState) -> Message:
+    """The list's dummy head: a pseudo-message whose `next` field is `mail.first`."""
     return cast(Message, address(mail) + _FIRST)
 
 
-def new_message(mail: Mail) -> Message:
+def new_message(mail: MailboxState) -> Message:
     """Append a message to the unfinished ones. `Mailbox` has reserved room for all that the ranks can have posted."""
     message = mail.released
     if message:
@@ -116,18 +133,18 @@ def new_message(mail: Mail) -> Message:
     return message
 
 
-def release(mail: Mail, message: Message) -> None:
+def release(mail: MailboxState, message: Message) -> None:
     message.next, mail.released = mail.released, message
 
 
-def _unlist(mail: Mail, message: Message) -> None:
+def _unlist(mail: MailboxState, message: Message) -> None:
     before = _head(mail)
     while before.next != message:
         before = before.next
     before.next = message.next
 
 
-def make_progress(mail: Mail) -> bool:
+def make_progress(mail: MailboxState) -> bool:
     """Take and emit all packets that need no waiting. Here and below, False means that a Python exception is set."""
     for peer in range(mail.state.world_size):
         link = mail.links[peer]
@@ -139,7 +156,7 @@ def make_progress(mail: Mail) -> bool:
                 return False
             link.taken, mail.has_moved = link.taken + 1, True
             atomic_store(link.incoming, link.taken)
-            wake_sleepers(doorbell(mail, peer))
+            wake_sleepers(futex_of(mail, peer))
     message, full = mail.first, 0
     while message:
         following = message.next
@@ -153,7 +170,7 @@ def make_progress(mail: Mail) -> bool:
     return True
 
 
-def match_early_offer(mail: Mail, message: Message) -> bool:
+def match_early_offer(mail: MailboxState, message: Message) -> bool:
     early = mail.first
     while early and not (early.stage == EARLY and _matches(message, early.peer, early.offer)):
         early = early.next
@@ -164,11 +181,11 @@ def match_early_offer(mail: Mail, message: Message) -> bool:
     return _accept(mail, message, early.peer, early.offer, 0)
 
 
-def _cell(mail: Mail, ring: int, number: int) -> Packet:
+def _cell(mail: MailboxState, ring: int, number: int) -> Packet:
     return cast(Packet, ring + LINE_PAIR + (number & (CELLS - 1)) * (LINE_PAIR + mail.cell_bytes))
 
 
-def _has_room(link: Link) -> bool:
+def _has_room(link: PeerRings) -> bool:
     if link.sent - link.delivered == CELLS:
         link.delivered = atomic_load(link.outgoing)
     return link.sent - link.delivered < CELLS
@@ -178,7 +195,7 @@ def _matches(message: Message, peer: int, offer: Offer) -> bool:
     return (message.peer == peer or message.peer == ANY_RANK) and message.offer.tag == offer.tag
 
 
-def _emit(mail: Mail, message: Message) -> bool:
+def _emit(mail: MailboxState, message: Message) -> bool:
     link, kind, nbytes = mail.links[message.peer], message.stage, 0
     packet = _cell(mail, link.outgoing, link.sent)
     if kind == DATA or (kind == OFFER and message.nbytes <= mail.cell_bytes and not message.offer.window):
@@ -188,7 +205,7 @@ def _emit(mail: Mail, message: Message) -> bool:
     packet.kind, packet.nbytes, packet.offer = kind, nbytes, message.offer
     link.sent, mail.has_moved = link.sent + 1, True
     atomic_store(address(packet), link.sent)
-    wake_sleepers(doorbell(mail, message.peer))
+    wake_sleepers(futex_of(mail, message.peer))
     if kind == DONE:
         _finish(mail, message)
     elif kind == ASK:
@@ -198,7 +215,7 @@ def _emit(mail: Mail, message: Message) -> bool:
     return True
 
 
-def _take(mail: Mail, peer: int, packet: Packet) -> bool:
+def _take(mail: MailboxState, peer: int, packet: Packet) -> bool:
     message, payload = mail.first, address(packet) + LINE_PAIR
     if packet.kind == OFFER:
         while message and not (message.stage == AWAITS_OFFER and _matches(message, peer, packet.offer)):
@@ -220,7 +237,7 @@ def _take(mail: Mail, peer: int, packet: Packet) -> bool:
     return True
 
 
-def _accept(mail: Mail, message: Message, peer: int, offer: Offer, payload: int) -> bool:
+def _accept(mail: MailboxState, message: Message, peer: int, offer: Offer, payload: int) -> bool:
     state, nbytes = mail.state, message.nbytes
     own = message.offer
     if message.peer == ANY_RANK:
@@ -247,7 +264,7 @@ def _accept(mail: Mail, message: Message, peer: int, offer: Offer, payload: int)
     return True
 
 
-def _move(mail: Mail, message: Message, place: int, nbytes: int, is_packing: int) -> bool:
+def _move(mail: MailboxState, message: Message, place: int, nbytes: int, is_packing: int) -> bool:
     """Copy the next bytes of a message's array to `place`, or from it."""
     start, message.moved = message.moved, message.moved + nbytes
     if nbytes and not message.data:
@@ -256,7 +273,105 @@ def _move(mail: Mail, message: Message, place: int, nbytes: int, is_packing: int
     return True
 
 
-def _finish(mail: Mail, message: Message) -> None:
+def _finish(mail: MailboxState, message: Message) -> None:
     _unlist(mail, message)
     message.stage = FINISHED
     mail.state.finished[message.peer] += 1
+
+
+# --- The builtins through which Python sends and receives. A message is known by its address while it is unfinished.
+#
+# `post` and `advance` give that address, or once the message is finished, the complement of its peer. They give None if
+# they did nothing.
+
+SENDS, RECEIVES, RECEIVES_FROM_ANY = range(3)
+# The `effort`: how hard a call tries to finish a posted message. `post` takes a strided array only with ONLY_POSTS.
+TRIES_ONCE, SPINS, ONLY_POSTS = range(3)
+# The sends and recvs that one rank can have unfinished.
+MAX_MESSAGES = 4096
+# The stage of a recv that is posted, but not yet compared with the offers that arrived before it.
+_NEW = FINISHED + 1
+
+
+def post(_: Object, arguments: Array[int], count: int) -> Object:
+    """`post(mail, direction, array, peer, tag, effort)`. The array and the peer may be any objects."""
+    mail, batch = cast(MailboxState, cast(NumPyArray, arguments[0]).data), local(Batch)
+    state, direction, effort = mail.state, c.PyLong_AsSsize_t(arguments[1]), c.PyLong_AsSsize_t(arguments[5])
+    clear_batch(batch)
+    peer = c.PyLong_AsSsize_t(arguments[3]) if type_of(arguments[3]) == c.INT else -1
+    c.PyErr_Clear()
+    if direction == RECEIVES_FROM_ANY:
+        peer = ANY_RANK
+    elif peer == state.rank or not 0 <= peer < state.world_size:
+        return close_arena(batch, 0)
+    tag = c.PyLong_AsSsize_t(arguments[4])
+    array = read(batch, arguments[2], direction != SENDS)
+    is_dense, dtype = dense_bytes(array) >= 0, PyDict_GetItem(mail.dtypes, array.dtype) if array else 0
+    if not dtype or not (is_dense or effort == ONLY_POSTS):
+        return close_arena(batch, 0)
+    if mail.status != IDLE or state.closed or mail.posted == MAX_MESSAGES:
+        return close_arena(batch, 0)
+    if direction != SENDS and state.counts_versions and not mark_written(batch, array):
+        return close_arena(batch, 0)
+
+    message, size = new_message(mail), 1
+    for dim in range(array.rank):
+        size *= array.shape[dim]
+    message.stage, message.peer = OFFER if direction == SENDS else _NEW, peer
+    message.data, message.nbytes = array.data if is_dense else 0, size * cast(DType, array.dtype).itemsize
+    offer, window = message.offer, window_of(state, message.data, message.nbytes)
+    offer.name, offer.tag, offer.dtype, offer.count = address(message), tag, c.PyLong_AsSsize_t(dtype), size
+    offer.data, offer.window = message.data, window.number if window else 0
+    offer.offset = message.data - window.start if window else 0
+    offer.refusals = 0 if peer == ANY_RANK else mail.links[peer].refusals
+    mail.posted += 1
+    result = c.PyLong_FromSsize_t(address(message)) if effort == ONLY_POSTS else _advance(mail, message, effort)
+    return close_arena(batch, keep(batch, result))
+
+
+def advance(_: Object, arguments: Array[int], count: int) -> Object:
+    """`advance(mail, message, effort)` advances all messages. If SPINS did not finish it, call `sleep_on_futex`."""
+    mail = cast(MailboxState, cast(NumPyArray, arguments[0]).data)
+    if mail.status != IDLE or mail.state.closed:
+        c.Py_IncRef(c.NONE)
+        return c.NONE
+    return _advance(mail, cast(Message, c.PyLong_AsSsize_t(arguments[1])), c.PyLong_AsSsize_t(arguments[2]))
+
+
+def sleep_on_futex(_: Object, arguments: Array[int], count: int) -> Object:
+    """`sleep_on_futex(futex_of)` sleeps until a packet comes or goes, or for a while."""
+    futex = c.PyLong_AsSsize_t(arguments[0])
+    thread = c.PyEval_SaveThread()
+    sleep(futex)
+    c.PyEval_RestoreThread(thread)
+    c.Py_IncRef(c.NONE)
+    return c.NONE
+
+
+def _advance(mail: MailboxState, message: Message, effort: int) -> Object:
+    mail.status, going, polls = RUNNING, True, 0
+    thread = c.PyEval_SaveThread()
+    if message.stage == _NEW:
+        message.stage = AWAITS_OFFER
+        going = match_early_offer(mail, message)
+    while going and message.stage != FINISHED:
+        is_last = effort == SPINS and polls >= mail.state.spins
+        if is_last:
+            # Store 1 in the futex, fence, and then load the rings. A sender stores its packet, fences, and then loads
+            # the futex. So this pass finds the packet, or the sender finds the 1 and wakes this rank.
+            atomic_store(futex_of(mail, mail.state.rank), 1)
+            fence()
+        mail.has_moved = False
+        going = make_progress(mail)
+        if effort != SPINS or (is_last and not mail.has_moved):
+            break
+        polls = 0 if mail.has_moved else polls + 1
+        if polls:
+            pause()
+    c.PyEval_RestoreThread(thread)
+    mail.status = IDLE if going else BROKEN
+    if not going or message.stage != FINISHED:
+        return c.PyLong_FromSsize_t(address(message)) if going else 0
+    mail.posted -= 1
+    release(mail, message)
+    return c.PyLong_FromSsize_t(-1 - message.peer)
