@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from restride.cli.bench.all_reduce import all_reduce, exchange, summarise
+from restride.cli.bench.collectives import all_reduce, exchange, summarise
 
 from support.processes import run_python
 
@@ -38,5 +38,5 @@ def test_gloo_is_compared_with_the_torch_backend_and_open_mpi_with_the_group():
 
 
 def test_the_command_loads_no_rival_until_it_runs():
-    source = "import sys, restride.cli.bench.all_reduce; print({'torch', 'mpi4py', 'llvmlite'} & set(sys.modules))"
+    source = "import sys, restride.cli.bench.collectives; print({'torch', 'mpi4py', 'llvmlite'} & set(sys.modules))"
     assert run_python(source) == "set()"

@@ -7,7 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 from restride.cli import app
-from restride.cli.bench import cuda, cuda_jobs
+from restride.cli.bench import cuda
 
 COMMAND = ["bench", "--device", "cuda", "--json", "--match", "square_in_cache"]
 
@@ -41,7 +41,7 @@ def test_with_host_tensors_and_a_made_up_clock(monkeypatch, case, rivals):
         "_time": lambda call, _: (call(), next(ticks))[1],
     }.items():
         monkeypatch.setattr(cuda, name, value)
-    monkeypatch.setattr(cuda_jobs, "_WEIGHT_SHAPE", (128, 256))
+    monkeypatch.setattr(cuda, "_WEIGHT_SHAPE", (128, 256))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "none")
     monkeypatch.setattr(torch, "compile", lambda function, dynamic: function)

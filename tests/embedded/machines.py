@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from restride.export.targets import find_target
+from restride.export.render_llvm import find_target
 from restride.jit import compiler
 
 from support.tools import tool

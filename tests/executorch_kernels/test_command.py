@@ -18,7 +18,7 @@ from torchgen.selective_build.selector import SelectiveBuilder
 from typer.testing import CliRunner
 
 from restride.cli import app
-from restride.export.executorch.program import read_program
+from restride.export.executorch.pte import read_program
 
 MATRIX = noise((4, 6), torch.float32)
 TRANSPOSE = case("permute_copy", MATRIX, [1, 0])

@@ -13,14 +13,14 @@ from restride.backends.cuda import block, driver, tuning
 from restride.backends.cuda.quantization import launch as quantization
 from restride.backends.vulkan import schedule
 from restride.backends.vulkan.device import open_device
-from restride.cli.bench import cuda, cuda_jobs, vulkan
+from restride.cli.bench import cuda, vulkan
 
 from support.configure import forget_plans
 
 _TILED = ("square_pow2", "square_odd", "mlp_weight_bf16", "fp8_transpose", "nifti_f_to_c", "short_dims_6d")
 _BOXED = ("kv_nhd_hnd", "coco_hwc_chw", "qwen_patchify", "qubits_22", "scatter_slots")
 _ITEMS = ("gather_blocks", "gather_experts", "scatter_slots", "scatter_vllm_keys")
-_BLOCKS = tuple(name for name in cuda_jobs.JOBS if name.startswith("to float8"))
+_BLOCKS = tuple(name for name in cuda.JOBS if name.startswith("to float8"))
 
 # A constant's module and name, the values to try, and the jobs that it bears on.
 CUDA = [
@@ -78,7 +78,7 @@ def sweep(constants, measure):
 
 
 def _measure_on_cuda(name):
-    job = cuda_jobs.JOBS[name][1](cuda.DEVICE)
+    job = cuda.JOBS[name][1](cuda.DEVICE)
     assert job.is_right(), f"a wrong result for {name}"
     seconds = cuda.race(job, {}, 5)
     return seconds["restride"] / seconds["copy"]

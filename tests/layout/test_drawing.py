@@ -6,7 +6,7 @@ import typer
 from rich.console import Console
 from typer.testing import CliRunner
 
-from restride.cli.layout import layout as command
+from restride.cli.describe import layout as command
 from restride.layout import Layout, draw
 from restride.layout.drawing import MAX_CELLS, terminal_text
 from restride.layout.marks import Marked

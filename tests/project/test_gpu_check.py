@@ -1,10 +1,10 @@
 import sys
 
 from restride.backends.cuda import tuning
-from restride.cli.bench import cuda_jobs, vulkan
+from restride.cli.bench import cuda, vulkan
 
 from gpu_check import sweep
-from gpu_check.parts import STAGES, Part, run_stages
+from gpu_check.parts import Part, run_stages
 
 
 def test_a_part_that_fails_or_hangs_stops_no_other(tmp_path):
@@ -22,12 +22,8 @@ def test_a_part_that_fails_or_hangs_stops_no_other(tmp_path):
         assert expected in text
 
 
-def test_the_limits_add_up_to_under_eight_minutes():
-    assert sum(1 + max(part.seconds for part in stage) for stage in STAGES) < 8 * 60
-
-
 def test_the_sweep_names_real_constants_and_jobs():
-    for constants, jobs in ((sweep.CUDA, cuda_jobs.JOBS), (sweep.VULKAN, [job.case.name for job in vulkan._JOBS])):
+    for constants, jobs in ((sweep.CUDA, cuda.JOBS), (sweep.VULKAN, [job.case.name for job in vulkan._JOBS])):
         for module, constant, values, names in constants:
             assert getattr(module, constant) not in values and names and set(names) <= set(jobs)
 

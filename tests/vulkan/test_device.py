@@ -187,7 +187,7 @@ def test_the_benchmark(capsys, device):
 def test_listing_adapters_prints_no_complaint_and_leaves_the_environment(folder):
     environment = {name: value for name, value in os.environ.items() if name != "XDG_RUNTIME_DIR"}
     environment |= {} if folder is None else {"XDG_RUNTIME_DIR": folder}
-    source = "import os; from restride.cli.info import info; info(); print(os.environ.get('XDG_RUNTIME_DIR'))"
+    source = "import os; from restride.cli.describe import info; info(); print(os.environ.get('XDG_RUNTIME_DIR'))"
     result = subprocess.run([sys.executable, "-c", source], env=environment, capture_output=True, text=True)
     assert "vulkan:0" in result.stdout and result.stdout.splitlines()[-1] == str(folder)
     assert "XDG_RUNTIME_DIR" not in result.stderr

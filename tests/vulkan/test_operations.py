@@ -10,8 +10,8 @@ import torch
 from hypothesis import given, settings
 
 import restride
-from restride.backends.vulkan.memory import Memory
-from restride.backends.vulkan.nests import Side, cut
+from restride.backends.vulkan.device import Memory
+from restride.backends.vulkan.schedule import Addressing, cut
 from restride.plan.nest import DESTINATION, Loop, Nest
 from restride.vulkan import upload
 
@@ -152,7 +152,7 @@ def test_part_of_a_nested_dim_needs_no_temporary(tile, dtype, packed_dim):
 
 def test_rows_that_meet_in_a_texel_go_to_different_dispatches():
     nest = Nest((Loop(3, (1, 1, 0)), Loop(6, (16, 4, 0))), (0, 3, 0))
-    parts = list(cut([nest], Side(4, None), Side(4, -1, 32), 1 << 20))
+    parts = list(cut([nest], Addressing(4, None), Addressing(4, -1, 32), 1 << 20))
     assert sorted(part.offsets[DESTINATION] for part in parts) == [3, 7, 11, 15]
     assert sum(part.size for part in parts) == nest.size
 

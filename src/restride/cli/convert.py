@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from restride import rules
-from restride.cli.errors import one_line_errors
-from restride.cli.options import parse_axes, parse_integers
+from restride.cli.options import one_line_errors, parse_axes, parse_integers
 from restride.files.convert import convert_path
 from restride.files.framing import recognise
 from restride.files.interrupts import Interrupts

@@ -1,8 +1,15 @@
-"""Option values that several commands read."""
+"""What the commands share: parsing option values, and printing a refusal as one line."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
 
 _MAX_DIGITS = 18
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 
 
 def parse_integers(text: str, option: str) -> tuple[int, ...]:
@@ -23,3 +30,15 @@ def parse_axes(assignments: list[str] | None) -> dict[str, int]:
         if lengths.setdefault(match[1], int(match[2])) != int(match[2]):
             raise ValueError(f"--axis gives {match[1]} two lengths: expected one")
     return lengths
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        typer.echo(f"error: {error}: install the extra that this command needs (see the README)", err=True)
+        raise typer.Exit(1) from None
+    except (ValueError, TypeError, IndexError, OSError) as error:
+        typer.echo(f"error: {' '.join(str(error).split())}", err=True)
+        raise typer.Exit(1) from None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from restride.export.terms import STATUS, TRUTH, Term, address_bits, constant
+from restride.export.ir import STATUS, TRUTH, Term, address_bits, constant
 from restride.layout.expression import Size
 from restride.plan.plan import Plan
 from restride.plan.view import View

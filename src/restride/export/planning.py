@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any, cast
 
 from restride.arrays.operand import Description
-from restride.export.files import generate
-from restride.export.job import LIMIT, ExportJob
+from restride.export.interface import banner, make_program, render_header, require_identifier
+from restride.export.job import LIMIT, ExportJob, Machine
+from restride.export.render_c import render_c, require_c_cast
+from restride.export.render_llvm import find_target, render_llvm
+from restride.jit import compiler
 from restride.layout.core import Layout, is_static, leaves
 from restride.layout.expression import Size, evaluate, maximum, minimum
 from restride.plan import changes
@@ -58,7 +61,7 @@ def write_files(job: ExportJob, folder: str | os.PathLike[str], name: str, targe
             raise TypeError(f"{argument}={value!r} is a {type(value).__name__}: expected a string")
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"folder={folder!r} is a {type(folder).__name__}: expected a path")
-    files = {Path(folder, file): contents for file, contents in generate(job, name, target, cpu).items()}
+    files = {Path(folder, file): contents for file, contents in _generate(job, name, target, cpu).items()}
     Path(folder).mkdir(parents=True, exist_ok=True)
     for path, contents in files.items():
         path.write_bytes(contents)
@@ -126,3 +129,20 @@ def _require_32_bits(
     result = math.prod(extent for extent in view.extents if isinstance(extent, int) and extent) * size
     if max((reach + 1) * example.dtype.itemsize, result, *example.shape) > LIMIT:
         raise ValueError(f"the input ({example}) or its result is too large to export: expected under 2^31 bytes")
+
+
+def _generate(job: ExportJob, name: str, target: str, cpu: str | None) -> dict[str, bytes]:
+    """The contents of the code's file and of the header, by their names."""
+    require_identifier(name)
+    if target.strip().lower() == "c":
+        if cpu is not None:
+            raise ValueError(f"cpu={cpu!r} is for object targets: with target='c', give it to your own compiler")
+        require_c_cast(job)
+        suffix, described = "c", "C99"
+        code = render_c(make_program(job, name, Machine()), banner(job, described), job).encode()
+    else:
+        found = find_target(target, cpu)
+        program = make_program(job, name, found.machine(casts=job.plan.conversion is not None))
+        suffix, described = "o", found.name
+        code = compiler.object_code(render_llvm(program, job, found), found.llvm)
+    return {f"{name}.{suffix}": code, f"{name}.h": render_header(job, name, described).encode()}

@@ -8,9 +8,8 @@ import functools
 import operator
 from collections.abc import Iterable
 
+from restride.export.ir import INDEX, UNSIGNED, Number, Program, Term, any_of, as_index, constant
 from restride.export.job import LIMIT
-from restride.export.program import Program
-from restride.export.terms import INDEX, UNSIGNED, Number, Term, any_of, as_index, constant
 from restride.layout.expression import Call, Size, Symbol
 from restride.layout.rounding import ceil_div
 
@@ -40,7 +39,7 @@ class Sizes:
     def __call__(self, size: Size) -> Term:
         offset = _constant_term(size)
         name = str(size - offset)
-        # An extent is not negative, so taking from it cannot overflow.
+        # An extent is not negative, so subtracting from it cannot overflow.
         if name in self._signed and (offset == 0 or (name.startswith("shape") and -LIMIT <= offset < 0)):
             return self._signed[name] + offset
         return self._wrapping(size).to(INDEX)
@@ -59,7 +58,7 @@ class Sizes:
 
     def _call(self, call: Call) -> Term:
         if call.operation in ("min", "max"):
-            # No extent passes the limit, so a bound beyond it acts like one on it.
+            # No extent exceeds LIMIT, so clamping a constant to it changes no result, and makes it fit 32 bits.
             left, right = (
                 self(side - _constant_term(side) + max(-LIMIT, min(_constant_term(side), LIMIT)))
                 for side in (call.left, call.right)
@@ -69,7 +68,7 @@ class Sizes:
         assert isinstance(divisor, int)
         if call.operation == "mod":
             return remainder(self._program, self(call.left), divisor)
-        # Rounding up adds to the dividend, which could overflow. Whole divisors come out of it first.
+        # In (n + c) // d the sum could overflow. So compute (n + c - k * d) // d + k, where k = ceil(c / d).
         whole = ceil_div(_constant_term(call.left), divisor)
         return _quotient(self._program, self(call.left - whole * divisor), divisor) + whole
 

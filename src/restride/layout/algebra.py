@@ -7,25 +7,39 @@ import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex, TypeAlias, overload
 
-from restride.layout.compose import AnyLeaf, compose, from_leaves, merge
-from restride.layout.compose_dynamic import compose_dynamic
+from restride.layout.compose import AnyLeaf, compose, compose_dynamic, from_leaves, merge
 from restride.layout.core import (
+    Coordinate,
     LaidOut,
     Layout,
     LayoutT,
+    Nested,
+    NestedLike,
     SwizzledLayout,
+    flatten,
     from_modes,
     is_static,
     leaves,
     modes,
+    nested,
     plain_layout,
     require_layout,
     static_leaves,
     static_offset,
 )
-from restride.layout.expression import Expression, Size, product
-from restride.layout.notation import MAX_NESTING, integer
-from restride.layout.proofs import at_most, below, ceil_quotient, magnitude, quotient, same
+from restride.layout.expression import (
+    Expression,
+    Size,
+    at_most,
+    below,
+    ceil_quotient,
+    floor_quotient,
+    magnitude,
+    product,
+    quotient,
+    same,
+)
+from restride.layout.notation import MAX_NESTING, format_nested, integer
 from restride.layout.swizzle import Swizzle, highest_offset
 
 # A tuple applies its entries to the modes in turn. An integer n stands for n:1, and None leaves a mode alone.
@@ -203,7 +217,7 @@ def _complement(layout: Layout, cover: Size) -> Layout:
         raise ValueError(f"{layout} has no complement: it is empty, so its copies fill nothing")
     gaps: list[AnyLeaf] = []
     filled: Size = 1
-    # A mode whose extent turns out to be 1 has no gap before it, unless a later mode spans that gap.
+    # If a dynamic extent is 1 at run time, its mode vanishes. So does the gap below it, unless a later mode follows.
     is_gap_in_doubt = False
     for stride, extent, _ in _by_stride(layout):
         if stride == 0:
@@ -269,3 +283,168 @@ def _unzip(divided: Layout, tiler: Tiler) -> list[Layout]:
         return parts
     pairs = [_unzip(part, entry) for part, entry in zip(parts, tiler)]
     return [from_modes([tile for tile, _ in pairs]), from_modes([rest for _, rest in pairs] + parts[len(tiler) :])]
+
+
+# --- Picking and grouping modes.
+
+# A coordinate in which None keeps a mode, as `_` does in C++.
+Selection: TypeAlias = "SupportsIndex | Sequence[Selection] | None"
+
+
+def idx2crd(idx: Coordinate, shape: NestedLike) -> Any:
+    """The coordinate, nested like `shape`, at which every layout of that shape has the offset that it has at `idx`.
+
+    >>> restride.layout.idx2crd(16, (3, (2, 3)))
+    (1, (1, 2))
+    """
+    return _coordinate(nested(idx, "idx"), Layout(shape).shape)
+
+
+@overload
+def slice_(src: LayoutT, coord: Selection) -> LayoutT: ...
+@overload
+def slice_(src: tuple[Any, ...], coord: Selection) -> tuple[Any, ...]: ...
+def slice_(src: Any, coord: Selection) -> Any:
+    """The modes at which `coord` has None, side by side. `src` may also be a tuple, such as a shape.
+
+    A `Layout` has no offset, so its slice begins at 0. A swizzled layout's or a tensor's begins at `coord`.
+    """
+    if isinstance(src, tuple):
+        return src if coord is None else tuple(_select_entries(src, coord, 0))
+    whole = plain_layout(src)
+    if coord is None:
+        return src
+    kept, offset = _select(whole, coord)
+    return src._through(from_modes(kept), offset)
+
+
+@overload
+def group_modes(input: LayoutT, begin: SupportsIndex, end: SupportsIndex | None = None) -> LayoutT: ...
+@overload
+def group_modes(input: tuple[Any, ...], begin: SupportsIndex, end: SupportsIndex | None = None) -> tuple[Any, ...]: ...
+def group_modes(input: Any, begin: SupportsIndex, end: SupportsIndex | None = None) -> Any:
+    """The same layout or tuple, with modes `begin` to `end - 1` nested as one. They count as in a slice."""
+    parts: Any = input if isinstance(input, tuple) else modes(plain_layout(input))
+    first, stop, _ = slice(integer(begin, "begin"), None if end is None else integer(end, "end")).indices(len(parts))
+    if first >= stop:
+        raise ValueError(f"begin={begin} and end={end} take none of the {len(parts)} modes of {input}")
+    if isinstance(input, tuple):
+        return (*parts[:first], parts[first:stop], *parts[stop:])
+    return input._through(from_modes([*parts[:first], from_modes(parts[first:stop]), *parts[stop:]]), 0)
+
+
+def _select_entries(entries: object, selection: Selection, depth: int) -> list[Any]:
+    if selection is None:
+        return [entries]
+    if not isinstance(selection, tuple | list):
+        nested(selection, "coordinate")
+        return []
+    if not isinstance(entries, tuple) or len(entries) != len(selection):
+        raise ValueError(f"coordinate {reprlib.repr(selection)} is not nested like {reprlib.repr(entries)}")
+    if depth == MAX_NESTING:
+        raise ValueError(f"the coordinate is nested more than {MAX_NESTING} deep, which is the limit")
+    return [kept for entry, part in zip(entries, selection) for kept in _select_entries(entry, part, depth + 1)]
+
+
+def _select(layout: Layout, selection: Selection) -> tuple[list[Layout], Size]:
+    """The modes that are kept, and the offset of the entries that are fixed."""
+    if selection is None:
+        return [layout], 0
+    if not isinstance(selection, tuple | list):
+        digits = flatten(_coordinate(nested(selection, "coordinate"), layout.shape))
+        return [], sum(digit * stride for digit, stride in zip(digits, flatten(layout.stride)))
+    parts = modes(layout)
+    if len(selection) != len(parts):
+        raise ValueError(
+            f"coordinate {reprlib.repr(selection)} has {len(selection)} entries where {layout} takes {len(parts)}, "
+            "one index, or None"
+        )
+    if not isinstance(layout.shape, tuple) and isinstance(selection[0], tuple | list):
+        raise ValueError(f"coordinate {reprlib.repr(selection)} is nested more deeply than {layout}")
+    selected = list(map(_select, parts, selection))
+    return [mode for kept, _ in selected for mode in kept], sum(offset for _, offset in selected)
+
+
+def _coordinate(index: Nested, shape: Nested) -> Nested:
+    if isinstance(index, tuple):
+        if not isinstance(shape, tuple) or len(index) != len(shape):
+            raise ValueError(f"index {format_nested(index)} is not nested like shape {format_nested(shape)}")
+        return tuple(map(_coordinate, index, shape))
+    count = product(flatten(shape))
+    if below(index, 0) or at_most(count, index):
+        raise IndexError(f"index {index} is outside shape {format_nested(shape)}: it is not in [0, {count})")
+    if not isinstance(shape, tuple):
+        return index
+    parts = []
+    for part in shape[:-1]:
+        rest = floor_quotient(index, extent := product(flatten(part)))
+        parts.append(_coordinate(index - rest * extent, part))
+        index = rest
+    return (*parts, _coordinate(index, shape[-1])) if shape else ()
+
+
+# --- The divisions and products that regroup the modes of `zipped_divide` and `logical_product`.
+
+
+def tiled_divide(layout: LayoutT, tiler: Tiler, *, extend: bool = False) -> LayoutT:
+    """`zipped_divide` with the modes that pick the tile side by side: `((tile modes), rest modes...)`."""
+    zipped = zipped_divide(layout, tiler, extend=extend)
+    return slice_(zipped, (None, _every_mode(modes(plain_layout(zipped))[1])))
+
+
+def flat_divide(layout: LayoutT, tiler: Tiler, *, extend: bool = False) -> LayoutT:
+    """`zipped_divide` with all of its modes side by side: `(tile modes..., rest modes...)`."""
+    zipped = zipped_divide(layout, tiler, extend=extend)
+    return slice_(zipped, [_every_mode(half) for half in modes(plain_layout(zipped))])
+
+
+def local_tile(
+    input: LayoutT, tiler: Tiler, coord: Selection, proj: Sequence[int | None] | None = None, *, extend: bool = False
+) -> LayoutT:
+    """The tile at `coord`, as a `slice_` of `zipped_divide`.
+
+    Where `coord` has None, or has ended, every tile along that mode is kept, as a further mode after the tile's own.
+    Where `proj` has None, the entries of `tiler` and `coord` are dropped first.
+    """
+    if proj is not None:
+        tiler, coord = _project(tiler, proj, "tiler"), _project(coord, proj, "coord")
+    zipped = zipped_divide(input, tiler, extend=extend)
+    tile, rest = modes(plain_layout(zipped))
+    if isinstance(coord, tuple | list):
+        coord = (*coord, *[None] * (len(modes(rest)) - len(coord)))
+    return slice_(zipped, (_every_mode(tile), coord))
+
+
+def blocked_product(block: LayoutT, tiler: Layout | int) -> LayoutT:
+    """`logical_product` in which each mode is (within the block, which block), so that blocks stay whole."""
+    pairs = _product_by_mode(block, tiler)
+    return block._through(from_modes([from_modes(pair) for pair in pairs]), 0)
+
+
+def raked_product(block: LayoutT, tiler: Layout | int) -> LayoutT:
+    """`logical_product` in which each mode is (which block, within the block), so that blocks interleave."""
+    pairs = _product_by_mode(block, tiler)
+    return block._through(from_modes([from_modes(pair[::-1]) for pair in pairs]), 0)
+
+
+def _every_mode(layout: Layout) -> Selection:
+    """The coordinate with which `slice_` puts the modes side by side. As in CuTe, a lone mode keeps its parentheses."""
+    rank = len(modes(layout))
+    return None if rank == 1 else (None,) * rank
+
+
+def _project(entries: object, proj: object, name: str) -> tuple[Any, ...]:
+    if not isinstance(proj, tuple | list):
+        raise TypeError(f"proj={reprlib.repr(proj)} is not a tuple such as (1, None, 1)")
+    if not isinstance(entries, tuple | list) or len(entries) != len(proj):
+        raise ValueError(f"{name}={reprlib.repr(entries)} must have {len(proj)} entries, one for each of proj's")
+    return tuple([entry for entry, keeps in zip(entries, proj) if keeps is not None])
+
+
+def _product_by_mode(block: object, tiler: object) -> list[tuple[Layout, Layout]]:
+    if tiler is None or isinstance(tiler, tuple | list):
+        raise TypeError(f"tiler={reprlib.repr(tiler)} is not a Layout; Layout(shape) makes a compact one")
+    factors = modes(plain_layout(block, grows=True)), modes(as_tile(tiler))
+    rank = max(map(len, factors))
+    first, second = (from_modes(parts + [Layout(1, 0)] * (rank - len(parts))) for parts in factors)
+    return list(zip(modes(first), modes(modes(logical_product(first, second))[1])))

@@ -4,8 +4,8 @@ The outer layout reads its index as digits, one for each coalesced mode. It is a
 outer(y)`, whenever adding x and y carries no digit. So cut each inner mode where its steps first carry, and if even the
 largest multiples of all the pieces sum without a carry, the pieces are the answer, whatever their size.
 
-The weak spot: two carries can cancel by a coincidence of strides. Only enumeration tells, so past
-`MAX_ENUMERATED` indices a composition that carries is refused without that second look.
+The weak spot: two carries can cancel by a coincidence of strides. Only trying every index shows that, so a
+composition that carries and has over `MAX_ENUMERATED` indices is refused untried.
 """
 
 from __future__ import annotations
@@ -16,9 +16,8 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias, cast
 
-from restride.layout.core import Layout, Nested, static_leaves
-from restride.layout.expression import Size, product
-from restride.layout.proofs import same
+from restride.layout.core import Layout, Nested, leaves, static_leaves
+from restride.layout.expression import Size, at_most, below, product, quotient, same
 from restride.layout.rounding import ceil_div
 
 # An extent and its stride.
@@ -69,7 +68,7 @@ def compose(outer: Layout, inner: Layout, extend: bool) -> Layout:
     if digits.carries([piece for cut in pieces for piece in cut]):
         if count > MAX_ENUMERATED:
             raise ValueError(f"{refusal}: its indices carry between the modes of {from_leaves(digits.leaves)}")
-        pieces = [_cut_at_bends(digits, *leaf) for leaf in leaves]
+        pieces = [_cut_at_uneven_steps(digits, *leaf) for leaf in leaves]
         if not digits.is_additive([piece for cut in pieces for piece in cut]):
             raise ValueError(
                 f"{refusal}: its indices carry between the modes of {from_leaves(digits.leaves)}, "
@@ -126,7 +125,7 @@ def _cut_at_carries(digits: _Digits, extent: int, step: int) -> list[Leaf]:
         extent, step = extent // run, step * run
 
 
-def _cut_at_bends(digits: _Digits, extent: int, step: int) -> list[Leaf]:
+def _cut_at_uneven_steps(digits: _Digits, extent: int, step: int) -> list[Leaf]:
     """Split a leaf where its offsets stop being evenly spaced, which is the only split that can be a layout."""
     pieces: list[Leaf] = []
     while True:
@@ -149,3 +148,55 @@ def replace_leaves(shape: Nested, replacements: Iterator[Sequence[AnyLeaf]]) -> 
         return tuple(extents for extents, _ in pairs), tuple(strides for _, strides in pairs)
 
     return Layout(*replace(shape))
+
+
+# --- Composition where a size is dynamic. The method is the same, but every division has to be exact, and every bound
+# proved, for all sizes at once.
+
+
+def compose_dynamic(outer: Layout, inner: Layout, extend: bool) -> Layout:
+    if any(extent == 0 for extent, _ in leaves(inner)):
+        return replace_leaves(inner.shape, ([(extent, 0)] for extent, _ in leaves(inner)))
+    radices, strides = zip(*merge(leaves(outer)))
+    refusal = f"cannot compose {outer} with {inner} for every value of the dynamic sizes"
+    if radices == (0,) or not all(extent == 1 or at_most(0, step) for extent, step in leaves(inner)):
+        raise ValueError(f"{refusal}: the second may reach outside the first")
+
+    cuts = [_cut_dynamic_at_carries(radices, *leaf) for leaf in leaves(inner)]
+    pieces = [(extent, _dynamic_digits(radices, step)) for cut in cuts for extent, step in cut]
+    *lower_fit, last_fits = (
+        below(sum((extent - 1) * digits[place] for extent, digits in pieces), radix)
+        for place, radix in enumerate(radices)
+    )
+    if not all(lower_fit):
+        raise ValueError(f"{refusal}: its indices may carry between the modes of the first")
+    if not (last_fits or extend):
+        raise ValueError(
+            f"{refusal}: the second may reach past the end of the first; "
+            "mark a divisibility, or pass extend=True to let its last mode run on"
+        )
+
+    def offset(index: Size) -> Size:
+        return sum(digit * stride for digit, stride in zip(_dynamic_digits(radices, index), strides))
+
+    return replace_leaves(inner.shape, ([(extent, offset(step)) for extent, step in cut] for cut in cuts))
+
+
+def _dynamic_digits(radices: tuple[Size, ...], index: Size) -> list[Size]:
+    """Digits that add up to `index`. One may be too large for its place, which the bounds then show."""
+    digits: list[Size] = []
+    for radix in radices[:-1]:
+        rest = index // radix if isinstance(index, int) and isinstance(radix, int) else quotient(index, radix) or 0
+        digits.append(index - rest * radix)
+        index = rest
+    return [*digits, index]
+
+
+def _cut_dynamic_at_carries(radices: tuple[Size, ...], extent: Size, step: Size) -> list[AnyLeaf]:
+    for digit, radix in zip(_dynamic_digits(radices, step), radices[:-1]):
+        if not below((extent - 1) * digit, radix):
+            run = quotient(radix, digit)
+            runs = None if run is None or run == 1 else quotient(extent, run)
+            if run is not None and runs is not None:
+                return [(run, step), *_cut_dynamic_at_carries(radices, runs, step * run)]
+    return [(extent, step)]

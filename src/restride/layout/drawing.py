@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # A 128 x 128 tile. More is unreadable, and makes a notebook slow.
 MAX_CELLS = 16_384
 
-# NVIDIA's shared memory deals its words to the banks in turn.
+# In NVIDIA's shared memory, word n is in bank n % 32.
 _BANKS, _BANK_BITS = 32, 32
 
 # In pixels. A monospace character is about 0.6 of the font's size wide.

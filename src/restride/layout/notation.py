@@ -78,7 +78,7 @@ def parse_notation(text: str) -> tuple[Nested, Nested, list[int]]:
         raise TypeError(f"text={reprlib.repr(text)} is not a string such as '(4,8):(8,1)'")
     if len(text) > MAX_TEXT_LENGTH:
         raise ValueError(f"the layout's text has {len(text):,} characters; the limit is {MAX_TEXT_LENGTH:,}")
-    reader = _Reader(text)
+    reader = _NotationParser(text)
     swizzling = reader.swizzling()
     shape = reader.shape(depth=0)
     reader.expect(":", "':' and then the stride")
@@ -87,7 +87,7 @@ def parse_notation(text: str) -> tuple[Nested, Nested, list[int]]:
     return shape, stride, swizzling
 
 
-class _Reader:
+class _NotationParser:
     """Reads the stride against the shape, so that a difference in their nesting has a position too."""
 
     def __init__(self, text: str) -> None:

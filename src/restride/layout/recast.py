@@ -7,8 +7,8 @@ from typing import SupportsIndex, TypeVar, cast
 
 from restride.layout.compose import AnyLeaf, replace_leaves
 from restride.layout.core import Layout, SwizzledLayout, leaves, require_layout
+from restride.layout.expression import ceil_quotient, quotient
 from restride.layout.notation import integer
-from restride.layout.proofs import ceil_quotient, quotient
 from restride.layout.swizzle import Swizzle
 
 _Recast = TypeVar("_Recast", bound=Layout | SwizzledLayout | Swizzle)

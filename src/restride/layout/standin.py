@@ -17,7 +17,11 @@ def computing(operation: Operator) -> tuple[Callable[..., Any], Callable[..., An
 
 
 class StandIn:
-    """Only claims to be an `int`. Python reads a real subclass's value, to index a tuple say, calling no method."""
+    """Passes `isinstance(x, int)` without being a subclass.
+
+    Python reads the value of a real subclass of `int` directly, for example to index a tuple, so that use would not be
+    traced.
+    """
 
     __class__ = int  # type: ignore[assignment]
 

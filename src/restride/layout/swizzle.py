@@ -64,7 +64,7 @@ def period(swizzle: Swizzle) -> int:
 def highest_offset(swizzle: Swizzle, start: int, leaves: Sequence[tuple[int, int]]) -> int:
     """The highest of `swizzle(start + offset)`, over the offsets of a layout's leaves, none of which is empty.
 
-    No bit above the changed ones moves. So only the offsets that share those bits with the highest need a look.
+    A swizzle permutes offsets within aligned blocks. So only the block that holds the highest offset is searched.
     """
     top = start + sum(max(0, (extent - 1) * stride) for extent, stride in leaves)
     within = top % (period(swizzle) >> max(swizzle.shift, 0) or 1)

@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from restride.backends.vulkan.device import VulkanDevice
-from restride.backends.vulkan.memory import Memory
-from restride.backends.vulkan.reports import reports_of
+from restride.backends.vulkan.device import Memory, VulkanDevice, index_errors_of
 from restride.caches import cached
 from restride.layout.rounding import round_up
 
@@ -26,7 +24,7 @@ def settle(handles: Sequence[Any], hosts: Sequence[object], waits: bool, device:
     raise AssertionError("`map` gives no handles")
 
 
-class _Buffer:
+class _QueueBuffer:
     def __init__(self, device: VulkanDevice) -> None:
         self._device, self.nbytes = device, BUFFER_BYTES
         self._memory = Memory(device, (self.nbytes,), np.dtype(np.uint8), None)
@@ -40,7 +38,7 @@ class _Buffer:
         if not nbytes:
             return self._packed
         self._readable.map_sync("READ", 0, nbytes)
-        reports_of(self._device).raise_any()
+        index_errors_of(self._device).raise_any()
         return np.frombuffer(self._readable.read_mapped(0, nbytes, copy=False), np.uint8)
 
     @contextmanager
@@ -62,15 +60,15 @@ class _Buffer:
 
 
 @cached
-def _buffers_of(device: VulkanDevice) -> tuple[threading.Lock, list[_Buffer]]:
+def _buffers_of(device: VulkanDevice) -> tuple[threading.Lock, list[_QueueBuffer]]:
     return threading.Lock(), []
 
 
 @contextmanager
-def borrow(like: Memory, device: str) -> Iterator[list[_Buffer]]:
+def borrow(like: Memory, device: str) -> Iterator[list[_QueueBuffer]]:
     lock, buffers = _buffers_of(like.device)
     with lock:
-        buffers += [_Buffer(like.device) for _ in range(2 - len(buffers))]
+        buffers += [_QueueBuffer(like.device) for _ in range(2 - len(buffers))]
         # An error may have left a download unread.
         for buffer in buffers:
             buffer.release()

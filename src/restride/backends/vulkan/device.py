@@ -1,17 +1,23 @@
-"""Finding adapters, opening one, and queueing work on it."""
+"""Finding adapters and opening one; its queue, its buffers and textures, and the errors that its shaders report."""
 
 import importlib.util
+import math
 import os
+import struct
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
+from restride.backends.vulkan.packing import LANES, TEXEL_FORMATS, texture_size
 from restride.backends.vulkan.schedule import Shader, shaders_for
 from restride.backends.vulkan.shaders import ShaderFamily, shader_source
 from restride.caches import cached
 from restride.jit import cache
-from restride.layout.rounding import ceil_div
+from restride.layout.rounding import ceil_div, round_up
+from restride.plan.gather import bad_entry_error
 
 _PREFERRED_TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 # Lets a shader read the texture that it writes. wgpu offers it on every Vulkan adapter.
@@ -161,3 +167,107 @@ def _describe(adapter: Any) -> str:
     info = adapter.info
     kind = "software" if info["adapter_type"] == "CPU" else info["adapter_type"]
     return f"{info['device']}, {info['description']}, {kind}"
+
+
+# --- Buffers and textures on a device.
+
+# Buffers are padded to the widest quad.
+QUAD_BYTES = 16
+# Uploads and downloads are staged in pieces of this size, which bounds the extra memory of a download.
+_STAGING_BYTES = 1 << 26
+
+
+class Memory:
+    """A buffer or a texture. `resource` is None if it is empty, because binding an empty buffer aborts wgpu."""
+
+    def __init__(self, device: VulkanDevice, shape: tuple[int, ...], dtype: np.dtype, packed_dim: int | None) -> None:
+        self.device, self.packed_dim = device, packed_dim
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self.resource: Any = None
+        self.view: Any = None
+        if self.nbytes:
+            self._allocate(shape, dtype)
+
+    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        import wgpu
+
+        device, what = self.device, f"a {dtype} tensor of shape {shape}"
+        size = round_up(self.nbytes, QUAD_BYTES)
+        if self.packed_dim is not None:
+            texels = texture_size(shape, self.packed_dim)
+            size = round_up(math.prod(texels) * LANES * dtype.itemsize, QUAD_BYTES)
+            if max(texels) > device.max_texels:
+                raise ValueError(
+                    f"{what} with packed_dim={self.packed_dim} needs a texture of {' x '.join(map(str, texels))} "
+                    f"texels: the limit on {device.name} is {device.max_texels} to a side, so use a buffer"
+                )
+        if size > device.max_bytes:
+            raise ValueError(f"{what} needs {size} bytes: the limit on {device.name} is {device.max_bytes}")
+        try:
+            if self.packed_dim is None:
+                self.resource = device.wgpu.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
+            else:
+                self.resource = device.wgpu.create_texture(
+                    size=texels,
+                    dimension="3d",
+                    format=TEXEL_FORMATS[dtype.itemsize],
+                    usage="TEXTURE_BINDING|STORAGE_BINDING|COPY_SRC|COPY_DST",
+                )
+                self.view = self.resource.create_view()
+        except wgpu.GPUError as error:
+            raise MemoryError(f"{device.name} has no room for {what}, {size} bytes: {error}") from error
+
+    def write(self, data: np.ndarray) -> None:
+        """Queue filling a buffer with these bytes, which are copied before this returns."""
+        queue = self.device.wgpu.queue
+        for start in range(0, data.size, _STAGING_BYTES):
+            piece = data[start : start + _STAGING_BYTES]
+            whole = piece.size // 4 * 4
+            if whole:
+                queue.write_buffer(self.resource, start, piece[:whole])
+            if whole < piece.size:
+                queue.write_buffer(self.resource, start + whole, piece[whole:].tobytes().ljust(4, b"\0"))
+            queue.submit([])
+
+    def read(self) -> np.ndarray:
+        """Wait for the queue, and give a buffer's bytes."""
+        data = np.empty(self.nbytes, np.uint8)
+        for start in range(0, data.size, _STAGING_BYTES):
+            piece = data[start : start + _STAGING_BYTES]
+            staged = self.device.wgpu.queue.read_buffer(self.resource, start, round_up(piece.size, 4))
+            piece[:] = np.frombuffer(staged, np.uint8, piece.size)
+        return data
+
+    def __int__(self) -> NoReturn:
+        raise TypeError(
+            f"a tensor on {self.device.name} has no host address, which scale=, bias= and assumed_align= need: "
+            "expected a host array"
+        )
+
+
+# --- How a shader tells the host that an entry of an index is out of range.
+
+# WGSL's struct `Report`: the extent of the indexed dim, or 0 if all is well, and the entry that is out of range.
+_REPORT = struct.Struct("<Iq")
+
+
+class IndexErrors:
+    """`is_due` is set when a shader that reads an unchecked index has been queued."""
+
+    def __init__(self, device: VulkanDevice) -> None:
+        self._device, self.is_due = device, False
+        self.buffer = device.wgpu.create_buffer(size=_REPORT.size, usage="STORAGE|COPY_SRC|COPY_DST")
+
+    def raise_any(self) -> None:
+        """Waits for the queue, if a report is due."""
+        if self.is_due:
+            queue, self.is_due = self._device.wgpu.queue, False
+            extent, entry = _REPORT.unpack(queue.read_buffer(self.buffer))
+            if extent:
+                queue.write_buffer(self.buffer, 0, bytes(_REPORT.size))
+                raise bad_entry_error(entry, extent, self._device.name)
+
+
+@cached
+def index_errors_of(device: VulkanDevice) -> IndexErrors:
+    return IndexErrors(device)

@@ -9,10 +9,7 @@ import numpy as np
 
 from restride.backends.protocol import Copy
 from restride.backends.vulkan import shaders
-from restride.backends.vulkan.casts import require_supported
-from restride.backends.vulkan.device import Dispatch, VulkanDevice, open_device
-from restride.backends.vulkan.memory import QUAD_BYTES, Memory
-from restride.backends.vulkan.nests import Side, coordinates, cut, in_words, unit_nests
+from restride.backends.vulkan.device import QUAD_BYTES, Dispatch, Memory, VulkanDevice, open_device
 from restride.backends.vulkan.packing import (
     TEXEL_FORMATS,
     BufferLayout,
@@ -20,8 +17,8 @@ from restride.backends.vulkan.packing import (
     fits_a_texture,
     packed_dim_of,
 )
-from restride.backends.vulkan.schedule import make_schedule
-from restride.backends.vulkan.shaders import ShaderFamily
+from restride.backends.vulkan.schedule import Addressing, coordinates, cut, in_words, make_schedule, unit_nests
+from restride.backends.vulkan.shaders import ShaderFamily, require_supported
 from restride.layout.rounding import ceil_div, round_up
 from restride.plan.conversion import find_conversion
 from restride.plan.nest import COEFFICIENT, DESTINATION, SOURCE, Nest
@@ -35,8 +32,8 @@ class _ShaderChoice(NamedTuple):
     """The first of `families` runs this copy. Other sizes may need the others, so all are built together."""
 
     nests: list[Nest]
-    source: Side
-    destination: Side
+    source: Addressing
+    destination: Addressing
     families: list[ShaderFamily]
 
 
@@ -183,10 +180,12 @@ def _choose_shaders(transfer: Transfer, packed_dim: int | None) -> _ShaderChoice
         length = ceil_div(math.prod(transfer.shape) * dtype.itemsize, unit)
     else:
         length = as_nchw(transfer.shape)[packed_dim]
-    return _ShaderChoice(nests, Side(source_unit, source_packed_dim), Side(unit, packed_dim, length), families)
+    return _ShaderChoice(
+        nests, Addressing(source_unit, source_packed_dim), Addressing(unit, packed_dim, length), families
+    )
 
 
-def window_of(nest: Nest, operand: int, side: Side) -> tuple[int, dict[str, int]]:
+def window_of(nest: Nest, operand: int, side: Addressing) -> tuple[int, dict[str, int]]:
     """The address of the nest within the part of a buffer to bind, and that part."""
     if side.packed_dim is not None:
         return nest.offsets[operand], {}
@@ -196,7 +195,7 @@ def window_of(nest: Nest, operand: int, side: Side) -> tuple[int, dict[str, int]
     return nest.offsets[operand] - offset // side.unit_bytes, {"offset": offset, "size": size}
 
 
-def _describe_side(nest: Nest, operand: int, side: Side) -> str:
+def _describe_side(nest: Nest, operand: int, side: Addressing) -> str:
     steps = [coordinates(loop.strides[operand]) for loop in nest.loops]
     extents = ",".join(str(loop.extent) for loop in nest.loops)
     if side.packed_dim is None:

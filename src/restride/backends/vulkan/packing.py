@@ -19,7 +19,7 @@ TEXEL_FORMATS = {1: "rgba8uint", 2: "rgba16uint", 4: "rgba32uint"}
 
 
 class BufferLayout(Layout):
-    """Tells a buffer that exists from a result that is yet to be allocated, and may become a texture."""
+    """Marks the layout of an existing buffer. A result with a plain `Layout` may yet be allocated as a texture."""
 
 
 @dataclass(frozen=True, init=False, repr=False)

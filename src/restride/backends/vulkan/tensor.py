@@ -7,11 +7,9 @@ import numpy as np
 from restride import arrays
 from restride.arrays.operand import Adapter, Description, Operand
 from restride.backends.protocol import Copy
-from restride.backends.vulkan.device import VulkanDevice
+from restride.backends.vulkan.device import Memory, VulkanDevice, index_errors_of
 from restride.backends.vulkan.launch import Dispatcher, launch
-from restride.backends.vulkan.memory import Memory
 from restride.backends.vulkan.packing import BufferLayout, TextureLayout, fits_a_texture
-from restride.backends.vulkan.reports import reports_of
 from restride.layout.core import Layout, row_major
 from restride.plan.plan import Transfer
 from restride.plan.storage import Access, Storage
@@ -68,7 +66,7 @@ class Tensor:
     def numpy(self) -> np.ndarray:
         """Wait for the queued work, and download a C-ordered copy."""
         data = self._in_a_buffer()._memory.read()
-        reports_of(self._memory.device).raise_any()
+        index_errors_of(self._memory.device).raise_any()
         return np.ndarray(self.shape, self.dtype, data)
 
     def _in_a_buffer(self) -> "Tensor":

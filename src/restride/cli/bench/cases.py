@@ -1,11 +1,14 @@
 """What is measured."""
 
+import importlib
 import math
 import random
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from restride.arrays.dtypes import to_torch
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,12 @@ class Case:
     def view(self, base: np.ndarray) -> np.ndarray:
         indexed: np.ndarray = base[self.index]
         return indexed.transpose(self.permutation) if self.permutation else indexed
+
+
+def as_tensor(array: np.ndarray) -> Any:
+    """A torch tensor on the array's memory. `torch.from_numpy` alone refuses bfloat16 and float8."""
+    bits = array.view(f"i{min(array.itemsize, 8)}")
+    return importlib.import_module("torch").from_numpy(bits).view(to_torch(array.dtype))
 
 
 # Shapes from, or modelled on, public reports of slow copies, and a few classic ones.

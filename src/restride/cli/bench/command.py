@@ -8,23 +8,20 @@ from typing import Annotated
 import typer
 
 import restride
-from restride.cli.bench.all_reduce import all_reduce, exchange, rms_norm
+from restride.cli.bench.calls import measure_overheads
 from restride.cli.bench.cases import WORKLOADS, large_suite, random_suite
-from restride.cli.bench.copies import measure
+from restride.cli.bench.collectives import all_reduce, exchange, rms_norm
+from restride.cli.bench.copies import installed_rivals, measure, measure_scaling
 from restride.cli.bench.embedded import embedded
 from restride.cli.bench.idioms import measure_idioms
-from restride.cli.bench.overheads import measure_overheads
 from restride.cli.bench.quantize import measure_quantize
-from restride.cli.bench.report import print_figures, print_measurements, with_progress
-from restride.cli.bench.rivals import installed_rivals
-from restride.cli.bench.scaling import measure_scaling
-from restride.cli.errors import one_line_errors
-from restride.cli.info import facts
+from restride.cli.bench.report import draw_chart, print_figures, print_measurements, with_progress
+from restride.cli.describe import facts
+from restride.cli.options import AsJson, one_line_errors
 
 _QUICK_BYTES = 10_000_000
 
 Quick = Annotated[bool, typer.Option("--quick", help="Fewer and smaller cases, in under a minute.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 Match = Annotated[str, typer.Option(help="Run only the cases whose name contains this.")]
 
 bench = typer.Typer()
@@ -60,7 +57,8 @@ def copies(
             "large": large_suite(seed, 0 if quick else 10),
         }
         chosen = [(suite, case) for suite, cases in suites.items() for case in cases if match in case.name]
-        chart = importlib.import_module("restride.cli.bench.chart") if plot else None
+        if plot:
+            importlib.import_module("matplotlib.figure")  # fail before measuring, if it is missing
         cpu, rivals, threads = facts()["cpu"], installed_rivals(), restride.get_num_threads()
         rows = [
             row
@@ -68,8 +66,8 @@ def copies(
             for row in measure(suite, case, rivals, threads, budget=0.05 if quick else 0.4)
         ]
         print_measurements(rows, as_json, f"{cpu}, {threads} threads")
-        if chart:
-            chart.draw(rows, cpu, plot)
+        if plot:
+            draw_chart(rows, cpu, plot)
 
 
 @bench.command()

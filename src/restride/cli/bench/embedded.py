@@ -21,8 +21,8 @@ from rich.table import Column, Table
 
 import restride
 from restride.cli.bench.timing import time_in_turns
-from restride.cli.errors import one_line_errors
-from restride.cli.info import facts
+from restride.cli.describe import facts
+from restride.cli.options import AsJson, one_line_errors
 
 # Extents up to this, such as channels, are compiled in. The others are dynamic, as they are on the command line.
 _LONGEST_STATIC = 4
@@ -47,7 +47,7 @@ int portable(const ELEMENT *src, ELEMENT *dst, const int32_t *shape, const int32
 """
 
 
-class _Case(NamedTuple):
+class _ExportCase(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str
@@ -56,28 +56,28 @@ class _Case(NamedTuple):
 
 
 _CASES = (
-    _Case("to_planar", (1, 96, 96, 3), "uint8", "permute_copy", ((0, 3, 1, 2),)),
-    _Case("features_int32", (1, 28, 28, 32), "int32", "permute_copy", ((0, 3, 1, 2),)),
-    _Case("features_float32", (1, 28, 28, 32), "float32", "permute_copy", ((0, 3, 1, 2),)),
-    _Case("features_int8", (1, 64, 25, 5), "int8", "permute_copy", ((0, 2, 3, 1),)),
-    _Case("to_packed", (1, 3, 96, 96), "uint8", "permute_copy", ((0, 2, 3, 1),)),
-    _Case("stereo", (16000, 2), "int16", "transpose_copy", (0, 1)),
-    _Case("spectrogram", (101, 257), "float32", "transpose_copy", (0, 1)),
-    _Case("complex_matrix", (128, 129), "complex64", "transpose_copy", (0, 1)),
-    _Case("attention_heads", (1, 50, 8, 32), "int8", "permute_copy", ((0, 2, 1, 3),)),
-    _Case("rotate_rgb", (120, 160, 3), "uint8", "transpose_copy", (0, 1)),
-    _Case("mirror", (120, 160), "uint8", "flip", ((1,),)),
-    _Case("decimate", (8, 4000), "int16", "slice_copy", (1, 0, None, 2)),
-    _Case("last_step", (64, 20, 128), "float32", "select_copy", (1, -1)),
-    _Case("frames", (16000,), "int16", "unfold_copy", (0, 400, 160)),
-    _Case("rank_6", (5, 6, 7, 5, 6, 7), "float32", "permute_copy", ((4, 1, 5, 0, 3, 2),)),
-    _Case("rank_14", (2,) * 14, "int16", "permute_copy", ((*range(1, 14, 2), *range(0, 14, 2)),)),
+    _ExportCase("to_planar", (1, 96, 96, 3), "uint8", "permute_copy", ((0, 3, 1, 2),)),
+    _ExportCase("features_int32", (1, 28, 28, 32), "int32", "permute_copy", ((0, 3, 1, 2),)),
+    _ExportCase("features_float32", (1, 28, 28, 32), "float32", "permute_copy", ((0, 3, 1, 2),)),
+    _ExportCase("features_int8", (1, 64, 25, 5), "int8", "permute_copy", ((0, 2, 3, 1),)),
+    _ExportCase("to_packed", (1, 3, 96, 96), "uint8", "permute_copy", ((0, 2, 3, 1),)),
+    _ExportCase("stereo", (16000, 2), "int16", "transpose_copy", (0, 1)),
+    _ExportCase("spectrogram", (101, 257), "float32", "transpose_copy", (0, 1)),
+    _ExportCase("complex_matrix", (128, 129), "complex64", "transpose_copy", (0, 1)),
+    _ExportCase("attention_heads", (1, 50, 8, 32), "int8", "permute_copy", ((0, 2, 1, 3),)),
+    _ExportCase("rotate_rgb", (120, 160, 3), "uint8", "transpose_copy", (0, 1)),
+    _ExportCase("mirror", (120, 160), "uint8", "flip", ((1,),)),
+    _ExportCase("decimate", (8, 4000), "int16", "slice_copy", (1, 0, None, 2)),
+    _ExportCase("last_step", (64, 20, 128), "float32", "select_copy", (1, -1)),
+    _ExportCase("frames", (16000,), "int16", "unfold_copy", (0, 400, 160)),
+    _ExportCase("rank_6", (5, 6, 7, 5, 6, 7), "float32", "permute_copy", ((4, 1, 5, 0, 3, 2),)),
+    _ExportCase("rank_14", (2,) * 14, "int16", "permute_copy", ((*range(1, 14, 2), *range(0, 14, 2)),)),
 )
 
 
 def embedded(
     quick: Annotated[bool, typer.Option("--quick", help="Three cases, timed briefly.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time exported C beside the JIT, and a loop that computes an index for each element. CC builds both, at -O2."""
     restride.set_num_threads(1)
@@ -98,7 +98,7 @@ def embedded(
     typer.echo(f"Code sizes are in bytes. {machine['cpu']}, {machine['compiler']}. No real DSP has run this code.")
 
 
-def _measure(case: _Case, folder: Path, budget: float) -> dict[str, Any]:
+def _measure(case: _ExportCase, folder: Path, budget: float) -> dict[str, Any]:
     operation, count = getattr(restride, case.operation), math.prod(case.shape)
     noise = np.random.default_rng(0).bytes(count * np.dtype(case.dtype).itemsize)
     array = np.frombuffer(noise, case.dtype).reshape(case.shape).copy()

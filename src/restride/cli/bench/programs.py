@@ -17,7 +17,7 @@ ALLOCATING = "one thread, allocating the result"
 _BUDGET = 0.3
 
 
-class Program(NamedTuple):
+class _ProgramCase(NamedTuple):
     """`ours` takes `out=`, unless the program has a `cache` that it writes. The rivals are what people write."""
 
     name: str
@@ -39,13 +39,13 @@ def _plain(tensor: Any) -> np.ndarray:
     return arrays.operand(tensor).to_numpy(write=True)
 
 
-def _blocks() -> Program:
+def _blocks() -> _ProgramCase:
     cache, blocks = _random(1024, 16, 8, 128).transpose(1, 2), torch.randperm(1024)[:256]
     rivals = {"torch": lambda: cache[blocks].contiguous(), "numpy": lambda: _plain(cache).take(blocks.numpy(), 0)}
-    return Program("kv_blocks_nhd_hnd", lambda **out: restride.index_select(cache, 0, blocks, **out), rivals)
+    return _ProgramCase("kv_blocks_nhd_hnd", lambda **out: restride.index_select(cache, 0, blocks, **out), rivals)
 
 
-def _tokens(name: str, count: int, cache: torch.Tensor, within: int) -> Program:
+def _tokens(name: str, count: int, cache: torch.Tensor, within: int) -> _ProgramCase:
     """`within` is the dim of the cache that counts the tokens of a block."""
     slots, keys = torch.randperm(16 * len(cache))[:count], _random(count, *cache.select(within, 0).shape[1:])
 
@@ -54,32 +54,34 @@ def _tokens(name: str, count: int, cache: torch.Tensor, within: int) -> Program:
 
     in_numpy = _plain(cache), slots.numpy(), _plain(keys)
     rivals = {"torch": lambda: assign(cache, slots, keys), "numpy": lambda: assign(*in_numpy)}
-    return Program(name, lambda: restride.index_copyto(cache, (0, within), slots, keys), rivals, cache, keys.nbytes)
+    return _ProgramCase(
+        name, lambda: restride.index_copyto(cache, (0, within), slots, keys), rivals, cache, keys.nbytes
+    )
 
 
-def _selection(name: str, matrix: torch.Tensor, dim: int, index: torch.Tensor) -> Program:
+def _selection(name: str, matrix: torch.Tensor, dim: int, index: torch.Tensor) -> _ProgramCase:
     rivals = {
         "torch": lambda: matrix.index_select(dim, index),
         "numpy": lambda: _plain(matrix).take(index.numpy(), dim),
     }
-    return Program(name, lambda **out: restride.index_select(matrix, dim, index, **out), rivals)
+    return _ProgramCase(name, lambda **out: restride.index_select(matrix, dim, index, **out), rivals)
 
 
-def _reflection(name: str, frame: torch.Tensor) -> Program:
+def _reflection(name: str, frame: torch.Tensor) -> _ProgramCase:
     rivals = {
         "torch": lambda: torch.nn.functional.pad(frame, (16,) * 4, "reflect"),
         "numpy": lambda: np.pad(frame.numpy(), ((0, 0), (16, 16), (16, 16)), "reflect"),
     }
-    return Program(name, lambda **out: restride.pad(frame, (16,) * 4, "reflect", **out), rivals)
+    return _ProgramCase(name, lambda **out: restride.pad(frame, (16,) * 4, "reflect", **out), rivals)
 
 
-def _windows() -> Program:
+def _windows() -> _ProgramCase:
     maps, shift = _random(8, 56, 56, 96, dtype=torch.float32), ((-3, -3), (1, 2))
     rivals = {"torch": lambda: maps.roll(*shift), "numpy": lambda: np.roll(maps.numpy(), *shift)}
-    return Program("roll_swin", lambda **out: restride.roll(maps, *shift, **out), rivals)
+    return _ProgramCase("roll_swin", lambda **out: restride.roll(maps, *shift, **out), rivals)
 
 
-def _upsampling(name: str, frame: torch.Tensor, pattern: str, first: int) -> Program:
+def _upsampling(name: str, frame: torch.Tensor, pattern: str, first: int) -> _ProgramCase:
     rivals = {
         "torch": lambda: frame.repeat_interleave(2, first + 1).repeat_interleave(2, first),
         "numpy": lambda: frame.numpy().repeat(2, first + 1).repeat(2, first),
@@ -87,10 +89,10 @@ def _upsampling(name: str, frame: torch.Tensor, pattern: str, first: int) -> Pro
     if importlib.util.find_spec("einops"):
         einops = importlib.import_module("einops")
         rivals["einops"] = lambda: einops.repeat(frame, pattern)
-    return Program(name, lambda **out: restride.repeat(frame, pattern, **out), rivals)
+    return _ProgramCase(name, lambda **out: restride.repeat(frame, pattern, **out), rivals)
 
 
-def _collation() -> Program:
+def _collation() -> _ProgramCase:
     images = [_random(*torch.randint(160, 257, (2,)).tolist(), 3, dtype=torch.uint8).numpy() for _ in range(32)]
     scale, bias = (np.array(values, np.float32).reshape(3, 1, 1) for values in ([0.017, 0.018, 0.02], [-2.1, -2, -1.8]))
 
@@ -101,12 +103,12 @@ def _collation() -> Program:
         return batch
 
     options: dict[str, Any] = {"size": (3, 256, 256), "dtype": "float32", "scale": scale, "bias": bias}
-    return Program(
+    return _ProgramCase(
         "collate", lambda **out: restride.collate(images, "h w c -> c h w", **options, **out), {"numpy": with_numpy}
     )
 
 
-def _programs() -> Iterator[Program]:
+def _programs() -> Iterator[_ProgramCase]:
     single, byte = torch.float32, torch.uint8
     yield _blocks()
     yield _tokens("kv_tokens_hnd", 5000, _random(1024, 8, 16, 128), 2)
@@ -141,7 +143,7 @@ def measure_programs(match: str) -> Iterator[Measurement]:
         yield Measurement(suite, INTO_EXISTING, program.name, plain.nbytes, seconds)
 
 
-def _checked_result(program: Program) -> Any:
+def _checked_result(program: _ProgramCase) -> Any:
     def outcome(call: Callable[[], Any]) -> Any:
         if program.cache is None:
             return call()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import restride
+from restride.cli.bench.cases import as_tensor
 from restride.cli.bench.timing import time_in_turns
 from restride.layout.rounding import round_up
 
@@ -72,7 +73,7 @@ def _calls(values: np.ndarray, case: BlockCase, compiles: bool) -> dict[str, dic
 
         torch.set_num_threads(1)
         torch.compiler.reset()
-        x, codes, scales = map(_as_tensor, (values, data, scale))
+        x, codes, scales = map(as_tensor, (values, data, scale))
         # Inductor's CPU kernels cannot read E8M0.
         given = scales.view(torch.uint8) if format == "mxfp8" else scales
         for name in ("torch", "torch.compile") if compiles else ("torch",):
@@ -80,16 +81,10 @@ def _calls(values: np.ndarray, case: BlockCase, compiles: bool) -> dict[str, dic
             forth[name] = functools.partial(torch.compile(quantize_in_torch, disable=disable), x, case)
             reverse[name] = functools.partial(torch.compile(dequantize_in_torch, disable=disable), codes, given, case)
         results = (*forth["torch"](), reverse["torch"]())
-        for ours, theirs in zip((codes, scales, _as_tensor(back)), results):
+        for ours, theirs in zip((codes, scales, as_tensor(back)), results):
             if not torch.equal(ours.float(), theirs.float()):
                 raise ValueError(f"restride and torch differ for {case}")
     return {"quantise": {"memcpy": memcpy, **forth}, "dequantise": {"memcpy": memcpy, **reverse}}
-
-
-def _as_tensor(array: np.ndarray) -> Any:
-    import torch
-
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
 def _in_blocks(matrix: Any, block: tuple[int, int]) -> Any:

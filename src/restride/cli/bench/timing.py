@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 # Calls are timed in batches of about this length, so that the clock's own cost vanishes.
 _BATCH_SECONDS = 0.0005
-# The caches take a few batches to forget the last rival's arrays.
+# It takes a few batches to evict the previous rival's arrays from the caches.
 _BATCHES_PER_TURN = 6
 _MIN_ROUNDS, _MAX_ROUNDS = 2, 12
 

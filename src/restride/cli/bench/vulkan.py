@@ -42,7 +42,7 @@ _NAIVE_PART_OF_A_WORD = Template("""
     atomicOr(&destination[index / $COUNT], value << (index % $COUNT * $BITS));""")
 
 
-class _Job(NamedTuple):
+class _VulkanCase(NamedTuple):
     """A side with a packed dim is a texture."""
 
     suite: str
@@ -53,12 +53,12 @@ class _Job(NamedTuple):
 
 _FEATURES = (1, 64, 128, 128)
 _JOBS = (
-    *(_Job("buffers", case) for case in WORKLOADS if case.index == (...,) and np.dtype(case.dtype).isnative),
-    _Job("textures", Case("pack_channels", _FEATURES, "float32", (0, 1, 2, 3)), None, -3),
-    _Job("textures", Case("unpack_channels", _FEATURES, "float32", (0, 1, 2, 3)), -3, None),
-    _Job("textures", Case("width_to_channels", _FEATURES, "float16", (0, 1, 2, 3)), -1, -3),
-    _Job("textures", Case("nchw_nhwc", _FEATURES, "float16", (0, 2, 3, 1)), -3, -3),
-    _Job("textures", Case("square_texture", (1024, 1024), "float32", (1, 0)), -1, -1),
+    *(_VulkanCase("buffers", case) for case in WORKLOADS if case.index == (...,) and np.dtype(case.dtype).isnative),
+    _VulkanCase("textures", Case("pack_channels", _FEATURES, "float32", (0, 1, 2, 3)), None, -3),
+    _VulkanCase("textures", Case("unpack_channels", _FEATURES, "float32", (0, 1, 2, 3)), -3, None),
+    _VulkanCase("textures", Case("width_to_channels", _FEATURES, "float16", (0, 1, 2, 3)), -1, -3),
+    _VulkanCase("textures", Case("nchw_nhwc", _FEATURES, "float16", (0, 2, 3, 1)), -3, -3),
+    _VulkanCase("textures", Case("square_texture", (1024, 1024), "float32", (1, 0)), -1, -1),
 )
 
 
@@ -74,7 +74,7 @@ def run(quick: bool, as_json: bool, match: str) -> None:
     print_measurements(rows, as_json, device.description + warning, software=device.is_software)
 
 
-def _measure(job: _Job, device: VulkanDevice, rounds: int) -> Measurement:
+def _measure(job: _VulkanCase, device: VulkanDevice, rounds: int) -> Measurement:
     case, base = job.case, make_input(job.case)
     view = case.view(base)
     expected = view.astype(case.result_dtype, order="C")

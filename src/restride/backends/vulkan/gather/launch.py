@@ -7,12 +7,10 @@ import numpy as np
 
 from restride.arrays.operand import Operand
 from restride.backends.vulkan import shaders
-from restride.backends.vulkan.device import Dispatch, VulkanDevice, open_device
+from restride.backends.vulkan.device import QUAD_BYTES, Dispatch, Memory, VulkanDevice, index_errors_of, open_device
 from restride.backends.vulkan.gather.schedule import GatherSchedule
 from restride.backends.vulkan.launch import BINDING_ALIGNMENT, Dispatcher, UnboundDispatch, upload_table, window_of
-from restride.backends.vulkan.memory import QUAD_BYTES, Memory
 from restride.backends.vulkan.packing import BufferLayout, packed_dim_of
-from restride.backends.vulkan.reports import reports_of
 from restride.backends.vulkan.schedule import Shader
 from restride.caches import cached
 from restride.jit import cache
@@ -39,7 +37,7 @@ def run(
 ) -> None:
     gpu, walks = open_device(device), list(job.walks)
     dispatches: list[Dispatch] = []
-    reports, buffers = reports_of(gpu), list(indices)
+    errors, buffers = index_errors_of(gpu), list(indices)
     for side, (index, (_, entries)) in enumerate(zip(indices, job.walks)):
         if entries and job.items and isinstance(index, Memory) and index.packed_dim:
             unpacked, buffers[side], unpacking = _unpack(gpu, entries, index)
@@ -49,12 +47,12 @@ def run(
     read, written = (None if index is None else _binding(gpu, index) for index in buffers)
     # The shader binds two indices, whether or not it reads both.
     extras = {shaders.SOURCE_INDEX: read or written, shaders.DESTINATION_INDEX: written or read}
-    extras[shaders.REPORT] = {"buffer": reports.buffer}
+    extras[shaders.REPORT] = {"buffer": errors.buffer}
     if table is not None:
         extras[shaders.COEFFICIENTS] = upload_table(gpu, table)
     gpu.submit([*dispatches, *(each.bound(handles[SOURCE], handles[DESTINATION], extras) for each in unbound)])
     if any(isinstance(index, Memory) for index in indices):
-        reports.is_due = True
+        errors.is_due = True
 
 
 @cached

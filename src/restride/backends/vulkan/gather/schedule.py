@@ -1,8 +1,9 @@
 """Cutting a copy through an index into dispatches, and filling in the uniforms that wgsl/items.wgsl describes.
 
-The whole copy is written as one nest, with a loop for the items and one for each digit of an index, as if every item
-went to every place. Its span is then what the copy may touch, and it is cut like any other. Each of those loops has an
-operand of its own, whose span says which of the loop's steps a part holds.
+An entry of an index splits into *digits*, one coordinate for each indexed dim. The whole copy is written as one nest,
+with a loop over the items and one over each digit, as if every item went to every place. That nest spans all that the
+copy may touch, so it is cut like any other. To tell afterwards which steps of such a loop fell into a part, the loop
+gets an extra operand, with a stride of 1 in that loop and 0 in the others.
 """
 
 import math
@@ -10,20 +11,23 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple, cast
 
-from restride.backends.vulkan.casts import require_supported
-from restride.backends.vulkan.nests import Side, coordinates, count_row_loops, halves, with_strides
 from restride.backends.vulkan.packing import LANES, as_nchw, packed_dim_of
 from restride.backends.vulkan.schedule import (
     INVOCATIONS,
     MAX_LOOPS,
+    Addressing,
     Shader,
     ShaderSchedule,
+    coordinates,
+    count_row_loops,
     divisor_words,
+    halves,
     loop_words,
     may_share_quads,
     quads_touched,
+    with_strides,
 )
-from restride.backends.vulkan.shaders import ShaderFamily
+from restride.backends.vulkan.shaders import ShaderFamily, require_supported
 from restride.layout.rounding import ceil_div
 from restride.plan.gather import Gather
 from restride.plan.nest import COEFFICIENT, DESTINATION, ONCE, SOURCE, Loop, Nest
@@ -35,7 +39,7 @@ _MAX_INDEX = 1 << 30
 _ALL_LANES = (1 << LANES) - 1
 
 
-class Cut(NamedTuple):
+class GatherDispatch(NamedTuple):
     """One dispatch. `nest` spans all that it may touch."""
 
     nest: Nest
@@ -68,7 +72,10 @@ class GatherSchedule:
         # A shader may overwrite the padding past `length`. A buffer is given none, since the array may be a view of a
         # longer one.
         length = as_nchw(cast(tuple[int, ...], shape))[packed[1]] if packed[1] else 1 << 62
-        self.sides = Side(units[SOURCE], packed[SOURCE]), Side(units[DESTINATION], packed[DESTINATION], length)
+        self.sides = (
+            Addressing(units[SOURCE], packed[SOURCE]),
+            Addressing(units[DESTINATION], packed[DESTINATION], length),
+        )
         self.family = ShaderFamily(units[0], units[1], packed[0] is not None, packed[1] is not None, conversion)
 
         def in_units(extent: int, source: int, destination: int, row: int = 0) -> Loop:
@@ -93,12 +100,14 @@ class GatherSchedule:
         ]
         whole = Nest(tuple(loop for loop in loops if loop.extent != 1), (0,) * (_OPERANDS + len(counted)))
         self.cuts = (
-            [Cut(part, each) for part in self._cut(whole) for each in self._schedules(part)] if whole.size else []
+            [GatherDispatch(part, each) for part in self._cut(whole) for each in self._schedules(part)]
+            if whole.size
+            else []
         )
 
     def _cut(self, nest: Nest) -> Iterator[Nest]:
-        worked = [loop.extent if not any(loop.strides[_OPERANDS + 1 :]) else 1 for loop in nest.loops]
-        sizes = worked if math.prod(worked) > _MAX_INDEX // 2 else []
+        extents = [loop.extent if not any(loop.strides[_OPERANDS + 1 :]) else 1 for loop in nest.loops]
+        sizes = extents if math.prod(extents) > _MAX_INDEX // 2 else []
         for operand, side in enumerate(self.sides):
             low, high = nest.span(operand)
             if side.packed_dim is None and (high + 1 - low) * side.unit_bytes > self._binding_bytes:
@@ -130,7 +139,7 @@ class GatherSchedule:
         quads = row_quads * rows * (1 if items_make_row else count)
         # An item that is skipped leaves a hole in a row of items.
         shares_quads = items_make_row or may_share_quads(nest, length, between, destination)
-        meet = destination.packed_dim and any(coordinates(digit.destination)[0] % LANES for digit in digits)
+        may_share_texels = destination.packed_dim and any(coordinates(digit.destination)[0] % LANES for digit in digits)
 
         loops = (*row, *outer)
         first_digits = len(loops), len(loops) + len(self._digits[SOURCE])
@@ -145,7 +154,7 @@ class GatherSchedule:
             for digit, (first, taken) in zip(digits, windows)
             for word in loop_words(digit._replace(strides=(*digit.strides[:COEFFICIENT], first)), taken)
         )
-        for lanes in [1 << lane for lane in range(LANES)] if meet else [_ALL_LANES]:
+        for lanes in [1 << lane for lane in range(LANES)] if may_share_texels else [_ALL_LANES]:
             yield ShaderSchedule(
                 Shader("item_units" if items_make_row else "item_rows", shares_quads),
                 ceil_div(quads * destination.unit_bytes, 4 * INVOCATIONS),

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from embedded.machines import WARNINGS, run
 
-from restride.export.executorch import any_copy
+from restride.export.executorch import strided_copy
 
 from support.guarded import Placement, bits
 
@@ -30,8 +30,8 @@ def strides_of(random, shape, itemsize, order, irregular):
 
 @pytest.mark.parametrize("build", BUILDS)
 def test_any_strides_and_widths(build, tmp_path):
-    (tmp_path / "restride_copy.h").write_text(any_copy.HEADER)
-    (tmp_path / "copy.c").write_text(any_copy.source_code(any_copy.WIDTHS))
+    (tmp_path / "restride_copy.h").write_text(strided_copy.HEADER)
+    (tmp_path / "copy.c").write_text(strided_copy.source_code(strided_copy.WIDTHS))
     flags = ["-std=c99", "-pedantic", *WARNINGS, "-fsanitize=alignment", "-fno-sanitize-recover=all", *BUILDS[build]]
     run(os.environ.get("CC", "gcc"), *flags, "-shared", "-fPIC", tmp_path / "copy.c", "-o", tmp_path / "copy.so")
     copy, random = ctypes.CDLL(str(tmp_path / "copy.so")).restride_copy, Random(build)

@@ -71,7 +71,7 @@ class TensorType(NamedTuple):
     dim_order: tuple[int, ...]
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """What ExecuTorch looks a kernel up by: a name, and the arguments that are tensors."""
 
     operator: str
@@ -82,14 +82,14 @@ class Call(NamedTuple):
         return "v1/" + "|".join(f"{dtype.code};{','.join(map(str, order))}" for dtype, order in self.tensors)
 
 
-class Contents(NamedTuple):
+class ProgramCalls(NamedTuple):
     """How often each call is made, and each delegate called, over all methods."""
 
-    calls: Counter[Call]
+    calls: Counter[KernelCall]
     delegates: Counter[str]
 
 
-def read_program(path: Path) -> Contents:
+def read_program(path: Path) -> ProgramCalls:
     with path.open("rb") as file:
         identifier = file.read(8)[4:]
         if identifier != _IDENTIFIER:
@@ -98,7 +98,7 @@ def read_program(path: Path) -> Contents:
             )
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
-                return _Reader(data).read()
+                return _PteReader(data).read()
             except (struct.error, LookupError, TypeError, OverflowError):
                 cause = "it refers to something that is not there"
             except ValueError as error:
@@ -106,7 +106,7 @@ def read_program(path: Path) -> Contents:
     raise ValueError(f"{path} is damaged: {cause}")
 
 
-class _Reader:
+class _PteReader:
     def __init__(self, data: mmap.mmap) -> None:
         import flatbuffers  # comes with the extra, which the other commands do without
 
@@ -114,9 +114,9 @@ class _Reader:
         # Lists that overlap could make the work grow with the square of the size. In a sound file they do not.
         self._bytes_left = len(data)
         self._table = functools.partial(flatbuffers.Table, data)
-        self._contents = Contents(Counter(), Counter())
+        self._contents = ProgramCalls(Counter(), Counter())
 
-    def read(self) -> Contents:
+    def read(self) -> ProgramCalls:
         program = self._table(struct.unpack_from("<I", self._data)[0])
         magic, _, program_size, segments_start = _EXTENDED_HEADER.unpack_from(self._data, 8)
         if magic == b"eh00":
@@ -147,7 +147,7 @@ class _Reader:
                 if kind == _KERNEL_CALL:
                     tensors = filter(None, (values[index] for index in self._numbers(call, "KernelCall.args", "i")))
                     operator = operators[self._number(call, "KernelCall.op_index", "i")]
-                    self._contents.calls[Call(operator, tuple(tensors))] += 1
+                    self._contents.calls[KernelCall(operator, tuple(tensors))] += 1
                 elif kind == _DELEGATE_CALL:
                     delegate = delegates[self._number(call, "DelegateCall.delegate_index", "i")]
                     self._contents.delegates[self._name(delegate, "BackendDelegate.id")] += 1
@@ -200,3 +200,55 @@ class _Reader:
 def _offset(table: Any, field: str) -> int:
     """0 if the field is absent. A table's index of fields begins with two sizes."""
     return int(table.Offset(2 * (2 + _FIELDS[field])))
+
+
+# --- The operators that the library has, and the calls of each that it takes.
+
+_DIM_ORDER_ARGUMENTS = "(Tensor self, *, bool non_blocking=False, int[]? dim_order=None, Tensor(a!) out) -> Tensor(a!)"
+MAX_RANK = 16
+# The types to which a pad's value, or an input of cat, can be converted.
+_NUMBERS = {"uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "bool"}
+
+
+class CoveredOperator(NamedTuple):
+    """`tensors` counts those in a `KernelCall.key`. `arguments` is the signature of an operator that ATen lacks."""
+
+    function: str
+    tensors: int = 3
+    arguments: str = ""
+
+
+# A program passes `out` twice: as an argument, and as the result. A list of tensors is no part of a key.
+OPERATORS = {
+    "aten::permute_copy.out": CoveredOperator("permute_copy_out"),
+    "aten::transpose_copy.int_out": CoveredOperator("transpose_copy_int_out"),
+    "aten::t_copy.out": CoveredOperator("t_copy_out"),
+    "aten::select_copy.int_out": CoveredOperator("select_copy_int_out"),
+    "aten::slice_copy.Tensor_out": CoveredOperator("slice_copy_Tensor_out"),
+    "aten::narrow_copy.out": CoveredOperator("narrow_copy_out"),
+    "aten::flip.out": CoveredOperator("flip_out"),
+    "aten::expand_copy.out": CoveredOperator("expand_copy_out"),
+    "aten::cat.out": CoveredOperator("cat_out", tensors=2),
+    "aten::constant_pad_nd.out": CoveredOperator("constant_pad_nd_out"),
+    "aten::pixel_shuffle.out": CoveredOperator("pixel_shuffle_out"),
+    "aten::pixel_unshuffle.out": CoveredOperator("pixel_unshuffle_out"),
+    "dim_order_ops::_to_dim_order_copy.out": CoveredOperator("dim_order_copy_out", arguments=_DIM_ORDER_ARGUMENTS),
+    "dim_order_ops::_clone_dim_order.out": CoveredOperator("dim_order_copy_out", arguments=_DIM_ORDER_ARGUMENTS),
+}
+
+
+def why_left(call: KernelCall) -> str | None:
+    """Why the call is left to ExecuTorch's own kernel, or None if the library takes it."""
+    operator = OPERATORS.get(call.operator)
+    if operator is None:
+        return "restride has no such kernel"
+    if len(call.tensors) != operator.tensors:
+        return "its arguments are not the operator's"
+    if len({tensor.dtype for tensor in call.tensors}) > 1:
+        return "it casts"
+    dtype = call.tensors[0].dtype
+    if not dtype.itemsize or (operator.function == "constant_pad_nd_out" and dtype.name not in _NUMBERS):
+        return f"it is on {dtype.name}"
+    if max(len(tensor.dim_order) for tensor in call.tensors) > MAX_RANK:
+        return f"it has over {MAX_RANK} dims"
+    return None

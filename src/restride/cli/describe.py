@@ -1,19 +1,50 @@
-"""`restride explain`."""
+"""The commands that only print: `restride info`, `restride explain` and `restride layout`."""
 
 import math
+import platform
+from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated, cast
 
 import typer
+from rich.console import Console
 
+import restride
 from restride.arrays.dtypes import to_dtype
 from restride.arrays.operand import MAX_RANK, Description
-from restride.cli.errors import one_line_errors
-from restride.cli.options import parse_integers
+from restride.cli.options import one_line_errors, parse_integers
+from restride.jit.cache import cache_folder
+from restride.layout import drawing
 from restride.layout.core import Layout, row_major
 from restride.ops.explain import explain_request
 from restride.plan.plan import format_decisions
 from restride.plan.view import View
 from restride.runtime.request import Request
+
+
+def facts() -> dict[str, str]:
+    # Imported here, so that the other commands start without LLVM.
+    import llvmlite.binding as llvm
+
+    from restride.jit.target import host_target
+
+    return {
+        "restride": restride.__version__,
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "numpy": version("numpy"),
+        "llvmlite": f"{version('llvmlite')} (LLVM {'.'.join(map(str, llvm.llvm_version_info))})",
+        "cpu": str(host_target()),
+        "threads": str(restride.get_num_threads()),
+    }
+
+
+def info() -> None:
+    """Show the versions, the CPU that kernels are generated for, the Vulkan adapters and the cache folder."""
+    from restride.vulkan import adapter_names
+
+    with one_line_errors():
+        adapters = dict(line.split(" ", 1) for line in adapter_names()) or {"vulkan": "no adapter"}
+        typer.echo(format_decisions({**facts(), **adapters, "cache": str(cache_folder())}))
 
 
 def explain(
@@ -46,3 +77,21 @@ def _show(shape: tuple[int, ...], strides: tuple[int, ...]) -> str:
     return (
         f"{Layout(shape, strides)}, with stride 1 in {'dims' if len(unit) > 1 else 'dim'} {', '.join(unit) or 'none'}"
     )
+
+
+def layout(
+    text: Annotated[str, typer.Argument(metavar="LAYOUT", help='Such as "(4,8):(8,1)" or "Sw<2,0,3> o (4,8):(8,1)".')],
+    svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the drawing to this SVG file.")] = None,
+    banks: Annotated[
+        int | None, typer.Option(metavar="BITS", help="Colour by shared-memory bank, for elements of so many bits.")
+    ] = None,
+) -> None:
+    """Draw the offsets of a layout as a coloured grid, with mode 0 down and the other modes across."""
+    with one_line_errors():
+        parsed = Layout.parse(text)
+        if svg is not None:
+            svg.write_text(drawing.svg(parsed, banks), encoding="utf-8")
+            return
+        console = Console()
+        grid = drawing.terminal_text(parsed, console.width, banks)
+    console.print(grid, soft_wrap=True)

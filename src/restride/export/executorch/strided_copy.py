@@ -2,30 +2,27 @@
 
 from collections.abc import Sequence
 
-from restride.export.blocks import Place, Strides
-from restride.export.dispatch import branch, try_short_loops
-from restride.export.executorch.operators import MAX_RANK
-from restride.export.executorch.runs import RunKernels
-from restride.export.job import WORD32, Machine, Status
-from restride.export.kernels import Kernels
-from restride.export.lanes import HAS_VECTORS
-from restride.export.patterns import SHORT
-from restride.export.program import Program
-from restride.export.render_c import render_c
-from restride.export.table import LoopTable
-from restride.export.terms import (
+from restride.export.executorch.pte import MAX_RANK
+from restride.export.ir import (
     DESTINATION_POINTER,
     INDEX,
     INPUT,
     INTEGERS,
     LOOPS,
+    NOTHING,
     OUTPUT,
     SOURCE_POINTER,
     STATUS,
+    Program,
     Term,
     all_of,
     constant,
 )
+from restride.export.job import WORD32, Machine, Status
+from restride.export.kernel_selection import SHORT, LoopTable, branch, try_short_loops
+from restride.export.kernels import KernelLoops, Kernels
+from restride.export.moves import HAS_VECTORS, Pointers, Strides
+from restride.export.render_c import render_c
 from restride.plan.nest import ONCE, Nest
 from restride.plan.plan import Plan
 
@@ -79,7 +76,7 @@ def source_code(widths: Sequence[int]) -> str:
         run = program.let("run", whole.loops.at(0, "extent"))
         table = LoopTable(program, program.let("loops", whole.loops + 1), program.let("count", whole.count - 1))
         source = program.let("source", src.to(SOURCE_POINTER))
-        place = Place(source, program.let("destination", dst.to(DESTINATION_POINTER)), constant(0))
+        place = Pointers(source, program.let("destination", dst.to(DESTINATION_POINTER)), constant(0))
         for width in widths:
             _try_elements(program, width, place, table, run)
         _runs(program, place, table, run)
@@ -90,24 +87,24 @@ def source_code(widths: Sequence[int]) -> str:
     return render_c(program, banner, headers=["string.h"])
 
 
-def _kernels(program: Program, width: int, place: Place, loops: Term, count: Term, label: str = "") -> Kernels:
+def _kernels(program: Program, width: int, place: Pointers, loops: Term, count: Term, label: str = "") -> Kernels:
     return Kernels(program, Plan(Nest((ONCE,), (0, 0, 0)), width, width, None), Machine(), place, loops, count, label)
 
 
-def _runs(program: Program, place: Place, table: LoopTable, run: Term) -> None:
+def _runs(program: Program, place: Pointers, table: LoopTable, run: Term) -> None:
     kernels = RunKernels(program, place, table.loops, table.count)
     with branch(program, run >= _LONG_RUN):
         kernels.long_runs(run)
-    table.choose_partner()
+    table.choose_second_loop()
     width = table.orient()
     for least in (_LONG_RUN >> shift for shift in range(1, _LONG_RUN.bit_length())):
         with branch(program, run >= least if least > 1 else all_of()):
             kernels.short_runs(least, run, width)
 
 
-def _try_elements(program: Program, width: int, place: Place, table: LoopTable, run: Term) -> None:
+def _try_elements(program: Program, width: int, place: Pointers, table: LoopTable, run: Term) -> None:
     def write(source: Term, destination: Term, loops: Term, count: Term) -> None:
-        _elements(program, width, Place(source, destination, constant(0)), LoopTable(program, loops, count))
+        _elements(program, width, Pointers(source, destination, constant(0)), LoopTable(program, loops, count))
 
     parameters = {"source": SOURCE_POINTER, "destination": DESTINATION_POINTER, "loops": LOOPS, "count": INDEX}
     choose = program.define(f"_{8 * width}", f"Chooses a kernel for {width}-byte elements.", STATUS, parameters, write)
@@ -116,7 +113,7 @@ def _try_elements(program: Program, width: int, place: Place, table: LoopTable, 
         program.finish(choose(*place[:2], table.loops, table.count))
 
 
-def _elements(program: Program, width: int, place: Place, table: LoopTable) -> None:
+def _elements(program: Program, width: int, place: Pointers, table: LoopTable) -> None:
     loops, label = table.loops, f"_{8 * width}"
     kernels = _kernels(program, width, place, loops, table.count, label)
     outer_kernels = _kernels(program, width, place, loops + 1, table.count - 1, label)
@@ -137,7 +134,7 @@ def _elements(program: Program, width: int, place: Place, table: LoopTable) -> N
                 outer_kernels.line(f"_merge{channels}", cell, Strides(width, channels * width, 0))
     try_short_loops(program, kernels, table, width)
 
-    table.choose_partner()
+    table.choose_second_loop()
     with program.when(all_of(is_line, runs_down)):
         for channels in _CHANNELS:
             with branch(program, all_of(spacing.equals(channels * width), loops.at(1, "extent").equals(channels))):
@@ -153,3 +150,39 @@ def _elements(program: Program, width: int, place: Place, table: LoopTable) -> N
             kernels.transpose()
     kernels.strided("_strided", [], 0, table.orient())
     program.finish(Status.OK.term)
+
+
+# --- Kernels for runs of bytes that follow one another on both sides, whose length is known only at run time.
+
+
+def _memcpy(destination: Term, source: Term, nbytes: Term) -> Term:
+    return Term("call", NOTHING, (destination, source, nbytes), "memcpy")
+
+
+class RunKernels(KernelLoops):
+    def short_runs(self, least: int, nbytes: Term, width: Term) -> None:
+        """For runs of `least` bytes or more, and fewer than twice that. The tiles are `width` runs wide."""
+        program = self._program
+
+        def write(place: Pointers, loops: Term, count: Term, nbytes: Term, width: Term) -> None:
+            with (
+                self._rows_of_tiles(place, loops, count, width) as (start, along, column, right),
+                program.loop(column, right),
+            ):
+                here = start.moved(column, along).named(program)
+                for offset in (constant(0), nbytes - least)[:least]:
+                    program.run(_memcpy(here.destination + offset, here.source + offset, constant(least)))
+
+        purpose = f"Moves runs of {least} to {2 * least - 1} bytes, as a head and a tail that may overlap."
+        self._call(f"_runs_from_{least}", purpose, write, {"bytes": nbytes, "width": width})
+
+    def long_runs(self, nbytes: Term) -> None:
+        program = self._program
+
+        def write(place: Pointers, loops: Term, count: Term, nbytes: Term) -> None:
+            (columns, along), _ = self._plane(loops)
+            with self._each(place, loops, count, 1), program.loop("column", columns) as column:
+                here = place.moved(column, along)
+                program.run(_memcpy(here.destination, here.source, nbytes))
+
+        self._call("_long_runs", "Leaves long runs to the C library, which knows the core.", write, {"bytes": nbytes})

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from restride.cli.bench.cases import as_tensor
 from restride.collectives import Group
 
 # Long enough to hide the ranks' different starting times, and to hold tens of gloo's calls.
@@ -30,7 +31,7 @@ class Rank(NamedTuple):
     backends: dict[str, Any]
 
 
-class Case(NamedTuple):
+class _CollectiveCase(NamedTuple):
     """`reset` restores the arrays before each turn. `is_right` checks what the first call after a reset returned."""
 
     title: str
@@ -70,20 +71,15 @@ def _backends(folder: Path, group: Group) -> dict[str, Any]:
     return {"dist": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
 
 
-def _tensor(x: np.ndarray) -> Any:
-    torch = importlib.import_module("torch")
-    return torch.from_numpy(x.view(np.uint8)).view(getattr(torch, x.dtype.name))
-
-
 def _pattern(shape: Any) -> np.ndarray:
     """Values so small that every order of adding is exact, even in bfloat16."""
     return np.resize(np.arange(1, 8, dtype=np.float32), shape)
 
 
-def _all_reduces(me: Rank, nbytes: int) -> Iterator[Case]:
+def _all_reduces(me: Rank, nbytes: int) -> Iterator[_CollectiveCase]:
     group = me.group
 
-    def case(dtype: np.dtype) -> Case:
+    def case(dtype: np.dtype) -> _CollectiveCase:
         pattern = _pattern(nbytes // dtype.itemsize)
         own = (pattern + group.rank).astype(dtype)
         expected = (pattern * group.world_size + sum(range(group.world_size))).astype(dtype)
@@ -93,25 +89,27 @@ def _all_reduces(me: Rank, nbytes: int) -> Iterator[Case]:
         if me.mpi and dtype == np.float32:
             calls["Open MPI"] = partial(me.mpi.COMM_WORLD.Allreduce, me.mpi.IN_PLACE, x)
         for name, backend in me.backends.items():
-            calls[name] = partial(sys.modules["torch.distributed"].all_reduce, _tensor(x), group=backend)
+            calls[name] = partial(sys.modules["torch.distributed"].all_reduce, as_tensor(x), group=backend)
 
         def reset() -> None:
             x[:] = shared[:] = own
 
-        return Case(dtype.name, f"{nbytes >> 10} KB", x, calls, reset, lambda _: _is_among(expected, x, shared))
+        return _CollectiveCase(
+            dtype.name, f"{nbytes >> 10} KB", x, calls, reset, lambda _: _is_among(expected, x, shared)
+        )
 
     return map(case, _DTYPES)
 
 
-def _norms(me: Rank, shape: list[int]) -> Iterator[Case]:
+def _norms(me: Rank, shape: list[int]) -> Iterator[_CollectiveCase]:
     torch, group = importlib.import_module("torch"), me.group
 
     def steps(x: Any, residual: Any, weight: Any) -> Any:
         return torch.nn.functional.rms_norm(residual.add_(x), weight.shape, weight, 1e-6)
 
-    def case(dtype: np.dtype) -> Case:
+    def case(dtype: np.dtype) -> _CollectiveCase:
         own = _pattern(shape).astype(dtype)
-        arrays = x, residual, weight = [_tensor(each.copy()) for each in (own, own, own[0])]
+        arrays = x, residual, weight = [as_tensor(each.copy()) for each in (own, own, own[0])]
         expected = steps(x * group.world_size, residual.clone(), weight)
         torch.compiler.reset()
 
@@ -126,16 +124,16 @@ def _norms(me: Rank, shape: list[int]) -> Iterator[Case]:
         }
 
         def reset() -> None:
-            x[:] = residual[:] = _tensor(own)
+            x[:] = residual[:] = as_tensor(own)
 
-        return Case(
+        return _CollectiveCase(
             dtype.name, "{} x {}".format(*shape), own, calls, reset, partial(torch.allclose, expected, rtol=0.02)
         )
 
     return map(case, _DTYPES)
 
 
-def _exchanges(me: Rank, nbytes: int) -> Iterator[Case]:
+def _exchanges(me: Rank, nbytes: int) -> Iterator[_CollectiveCase]:
     group, rank, ranks, size = me.group, me.group.rank, me.group.world_size, f"{nbytes >> 10} KB"
     pattern, dist = _pattern((ranks, nbytes // 4 // ranks)), sys.modules.get("torch.distributed")
     x, out, shared = pattern + rank, np.empty_like(pattern), group.empty((2, *pattern.shape), "float32")
@@ -156,23 +154,23 @@ def _exchanges(me: Rank, nbytes: int) -> Iterator[Case]:
     ways["empty"] = (group.all_to_all, group.send, group.recv, shared[0], shared[1])
     if me.mpi:
         ways["Open MPI"] = (me.mpi.COMM_WORLD.Alltoall, me.mpi.COMM_WORLD.Send, me.mpi.COMM_WORLD.Recv, x, out)
-    deals: Calls = {name: partial(way[0], *way[3:]) for name, way in ways.items()}
+    exchanges: Calls = {name: partial(way[0], *way[3:]) for name, way in ways.items()}
     trips: Calls = {name: partial(round_trip, *way[1:]) for name, way in ways.items()}
     for name, backend in me.backends.items():
         assert dist is not None
-        deals[name] = partial(dist.all_to_all_single, _tensor(out), _tensor(x), group=backend)
+        exchanges[name] = partial(dist.all_to_all_single, as_tensor(out), as_tensor(x), group=backend)
         send, recv = (partial(each, group=backend) for each in (dist.send, dist.recv))
-        trips[name] = partial(round_trip, send, recv, _tensor(x), _tensor(out))
-    dealt, answer = pattern[rank] + np.arange(ranks)[:, None], pattern + 1 - rank
-    yield Case("all-to-all", size, x, deals, reset, lambda _: _is_among(dealt, out, shared[1]))
-    yield Case("round trip", size, x, trips, reset, lambda _: rank > 1 or _is_among(answer, out, shared[1]))
+        trips[name] = partial(round_trip, send, recv, as_tensor(x), as_tensor(out))
+    exchanged, answer = pattern[rank] + np.arange(ranks)[:, None], pattern + 1 - rank
+    yield _CollectiveCase("all-to-all", size, x, exchanges, reset, lambda _: _is_among(exchanged, out, shared[1]))
+    yield _CollectiveCase("round trip", size, x, trips, reset, lambda _: rank > 1 or _is_among(answer, out, shared[1]))
 
 
 def _is_among(expected: np.ndarray, *results: np.ndarray) -> bool:
     return any(np.array_equal(expected, result) for result in results)
 
 
-def _time(group: Group, case: Case, turns: int) -> dict[str, float]:
+def _time(group: Group, case: _CollectiveCase, turns: int) -> dict[str, float]:
     def turn(call: Callable[[], object], repeats: int) -> float:
         case.reset()
         group.barrier()

@@ -18,8 +18,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from restride.cli.errors import one_line_errors
-from restride.cli.info import facts
+from restride.cli.describe import facts
+from restride.cli.options import AsJson, one_line_errors
 from restride.system import IS_LINUX
 
 _SIZES = [1024 << doubling for doubling in range(16)]
@@ -37,7 +37,6 @@ _NORM_SHAPES = [(tokens, hidden) for hidden in (1000, 4096, 8192) for tokens in 
 _QUICK_NORM_SHAPES = [(1, 4096), (128, 4096)]
 
 Quick = Annotated[bool, typer.Option("--quick", help="A few sizes, timed briefly.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 Ranks = Annotated[int, typer.Option(min=2, max=16, help="The number of processes.")]
 
 
@@ -97,7 +96,7 @@ def _measure(suite: str, ranks: int, sizes: Sequence[object], turns: int) -> lis
     mpiexec = _find_mpiexec()
     with tempfile.TemporaryDirectory(prefix="restride-bench-") as folder:
         job = {"suite": suite, "folder": folder, "world_size": ranks, "sizes": sizes, "turns": turns}
-        worker = [sys.executable, "-m", "restride.cli.bench.all_reduce_rank", json.dumps(job)]
+        worker = [sys.executable, "-m", "restride.cli.bench.collectives_rank", json.dumps(job)]
         if mpiexec:
             # Unbound, because gloo's threads would otherwise share their rank's one core.
             options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
