@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 import restride
-from restride.backends.cpu.schedule import KERNEL_CHOICES
+from restride.backends.cpu.planner.schedule import KERNEL_CHOICES
 from restride.backends.cpu.toolbox import host_toolbox
 from restride.cli.bench.cases import Case, random_suite
 from restride.cli.bench.copies import make_input

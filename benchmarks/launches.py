@@ -22,7 +22,7 @@ from rich.table import Table
 
 import restride
 from restride.runtime import context
-from restride.runtime.native import objects
+from restride.runtime.native import arrays as native_arrays
 
 DRIVER = """
 #include <stdint.h>
@@ -87,7 +87,7 @@ def install_stand_ins():
     sys.modules["cupy"] = SimpleNamespace(ndarray=ndarray, empty=ndarray, cuda=cuda)
 
     context.load("copy_view")
-    known, empty = objects._Torch(objects._TORCH), torch.empty
+    known, empty = native_arrays._Torch(native_arrays._TORCH), torch.empty
     ctypes.c_void_p.in_dll(driver, "export_from_torch").value = known.export
     known.export = ctypes.cast(driver.export_as_cuda, ctypes.c_void_p).value
     torch.Tensor.is_cpu, torch.Tensor.is_cuda, torch.Tensor.device = False, True, torch.device("cuda", 0)

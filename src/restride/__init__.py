@@ -6,9 +6,13 @@ from restride import layout
 from restride.backends.cpu.threads import get_num_threads, set_num_threads
 from restride.layout import Layout
 from restride.locks import import_late as _import_late
-from restride.ops.assembled import collate, pad, roll
+from restride.ops.assembly import cat, collate, copyto, copyto_many, pad, roll, stack
 from restride.ops.compiled import Kernel, compile
-from restride.ops.copies import (
+from restride.ops.explain import cache_info, explain
+from restride.ops.indexed import index_copyto, index_select
+from restride.ops.quantization import dequantize, quantize
+from restride.ops.tensor import Tensor, from_dlpack, view
+from restride.ops.views import (
     contiguous,
     diagonal_copy,
     expand_copy,
@@ -17,17 +21,13 @@ from restride.ops.copies import (
     permute_copy,
     pixel_shuffle,
     pixel_unshuffle,
+    rearrange,
+    repeat,
     select_copy,
     slice_copy,
     transpose_copy,
     unfold_copy,
 )
-from restride.ops.explain import cache_info, explain
-from restride.ops.indexed import index_copyto, index_select
-from restride.ops.lists import cat, copyto, copyto_many, stack
-from restride.ops.patterns import rearrange, repeat
-from restride.ops.quantization import dequantize, quantize
-from restride.ops.tensor import Tensor, from_dlpack, view
 
 __version__ = "0.1.0"
 __all__ = [

@@ -10,7 +10,7 @@ from restride.backends.vulkan.device import adapter_names, open_device
 from restride.backends.vulkan.packing import PACKED_DIMS, TEXEL_FORMATS, TEXTURE_RANK
 from restride.backends.vulkan.tensor import Tensor, fill
 from restride.ops.arguments import integer
-from restride.runtime.staging import snapshot
+from restride.runtime.execute import snapshot
 
 __all__ = ["Tensor", "adapter_names", "upload"]
 

@@ -8,8 +8,8 @@ from hypothesis import given
 
 import restride
 from restride.backends.cpu import toolbox
-from restride.backends.cpu.routing import Network
-from restride.backends.cpu.schedule import KERNEL_CHOICES
+from restride.backends.cpu.kernels.shuffle import Network
+from restride.backends.cpu.planner.schedule import KERNEL_CHOICES
 from restride.backends.cpu.vectors import Tap
 from restride.jit.target import host_target
 from restride.plan.changes import unchanged

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import restride
-from restride.arrays import dlpack_cuda
+from restride.arrays import dlpack
 from restride.backends.cuda import driver
 from restride.jit import recipes
 
@@ -137,7 +137,7 @@ def test_a_producer_that_names_its_stream_is_ordered_by_events(emulated):
         ctypes.c_size_t.from_address(place).value = 22
         return 0
 
-    api = dlpack_cuda._ExchangeAPI(major=1, minor=2)
+    api = dlpack._ExchangeAPI(major=1, minor=2)
     api.current_work_stream = type(api.current_work_stream)(current_work_stream)
     new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
     capsule = new_capsule(("PyCapsule_New", ctypes.pythonapi))(ctypes.addressof(api), b"dlpack_exchange_api", None)

@@ -22,11 +22,9 @@ from restride.cli.bench.cases import WORKLOADS, large_suite, random_suite
 from restride.collectives.cuda.kernels import AllReduce, AllReduceRmsNorm
 from restride.plan.conversion import Conversion
 from restride.plan.formats import FORMATS
-from restride.plan.gather import Entries, make_gather
-from restride.plan.indexed import Indexed
-from restride.plan.plan import Affine
+from restride.plan.index import Entries, Indexed, make_gather
+from restride.plan.plan import Affine, Storage
 from restride.plan.quantization import Quantization, scale_shape
-from restride.plan.storage import Storage
 
 from support.tools import require
 

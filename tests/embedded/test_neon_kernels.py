@@ -7,8 +7,8 @@ from embedded.machines import Buffer, start_objects
 
 from restride import arrays
 from restride.backends.cpu import launch, toolbox
-from restride.backends.cpu.driver import generate_driver
-from restride.backends.cpu.records import Claim, Copy, Schedule
+from restride.backends.cpu.batch import Claim, Copy, Schedule
+from restride.backends.cpu.copy_driver import generate_driver
 from restride.jit import compiler
 from restride.jit.target import Target
 from restride.plan.changes import unchanged

@@ -12,7 +12,7 @@ import restride
 from restride.caches import BOUND
 from restride.jit import recipes
 from restride.runtime import context
-from restride.runtime.prepared import prepared
+from restride.runtime.execute import prepared
 
 from support.operations import NAMES, check_operation, random_operation, shape_for
 from support.strategies import generators

@@ -10,9 +10,9 @@ import torch
 from hypothesis import given, settings
 
 import restride
+from restride.backends.cpu.batch import Schedule
 from restride.backends.cpu.launch import default_toolbox
 from restride.backends.cpu.quantization import launch, tiles
-from restride.backends.cpu.records import Schedule
 from restride.cli.bench.quantize import measure_quantize
 from restride.plan import formats
 from restride.plan.quantization import Quantization, scale_shape

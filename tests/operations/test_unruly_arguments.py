@@ -72,7 +72,7 @@ def test_no_builtin_reads_a_list():
     """It would read one twice, and could remember the first reading's key with the second one's plan."""
     array, context = np.ones((2, 3)), restride.runtime.context
     for dims, is_taken in (([1, 0], False), ((1, 0), True)):
-        arguments = restride.ops.copies._PERMUTE, (dims,), None, None, None, None
+        arguments = restride.ops.views._PERMUTE, (dims,), None, None, None, None
         assert (context.load("copy_view")(context.shared, array, None, *arguments) is not None) == is_taken
     assert context.load("copy_pairs")(context.shared, (array, array), (array.copy(),), 0) is None
 

@@ -11,8 +11,8 @@ from restride.backends.cuda.gather.schedule import schedule_gather
 from restride.backends.cuda.launcher import launcher_for
 from restride.jit.target import host_target
 from restride.runtime import context
-from restride.runtime.native import repeats
-from restride.runtime.prepared import prepared
+from restride.runtime.execute import prepared
+from restride.runtime.native import repeat_cache
 
 _features = host_target("host").features
 CPU_LEVELS = ["host", *(level for level, needs in (("avx2", "+avx2"), ("baseline", "+sse2")) if needs in _features)]
@@ -45,7 +45,8 @@ TUNINGS = {
 }
 
 _repeats = [
-    repeats._Entry(repeats._TABLE + at * repeats._Entry.NBYTES).signature for at in range(1 << repeats._PLACE_BITS)
+    repeat_cache._RememberedCall(repeat_cache._TABLE + at * repeat_cache._RememberedCall.NBYTES).signature
+    for at in range(1 << repeat_cache._PLACE_BITS)
 ]
 
 

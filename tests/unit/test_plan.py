@@ -11,8 +11,7 @@ from restride.layout.expression import evaluate, known_divisor, maximum, minimum
 from restride.plan import changes
 from restride.plan.nest import Loop, Nest
 from restride.plan.nesting import TooManyPartsError
-from restride.plan.plan import Transfer
-from restride.plan.storage import Access, Storage
+from restride.plan.plan import Access, Storage, Transfer
 from restride.plan.view import View
 
 from support.strategies import generators

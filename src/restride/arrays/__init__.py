@@ -1,10 +1,8 @@
 """NumPy, torch, DLPack or a buffer in; pointer, dtype, layout and device out. One adapter for each kind of array."""
 
-from restride.arrays.array_like import ArrayLikeAdapter
 from restride.arrays.cuda import CuPyAdapter
-from restride.arrays.dlpack import DLPackAdapter
-from restride.arrays.dlpack_cuda import CudaDLPackAdapter
-from restride.arrays.numpy import NUMPY
+from restride.arrays.dlpack import CudaDLPackAdapter, DLPackAdapter
+from restride.arrays.numpy import NUMPY, ArrayLikeAdapter
 from restride.arrays.operand import Adapter, Operand
 from restride.arrays.torch import TORCH
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from restride.arrays.operand import Operand
 from restride.layout.core import Layout
-from restride.plan.gather import Gather
+from restride.plan.index import Gather
 from restride.plan.plan import Transfer
 from restride.plan.quantization import Quantization
 
 
-class Copy(NamedTuple):
+class PreparedCopy(NamedTuple):
     """One copy of a launch: what `prepare` gave, the operands' handles, and the table of scales and biases.
 
     The table is a NumPy array, or a handle if the transfer says that it is on the device.
@@ -31,7 +31,7 @@ class Backend(Protocol):
     def prepare(self, transfer: Transfer, device: str, available: Any) -> object:
         """Do all that needs no addresses, or raise `TooManyPartsError` to ask for a temporary."""
 
-    def launch(self, copies: Sequence[Copy], device: str) -> None:
+    def launch(self, copies: Sequence[PreparedCopy], device: str) -> None:
         """Run the copies, in any order or all at once. None of them writes an element that any reads or writes."""
 
     def preload(self, transfers: Sequence[Transfer], device: str) -> Hashable:
@@ -59,8 +59,9 @@ class GatheringBackend(Protocol):
         device: str,
         allocate: Callable[[int], Operand | None],
     ) -> None:
-        """Queue the copy. `handles` and `indices` are the source's and the destination's, and `table` is as in `Copy`.
+        """Queue the copy. `handles` and `indices` are the source's and the destination's.
 
+        `table` is as in `PreparedCopy`.
         An index is None, a handle, or a C-ordered NumPy array. An item with an entry out of range is skipped, and a
         later call reports it. `allocate(nbytes)` gives memory from the arrays' library, or None if it cannot.
         """

@@ -8,12 +8,11 @@ import numpy as np
 
 from restride import arrays
 from restride.arrays.dtypes import require_plain_bits
-from restride.arrays.operand import Operand
-from restride.arrays.overlap import require_distinct_elements
+from restride.arrays.operand import Operand, require_distinct_elements
 from restride.collectives.reduction import FLOATS
 from restride.ops.arguments import integer, integers
 from restride.plan.conversion import native
-from restride.runtime.calls import ArrayT
+from restride.runtime.dispatch import ArrayT
 
 _LARGEST_EPS = float(np.finfo(np.float32).max)
 

@@ -33,7 +33,7 @@ from restride.collectives.host.structs import MAX_RANKS
 from restride.collectives.reduction import OPS, require_reducible
 from restride.collectives.signature import ALGORITHMS, choice
 from restride.ops.arguments import integer, integers
-from restride.runtime.calls import ArrayT
+from restride.runtime.dispatch import ArrayT
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

@@ -12,8 +12,8 @@ from restride.arrays.operand import MAX_RANK, Description, dense_strides
 from restride.files import tiles
 from restride.files.lost_values import require_cast_kept
 from restride.files.tiles import Box, dense, extents_of, with_dim, within
-from restride.ops.copies import contiguous
-from restride.ops.lists import cat
+from restride.ops.assembly import cat
+from restride.ops.views import contiguous
 from restride.plan.conversion import find_conversion
 from restride.plan.pattern import rearrange
 from restride.runtime.request import Request, check

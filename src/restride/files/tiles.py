@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from restride import system
-from restride.ops.copies import contiguous
+from restride.ops.views import contiguous
 
 # The largest tile, and the most for all the tiles under way. Four times as much would halve the system calls of a full
 # transposition.

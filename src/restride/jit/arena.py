@@ -12,16 +12,16 @@ _FIRST_WORDS = 512
 _CHUNK_BYTES = 64 << 10
 
 
-class _Link(Struct):
-    next: "_Link"
+class _ArenaNode(Struct):
+    next: "_ArenaNode"
     item: Object
 
 
 class Arena(Struct):
     free: int
     end: int
-    chunks: _Link
-    kept: _Link
+    chunks: _ArenaNode
+    kept: _ArenaNode
     memory: Annotated[Array[int], Inline(_FIRST_WORDS)]
 
 
@@ -48,19 +48,19 @@ def reserve(arena: Arena, nbytes: int) -> int:
     """Memory that lasts until the arena is closed."""
     nbytes = round_up(nbytes, WORD)
     if arena.free + nbytes > arena.end:
-        size = max(nbytes + _Link.NBYTES, _CHUNK_BYTES)
-        chunk = cast(_Link, c.malloc(size))
+        size = max(nbytes + _ArenaNode.NBYTES, _CHUNK_BYTES)
+        chunk = cast(_ArenaNode, c.malloc(size))
         if not chunk:
             return c.PyErr_NoMemory()
         chunk.next, arena.chunks = arena.chunks, chunk
-        arena.free, arena.end = address(chunk) + _Link.NBYTES, address(chunk) + size
+        arena.free, arena.end = address(chunk) + _ArenaNode.NBYTES, address(chunk) + size
     arena.free += nbytes
     return arena.free - nbytes
 
 
 def keep(arena: Arena, item: Object) -> Object:
     """Take over a new reference, which may be 0, until the arena is closed."""
-    link = cast(_Link, reserve(arena, _Link.NBYTES) if item else 0)
+    link = cast(_ArenaNode, reserve(arena, _ArenaNode.NBYTES) if item else 0)
     if not link:
         c.Py_DecRef(item)
         return 0

@@ -15,7 +15,7 @@ NONE, TRUE, FALSE = (python_object(repr(value), value) for value in (None, True,
 INT, FLOAT, STR, TUPLE, LIST = (python_object(kind.__name__, kind) for kind in (int, float, str, tuple, list))
 
 
-class Header(Struct):
+class ObjectHeader(Struct):
     """Free-threaded Python counts references in more words, but the type always comes last."""
 
     references: Annotated[Array[int], Inline(HEADER_WORDS - 1)]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from restride.jit import native
 from restride.jit.code import BIT, I32, I64, Code, Type, Value, integers
-from restride.jit.native import Macro, Symbol, pointer
+from restride.jit.native import LinkedAddress, Macro, pointer
 from restride.jit.structs import WORD, Array, Int32, item_kind, size_of
 
 _ARITHMETIC = {
@@ -64,7 +64,7 @@ class _Typed(NamedTuple):
     kind: Any = int
 
 
-class _Place(NamedTuple):
+class _Lvalue(NamedTuple):
     """A field or an item."""
 
     address: Value
@@ -225,14 +225,14 @@ class _Body:
         self.callees[function] = None
         return _Typed(code.call(name_of(function), I64, *words), kind)
 
-    def _place(self, node: ast.expr) -> _Place:
+    def _place(self, node: ast.expr) -> _Lvalue:
         assert isinstance(node, ast.Attribute | ast.Subscript)
         start, kind = self._value(node.value)
         if isinstance(node, ast.Attribute) and node.attr in getattr(kind, "FIELDS", ()):
             offset, *field = kind.FIELDS[node.attr]
-            return _Place(start + offset if offset else start, *field)
+            return _Lvalue(start + offset if offset else start, *field)
         if isinstance(node, ast.Subscript) and (item := item_kind(kind)) is not kind:
-            return _Place(start + self._value(node.slice).word * size_of(item), item, size_of(item), item is not int)
+            return _Lvalue(start + self._value(node.slice).word * size_of(item), item, size_of(item), item is not int)
         raise self._unsupported(node)
 
     def _assign(self, target: ast.expr, typed: _Typed) -> None:
@@ -271,7 +271,9 @@ class _Body:
             self.callees[constant] = None
             return self._code.symbol(name_of(constant)).address()
         return (
-            self._code.symbol(constant.name).address() if type(constant) is Symbol else self._code.word(int(constant))
+            self._code.symbol(constant.name).address()
+            if type(constant) is LinkedAddress
+            else self._code.word(int(constant))
         )
 
     def _unsupported(self, node: ast.AST) -> SyntaxError:

@@ -23,7 +23,7 @@ class _AnyPointer(Any):  # type: ignore[misc]
 NULL = cast(_AnyPointer, 0)
 
 
-class Symbol(int):
+class LinkedAddress(int):
     """An address that is filled in when code is loaded, so that the code itself can be cached on disk."""
 
     name: str
@@ -34,14 +34,14 @@ symbols: dict[str, int] = {}
 _kept_alive: list[object] = []
 
 
-def symbol(name: str, address: int) -> Symbol:
-    found = Symbol(address)
+def symbol(name: str, address: int) -> LinkedAddress:
+    found = LinkedAddress(address)
     found.name = f"restride.{name}"
     symbols[found.name] = address
     return found
 
 
-def python_object(name: str, value: object) -> Symbol:
+def python_object(name: str, value: object) -> LinkedAddress:
     # Python finds an attribute at once only by the interned string.
     _kept_alive.append(kept := sys.intern(value) if isinstance(value, str) else value)
     return symbol(name, id(kept))

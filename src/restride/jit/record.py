@@ -2,33 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import chain
-from typing import NamedTuple
 
 from restride.jit.code import Value
-from restride.jit.structs import WORD
-
-
-class Table(NamedTuple):
-    """Rows of `columns` words, as generated code sees them."""
-
-    start: Value
-    length: Value
-    columns: int
-
-    def row(self, index: Value | int) -> list[Value]:
-        position = self.start + index * (self.columns * WORD)
-        return [(position + column * WORD).load() for column in range(self.columns)]
-
-    def from_row(self, index: Value) -> Table:
-        return Table(self.start + index * (self.columns * WORD), self.length - index, self.columns)
-
-    @contextmanager
-    def each(self) -> Iterator[list[Value]]:
-        with self.start.code.loop(self.length) as index:
-            yield self.row(index)
+from restride.jit.structs import WORD, Table
 
 
 class Fields:

@@ -9,6 +9,8 @@ class Nest(Struct):
 
 import ctypes
 import typing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Annotated, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
@@ -124,3 +126,23 @@ def _get(field: Field, struct: Struct) -> Any:
 
 def _set(field: Field, struct: Struct, value: int) -> None:
     _C_TYPES[field.nbytes].from_address(struct.address + field.offset).value = value
+
+
+class Table(NamedTuple):
+    """Rows of `columns` words, as generated code sees them."""
+
+    start: Value
+    length: Value
+    columns: int
+
+    def row(self, index: Value | int) -> list[Value]:
+        position = self.start + index * (self.columns * WORD)
+        return [(position + column * WORD).load() for column in range(self.columns)]
+
+    def from_row(self, index: Value) -> "Table":
+        return Table(self.start + index * (self.columns * WORD), self.length - index, self.columns)
+
+    @contextmanager
+    def each(self) -> Iterator[list[Value]]:
+        with self.start.code.loop(self.length) as index:
+            yield self.row(index)

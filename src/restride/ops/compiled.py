@@ -15,12 +15,12 @@ from restride.ops.tensor import Tensor, from_dlpack, require_unswizzled
 from restride.plan.nesting import TooManyPartsError
 from restride.runtime import context as native
 from restride.runtime.admission import Admission, spread
-from restride.runtime.calls import ArrayT, copy_described
 from restride.runtime.coefficients import read_coefficients, require_in_range
-from restride.runtime.prepared import backend_for
+from restride.runtime.dispatch import ArrayT, copy_described
+from restride.runtime.execute import backend_for
 from restride.runtime.request import Request, check
 
-_NOT_ONE_VIEW = [f"restride.ops.{module}" for module in ("lists", "assembled", "indexed", "quantization")]
+_NOT_ONE_VIEW = [f"restride.ops.{module}" for module in ("assembly", "indexed", "quantization")]
 
 
 class Kernel:

@@ -11,7 +11,7 @@ from restride.plan.changes import unchanged
 from restride.plan.nesting import TooManyPartsError
 from restride.plan.plan import format_decisions
 from restride.runtime import context
-from restride.runtime.prepared import backend_for, backend_kinds, prepared
+from restride.runtime.execute import backend_for, backend_kinds, prepared
 from restride.runtime.request import Request, check
 
 

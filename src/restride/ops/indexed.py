@@ -10,8 +10,8 @@ from restride import arrays
 from restride.ops.arguments import integer, integer_or_none, integers
 from restride.ops.routes import dtype_of
 from restride.ops.torch.tracing import must_record
-from restride.plan.indexed import Indexed
-from restride.runtime.calls import ArrayT
+from restride.plan.index import Indexed
+from restride.runtime.dispatch import ArrayT
 from restride.runtime.indexed import index_array, index_copyto_now, index_select_now
 
 # A range of up to this many entries is written out as an array in a few milliseconds, and then checked as one.

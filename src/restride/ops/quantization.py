@@ -6,7 +6,7 @@ from typing import Any, SupportsIndex, cast
 from restride.ops.arguments import integers
 from restride.ops.torch.tracing import is_traced
 from restride.plan.formats import format_name
-from restride.runtime.calls import ArrayT
+from restride.runtime.dispatch import ArrayT
 from restride.runtime.quantization import dequantize_now, quantize_now
 
 

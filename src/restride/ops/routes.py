@@ -10,7 +10,7 @@ from restride.arrays.torch import TORCH
 from restride.ops.registry import Operation
 from restride.ops.torch.tracing import is_traced, must_record
 from restride.runtime import context as native
-from restride.runtime.calls import ArrayT, copy_now
+from restride.runtime.dispatch import ArrayT, copy_now
 from restride.runtime.request import Change
 
 

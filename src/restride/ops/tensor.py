@@ -19,7 +19,7 @@ from restride.layout.expression import Size, product
 from restride.layout.marks import Marked
 from restride.ops.arguments import integer
 from restride.runtime.admission import require_alignment
-from restride.runtime.staging import snapshot
+from restride.runtime.execute import snapshot
 from restride.runtime.swizzled import Swizzled, SwizzledStorage, read_out
 
 _MAX_ALIGNMENT = 1 << 30

@@ -1,13 +1,38 @@
-"""From two views to the normalised loop nests that every backend starts from."""
+"""From two views and their storage to the normalised loop nests that every backend starts from."""
 
 from typing import Any, NamedTuple
 
-from restride.layout.core import Layout
+import numpy as np
+
+from restride.layout.core import Layout, leaves, modes, row_major
 from restride.layout.expression import Size
 from restride.plan.conversion import Conversion, find_conversion
 from restride.plan.nest import DESTINATION, SOURCE, Loop, Nest
 from restride.plan.nesting import resolve
-from restride.plan.storage import Access
+from restride.plan.view import View
+
+
+class Storage(NamedTuple):
+    """`layout` has one mode for each dim of `shape`, with strides in bytes. A mode may be nested, and padded."""
+
+    shape: tuple[Size, ...]
+    layout: Layout
+    dtype: np.dtype
+
+    @staticmethod
+    def compact(shape: tuple[Size, ...], dtype: np.dtype) -> "Storage":
+        return Storage(shape, row_major(shape, dtype.itemsize), dtype)
+
+    def leaves_by_dim(self) -> list[list[tuple[Size, Size]]]:
+        """The extents and strides that make each dim, fastest first. A dim with several is nested."""
+        return [[leaf for leaf in leaves(mode) if leaf[0] != 1] or [(1, 0)] for mode in modes(self.layout)]
+
+
+class Access(NamedTuple):
+    """One side of a copy: the elements of `storage` that `view` names."""
+
+    view: View
+    storage: Storage
 
 
 class Affine(NamedTuple):
@@ -89,6 +114,6 @@ class Transfer(NamedTuple):
         rows = self.destination.view.addresses(self.affine.row_steps) if self.affine else along(self.destination, None)
         offsets, *strides = zip(*columns, rows, *coordinates)
         nests = [Nest(tuple(map(Loop, self.source.view.extents, strides)), offsets)]
-        for operand, leaves in reversed(nested):
-            nests = resolve(nests, operand, leaves)
+        for operand, its_leaves in reversed(nested):
+            nests = resolve(nests, operand, its_leaves)
         return nests

@@ -11,8 +11,7 @@ from restride.layout.core import Layout
 from restride.layout.swizzle import Swizzle
 from restride.plan.conversion import find_conversion
 from restride.plan.nest import Loop, Nest
-from restride.plan.plan import Plan, Transfer
-from restride.plan.storage import Access, Storage
+from restride.plan.plan import Access, Plan, Storage, Transfer
 from restride.plan.view import View
 
 # The operands of a `SwizzledCopy`'s nests. The array's offsets count bytes, and the buffer's count elements.

@@ -13,13 +13,19 @@ from restride.plan.assembly import Part, Placement, place_all
 from restride.plan.conversion import find_conversion
 from restride.plan.view import Axis, View
 from restride.runtime import context as native
-from restride.runtime.calls import Allocator, as_ndarrays, finish, load_for_cuda
-from restride.runtime.coefficients import Coefficients, find_affine, read_coefficients, require_in_range, shapes_of
-from restride.runtime.crossing import map_to, run_anywhere, settle
-from restride.runtime.fills import fill_bytes
+from restride.runtime.coefficients import (
+    Coefficients,
+    fill_bytes,
+    find_affine,
+    read_coefficients,
+    require_in_range,
+    shapes_of,
+)
+from restride.runtime.dispatch import Allocator, as_ndarrays, finish, load_for_cuda
+from restride.runtime.execute import Task, are_apart, snapshot, task_between_views
+from restride.runtime.host_device import map_to, run_anywhere, settle
 from restride.runtime.joins import promoted_dtype
 from restride.runtime.request import check_destination, check_device, check_size
-from restride.runtime.staging import Task, are_apart, snapshot, task_between_views
 
 
 def assemble_now(

@@ -15,7 +15,7 @@ from restride.locks import import_late, uninterrupted
 from restride.plan.assembly import Assembly
 from restride.plan.conversion import find_conversion
 from restride.plan.view import View
-from restride.runtime.prepared import backend_for
+from restride.runtime.execute import backend_for
 from restride.runtime.request import Change
 
 _LAUNCHER = "restride.backends.cuda.launcher"
@@ -44,7 +44,7 @@ class Context:
     def learn(self, key: tuple[Any, ...], arguments: tuple[Hashable, ...], rank: int, gpu: int, inputs: bytes) -> bytes:
         """The recipe under `key`, extended to a call that it does not cover, or empty if that call is refused.
 
-        `native/follow.py` calls this. `key` begins with the change and the dtype. `gpu` is the device's ordinal plus 1,
+        Native code calls this. `key` begins with the change and the dtype. `gpu` is the device's ordinal plus 1,
         or 0 for the CPU. `inputs` are int64s: the address, shape, strides and integer arguments.
         """
 
@@ -149,7 +149,7 @@ def load(name: str) -> Callable[..., Any]:
 def _load(name: str) -> None:
     cpu: Any = backend_for("cpu")
     module = import_late(f"restride.runtime.native.{_MODULES[name]}")
-    objects, cupy = (import_late(f"restride.runtime.native.{library}") for library in ("objects", "cupy"))
-    _connections[:] = objects.connect_torch, cupy.connect_cupy
+    arrays = import_late("restride.runtime.native.arrays")
+    _connections[:] = arrays.connect_torch, arrays.connect_cupy
     shared.toolbox = non_blocking.toolbox = cpu.default_toolbox()
     globals()[name] = cpu.load_builtin(getattr(module, name), *getattr(module, "OPTIMISED", ()))

@@ -8,19 +8,17 @@ import numpy as np
 from restride import arrays
 from restride.arrays.dtypes import require_plain_bits, to_dtype
 from restride.arrays.numpy import NUMPY
-from restride.arrays.operand import Operand
-from restride.arrays.overlap import require_distinct_elements
+from restride.arrays.operand import Operand, require_distinct_elements
 from restride.arrays.torch import has_lazy_bit
 from restride.plan.conversion import find_conversion
-from restride.plan.indexed import Indexed, scatter_source, select_shape
+from restride.plan.index import Indexed, scatter_source, select_shape
 from restride.runtime import context as native
-from restride.runtime.calls import Allocator, assign_now, finish, load_for_cuda
 from restride.runtime.coefficients import Coefficients, find_affine, read_coefficients, require_in_range, shapes_of
-from restride.runtime.crossing import download
-from restride.runtime.gathers import Side, is_walkable
-from restride.runtime.items import Route, find_route, run_items
+from restride.runtime.dispatch import Allocator, assign_now, finish, load_for_cuda
+from restride.runtime.execute import snapshot
+from restride.runtime.host_device import download
+from restride.runtime.indexed_transfer import IndexedArray, Route, find_route, is_walkable, run_items
 from restride.runtime.request import check_destination, check_device, check_size
-from restride.runtime.staging import snapshot
 
 Dims = int | tuple[int, ...]
 
@@ -39,7 +37,7 @@ def index_select_now(
     load_for_cuda("copy_indexed", source, destination)
     route = find_route(source, destination or source)
     entries = _read_index(index, "index", route)
-    read, count = Side(source, Indexed.of(shape, dim), entries), _count(entries)
+    read, count = IndexedArray(source, Indexed.of(shape, dim), entries), _count(entries)
     shape, dtype = select_shape(shape, dim, count), source_dtype if dtype is None else to_dtype(dtype)
     coefficients = _check_elements(source, "input", dtype, scale, bias, shape)
     _check_ranges([(read, "index")], None)
@@ -47,7 +45,7 @@ def index_select_now(
     allocator = Allocator(source)
     destination = destination or allocator.allocate(shape, dtype)
     check_destination(destination.description, "out", shape, dtype, device)
-    written = Side(destination, Indexed.of(shape, read.indexed.place), None)
+    written = IndexedArray(destination, Indexed.of(shape, read.indexed.place), None)
     run_items(route, read, written, None, coefficients)
     return allocator.publish() if out is None else finish(destination, out)
 
@@ -82,11 +80,11 @@ def index_copyto_now(
     load_for_cuda("copy_indexed", source, destination)
     route = find_route(source, destination)
     entries = _read_index(index, "index", route)
-    written, count = Side(destination, Indexed.of(shape, dim), entries), _count(entries)
+    written, count = IndexedArray(destination, Indexed.of(shape, dim), entries), _count(entries)
     rows = None if src_index is None else _read_index(src_index, "src_index", route)
     if rows and _count(rows) != count:
         raise ValueError(f"src_index has {_count(rows)} entries: expected {count}, like index")
-    read = Side(source, scatter_source(written.indexed, source.description.shape, count, bool(rows)), rows)
+    read = IndexedArray(source, scatter_source(written.indexed, source.description.shape, count, bool(rows)), rows)
     coefficients = _check_elements(source, "src", dtype, scale, bias, written.indexed.copied_shape(count))
     require_distinct_elements(destination.description, "dst")
     if ignore_index is not None and not -_LIMIT < ignore_index < _LIMIT:
@@ -148,7 +146,7 @@ def _check_elements(
     return coefficients
 
 
-def _check_ranges(sides: list[tuple[Side, str]], ignored: int | None) -> None:
+def _check_ranges(sides: list[tuple[IndexedArray, str]], ignored: int | None) -> None:
     """Check the indices that are on the CPU. A GPU checks its own as it copies."""
     found = [
         (side.entries.to_numpy().reshape(-1), side.indexed, name)

@@ -13,10 +13,10 @@ from restride.plan import changes
 from restride.plan.conversion import find_conversion, promote
 from restride.plan.view import View
 from restride.runtime import context as native
-from restride.runtime.calls import Allocator, as_ndarrays, finish, load_for_cuda
-from restride.runtime.crossing import run_anywhere
+from restride.runtime.dispatch import Allocator, as_ndarrays, finish, load_for_cuda
+from restride.runtime.execute import Task, are_apart, plain_task, snapshot
+from restride.runtime.host_device import run_anywhere
 from restride.runtime.request import Request, check_destination, check_device
-from restride.runtime.staging import Task, are_apart, plain_task, snapshot
 
 # An input, where it starts along the joined dim, and its extent there: None if it lacks that dim.
 _Input = tuple[Operand, int, int | None]

@@ -7,18 +7,17 @@ import numpy as np
 
 from restride import arrays
 from restride.arrays.dtypes import to_dtype
-from restride.arrays.operand import Operand
-from restride.arrays.overlap import require_distinct_elements
+from restride.arrays.operand import Operand, require_distinct_elements
 from restride.backends.protocol import QuantizingBackend
 from restride.caches import cached
 from restride.locks import import_late
 from restride.plan.conversion import FLOAT8S, FLOATS, native
 from restride.plan.formats import E8M0, FLOAT32, FORMATS, Format
 from restride.plan.quantization import Quantization, Shape, block_extents, data_shape, scale_shape, values_shape
-from restride.runtime.calls import finish
-from restride.runtime.crossing import run_anywhere
+from restride.runtime.dispatch import finish
+from restride.runtime.execute import are_apart, copy_between, plain_task, snapshot
+from restride.runtime.host_device import run_anywhere
 from restride.runtime.request import check_device, check_reach
-from restride.runtime.staging import are_apart, copy_between, plain_task, snapshot
 
 _BYTE = np.dtype(np.uint8)
 # torch's type for two E2M1 values, as `from_torch` describes it.

@@ -7,12 +7,10 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from restride.arrays.dtypes import require_plain_bits
-from restride.arrays.operand import MAX_RANK, Description
-from restride.arrays.overlap import require_distinct_elements
+from restride.arrays.operand import MAX_RANK, Description, require_distinct_elements
 from restride.layout.expression import Size, evaluate
 from restride.plan.conversion import find_conversion
-from restride.plan.plan import Affine, Transfer
-from restride.plan.storage import Access, Storage
+from restride.plan.plan import Access, Affine, Storage, Transfer
 from restride.plan.view import View
 from restride.runtime.coefficients import find_affine
 

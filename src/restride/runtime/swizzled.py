@@ -11,8 +11,7 @@ import numpy as np
 from restride import arrays
 from restride.arrays.dtypes import has_gaps
 from restride.arrays.numpy import NUMPY
-from restride.arrays.operand import Description, Operand, numpy_address
-from restride.arrays.overlap import require_distinct_elements
+from restride.arrays.operand import Description, Operand, numpy_address, require_distinct_elements
 from restride.arrays.torch import has_lazy_bit
 from restride.backends.cpu.tuning import LANE
 from restride.caches import Cache
@@ -20,10 +19,10 @@ from restride.layout.swizzle import Swizzle
 from restride.locks import import_late
 from restride.plan.swizzled import SwizzledCopy
 from restride.runtime import context as native
-from restride.runtime.calls import assign_now, assignment, source_for
 from restride.runtime.context import Context
+from restride.runtime.dispatch import assign_now, assignment, source_for
+from restride.runtime.execute import run
 from restride.runtime.request import Request, check
-from restride.runtime.staging import run
 
 # How many plans the builtin tries for one storage and direction, and how many are cached in all. A plan can take 500
 # KB.

@@ -16,7 +16,7 @@ from torch.autograd import profiler
 
 from restride.collectives.host.channel import Channel
 from restride.collectives.host.mailbox import intended_peers
-from restride.runtime.native.objects import connect_torch
+from restride.runtime.native.arrays import connect_torch
 from restride.torch.distributed_messages import Messages
 from restride.torch.distributed_refusals import RefusalLog
 from restride.torch.distributed_steps import OPS, Steps, is_ordinary

@@ -22,8 +22,8 @@ from restride.collectives.host import staging
 from restride.collectives.host.channel import Channel
 from restride.collectives.host.kernels import call_spec
 from restride.collectives.reduction import is_reducible
-from restride.ops.copies import contiguous
-from restride.ops.lists import copyto
+from restride.ops.assembly import copyto
+from restride.ops.views import contiguous
 from restride.torch.distributed_work import Step
 
 OPS = {

@@ -13,7 +13,7 @@ import torch
 
 from restride.arrays.abi import capsule_name, capsule_pointer
 from restride.runtime import context
-from restride.runtime.native import objects
+from restride.runtime.native import arrays as native_arrays
 
 from support.guarded import guarded_bytes
 
@@ -151,7 +151,10 @@ def fake_torch_cuda(driver, ordinal=0, stream=0, current=0):
         return status
 
     context.load("copy_view")
-    known, prototype = objects._Torch(objects._TORCH), ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+    known, prototype = (
+        native_arrays._Torch(native_arrays._TORCH),
+        ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p),
+    )
     original, claiming = known.export, prototype(export)
     real_export = prototype(original)
     claims = {"is_cpu": False, "is_cuda": True, "device": torch.device("cuda", ordinal), "cuda": torch.Tensor.clone}

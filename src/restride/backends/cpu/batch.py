@@ -1,19 +1,115 @@
-"""A batch: the copies of one launch, as they are planned."""
+"""What the planner hands to the drivers and the kernels: a schedule for each copy, and the copies of one launch."""
 
 from typing import Annotated, cast
 
 from restride.backends.cpu.draft import Draft
 from restride.backends.cpu.indexing import Indexing
-from restride.backends.cpu.records import Copy, Schedule
 from restride.backends.cpu.tuning import Tuning
-from restride.backends.nest import FIRST_LOOP, GEOMETRY, Loop, Nest, measure
+from restride.backends.nest import FIRST_LOOP, GEOMETRY, Loop, Nest, Span, measure
 from restride.jit import externs as c
 from restride.jit.arena import Arena, clear_arena, keep, reserve
+from restride.jit.code import Value
 from restride.jit.externs import Object
 from restride.jit.native import NULL, address, divide_up, python_object
-from restride.jit.structs import Inline
+from restride.jit.structs import Inline, Struct, Table
 
 _TUNING = python_object("tuning", "tuning")
+
+
+class Offsets(Struct):
+    """A table of `length` rows, which begins `distance` bytes after this struct."""
+
+    distance: int
+    length: int
+
+
+def table_at(start: Value, columns: int) -> Table:
+    distance, length = vars(Offsets.load(start)).values()
+    return Table(start + distance, length, columns)
+
+
+class Piece(Struct):
+    """A kernel's arguments: the loops of one piece, less those that are compiled in."""
+
+    width: int
+    # The loop that the kernel runs itself.
+    count: int
+    source_step: int
+    destination_step: int
+    # The offsets of the places that the kernel reads side by side, such as a tile's rows, and of those it writes.
+    reads: Annotated[Offsets, Inline()]
+    writes: Annotated[Offsets, Inline()]
+    # For each step of the other loops, the source's offset and the destination's.
+    outer: Annotated[Offsets, Inline()]
+    # For a kernel that casts with scale and bias: the row of the table for each of `writes`, and of `outer`.
+    write_rows: Annotated[Offsets, Inline()]
+    outer_rows: Annotated[Offsets, Inline()]
+
+
+class Schedule(Struct):
+    """How to run a copy, followed by its tables. It has no array's address, so copies of one geometry can share it."""
+
+    nbytes: int
+    # Addresses of generated code.
+    driver: int
+    kernel: int
+    block_count: int
+    # The bytes that the larger side moves.
+    work: int
+    # Whether the kernel streams lines, and so suits only a destination that is aligned as this one is.
+    streams_lines: int
+    # How many pieces ahead to prefetch; or if `ahead` is not 0, how many bytes.
+    lookahead: int
+    ahead: int
+    # One run of a piece: its length, its step in the destination, and the distance to the next in scratch.
+    run_length: int
+    run_step: int
+    pitch: int
+    # With an index: the items of one block, how many ahead to prefetch, and where in the workspace their offsets go.
+    chunk: int
+    items_ahead: int
+    offsets: int
+    # A thread's workspace: its size, where its parts begin, and its number of carry slots.
+    workspace: int
+    carry: int
+    tags: int
+    scales: int
+    biases: int
+    slots: int
+    # For each dim: the number of blocks, their extent, where the last begins, and the three strides.
+    blocks: Annotated[Offsets, Inline()]
+    # Within a block: the three offsets, and the first carry slot.
+    pieces: Annotated[Offsets, Inline()]
+    # Within a piece: the destination's offset and the coefficient's.
+    runs: Annotated[Offsets, Inline()]
+    # Within a run: the coefficient's offset, if it varies.
+    pattern: Annotated[Offsets, Inline()]
+    piece: Annotated[Piece, Inline()]
+
+
+class Copy(Struct):
+    """One copy of a batch. The blocks of all are numbered in one sequence, for the threads to share."""
+
+    next: "Copy"
+    schedule: Schedule
+    source: int
+    destination: int
+    coefficient: int
+    table: int
+    indexing: Indexing
+    first_block: int
+    end_block: int
+    read: Annotated[Span, Inline()]
+    written: Annotated[Span, Inline()]
+
+
+class Claim(Struct):
+    """The blocks that a thread has yet to copy. If `renew` is not 0, `renew(claim)` takes more from `job`."""
+
+    block: int
+    end_block: int
+    renew: int
+    job: int
 
 
 class Batch(Arena):
@@ -24,7 +120,7 @@ class Batch(Arena):
     first: Copy
     last: Copy
     count: int
-    # Into how many shares each copy is cut: see `turns.py`.
+    # Into how many shares each copy is cut: see `planner/interleave_copies.py`.
     turns: int
     # The bytes that all copies move, and the largest workspace that one needs.
     work: int

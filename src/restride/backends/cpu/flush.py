@@ -9,13 +9,12 @@ it. A piece that overlaps its neighbour resumes at that line too.
 from dataclasses import dataclass
 from typing import Any
 
-from restride.backends.cpu.records import table_at
+from restride.backends.cpu.batch import table_at
 from restride.backends.cpu.tuning import LINE, PADDING
 from restride.backends.cpu.vectors import first_bytes, masked_store
 from restride.jit.casts import convert
 from restride.jit.code import POINTER, Type, Value, Variable, integers
-from restride.jit.record import Table
-from restride.jit.structs import WORD
+from restride.jit.structs import WORD, Table
 from restride.jit.target import Target
 from restride.plan.conversion import Conversion
 

@@ -1,28 +1,37 @@
-"""The CPU's side of the interface that `restride.backends.protocol` describes."""
+"""The CPU's side of `restride.backends.protocol`, and the ways from Python into the native planner."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from restride.arrays.operand import numpy_address
 from restride.backends.cpu import threads, toolbox
+from restride.backends.cpu.batch import Batch, Copy, Schedule, open_batch
+from restride.backends.cpu.copy_driver import generate_driver
 from restride.backends.cpu.draft import LINES, MEMCPY, Draft
-from restride.backends.cpu.driver import generate_driver
-from restride.backends.cpu.entry import launch_nests, load_builtin, plan_only
 from restride.backends.cpu.flush import Flush
 from restride.backends.cpu.kernels.stores import Hints
-from restride.backends.cpu.records import Schedule
+from restride.backends.cpu.planner.schedule import add_copy
+from restride.backends.cpu.pool import run_batch
 from restride.backends.cpu.toolbox import Toolbox, host_toolbox, read_key
 from restride.backends.cpu.tuning import Tuning
-from restride.backends.nest import pack_nest
-from restride.backends.protocol import Copy
+from restride.backends.nest import FIRST_LOOP, Loop, Nest, pack_nest
+from restride.backends.protocol import PreparedCopy
 from restride.caches import cached
 from restride.jit import compiler
+from restride.jit import externs as c
+from restride.jit.arena import close_arena, keep, reserve
+from restride.jit.builtin import load_native_builtin
+from restride.jit.externs import Object
+from restride.jit.native import address, local
+from restride.jit.structs import Array
 from restride.plan.plan import Plan, Transfer
 
+_SCHEDULE_START = Draft.NBYTES + Copy.NBYTES
 
-class _Prepared(NamedTuple):
+
+class _UnscheduledPlans(NamedTuple):
     """Scheduling is left to the launch, where it takes less time than looking it up would."""
 
     plans: list[Plan]
@@ -34,12 +43,12 @@ def default_toolbox() -> Toolbox:
     return host_toolbox()
 
 
-def prepare(transfer: Transfer, device: str, available: Toolbox | None) -> _Prepared:
+def prepare(transfer: Transfer, device: str, available: Toolbox | None) -> _UnscheduledPlans:
     plans = [plan for plan in transfer.plans() if plan.nest.size]
-    return _Prepared(plans, default_toolbox() if available is None else available)
+    return _UnscheduledPlans(plans, default_toolbox() if available is None else available)
 
 
-def launch(copies: Sequence[Copy], device: str) -> None:
+def launch(copies: Sequence[PreparedCopy], device: str) -> None:
     nests = [pack_nest(plan, *map(_address, operands)) for prepared, *operands in copies for plan in prepared.plans]
     load_builtin(launch_nests)(copies[0].prepared.toolbox, b"".join(nests))
 
@@ -114,3 +123,47 @@ def schedule_of(plan: Plan, tools: Toolbox) -> tuple[Draft, bytes]:
 
 def _address(handle: np.ndarray | int | None) -> int:
     return numpy_address(handle) if isinstance(handle, np.ndarray) else handle or 0
+
+
+@cached
+def load_builtin(function: Callable[..., Object], *optimised: Callable[..., int]) -> Callable[..., Any]:
+    """Compile a native `function(self, arguments, count)`. All of them share one planner and one pool."""
+    return load_native_builtin(function, shared=(add_copy, run_batch), optimised=optimised)
+
+
+def launch_nests(_: Object, arguments: Array[int], count: int) -> Object:
+    """`launch_nests(toolbox, nests)`, with the bytes of `Nest`s that each end after their last loop. Gives True."""
+    batch, nest = local(Batch), local(Nest)
+    going = open_batch(batch, arguments[0])
+    position = c.PyBytes_AsString(arguments[1])
+    end = position + c.PyBytes_Size(arguments[1])
+    while going and position < end:
+        nbytes = FIRST_LOOP + cast(Nest, position).rank * Loop.NBYTES
+        c.memcpy(address(nest), position, nbytes)
+        going, position = add_copy(batch, nest), position + nbytes
+    return close_arena(batch, c.TRUE if going and run_batch(batch, 0, True) else 0)
+
+
+def plan_only(toolbox: object, plan: Plan) -> tuple[Draft, bytes, bytes]:
+    """Plan a copy from address 0 to address 0, and do not run it. Gives its draft, its `Copy` and its `Schedule`.
+
+    If edges are peeled, these describe only the body.
+    """
+    packed = load_builtin(plan_nest)(toolbox, pack_nest(plan, 0, 0, 0))
+    return Draft.unpack(packed), packed[Draft.NBYTES : _SCHEDULE_START], packed[_SCHEDULE_START:]
+
+
+def plan_nest(_: Object, arguments: Array[int], count: int) -> Object:
+    """`plan_nest(toolbox, nest)` gives the bytes of a `Draft`, a `Copy` and a `Schedule`, one after another."""
+    batch, nest = local(Batch), local(Nest)
+    c.memcpy(address(nest), c.PyBytes_AsString(arguments[1]), c.PyBytes_Size(arguments[1]))
+    if not (open_batch(batch, arguments[0]) and add_copy(batch, nest)):
+        return close_arena(batch, 0)
+    schedule = batch.last.schedule
+    packed = reserve(batch, _SCHEDULE_START + schedule.nbytes)
+    if not packed:
+        return close_arena(batch, 0)
+    c.memcpy(packed, address(batch.draft), Draft.NBYTES)
+    c.memcpy(packed + Draft.NBYTES, address(batch.last), Copy.NBYTES)
+    c.memcpy(packed + _SCHEDULE_START, address(schedule), schedule.nbytes)
+    return close_arena(batch, keep(batch, c.PyBytes_FromStringAndSize(packed, _SCHEDULE_START + schedule.nbytes)))

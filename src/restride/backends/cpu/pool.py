@@ -12,8 +12,7 @@ from typing import Annotated, cast
 
 from restride import system
 from restride.backends.cpu import threads
-from restride.backends.cpu.batch import Batch
-from restride.backends.cpu.records import Claim, Copy
+from restride.backends.cpu.batch import Batch, Claim, Copy
 from restride.backends.cpu.tuning import LINE
 from restride.backends.nest import Stretch, are_untangled
 from restride.jit import externs as c

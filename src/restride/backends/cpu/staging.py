@@ -3,8 +3,8 @@
 import numpy as np
 
 from restride.arrays.operand import numpy_address
-from restride.backends.cpu.entry import plan_only
-from restride.backends.cpu.records import Claim, Copy, Schedule
+from restride.backends.cpu.batch import Claim, Copy, Schedule
+from restride.backends.cpu.launch import plan_only
 from restride.backends.cpu.toolbox import Toolbox
 from restride.backends.cpu.tuning import Tuning
 from restride.caches import cached

@@ -4,14 +4,13 @@ import struct
 from typing import TypeAlias
 
 from restride.backends.cpu import draft
-from restride.backends.cpu.driver import generate_driver
+from restride.backends.cpu.batch import Piece
+from restride.backends.cpu.copy_driver import GatherDriver, IndexedDriver, generate_driver
 from restride.backends.cpu.flush import Flush
-from restride.backends.cpu.indexed_driver import Gather, Items
 from restride.backends.cpu.kernels.moves import Plain, Rows, StreamedRows
 from restride.backends.cpu.kernels.shuffle import Shuffle, make_shuffle
 from restride.backends.cpu.kernels.stores import Arguments, Hints, Stores
 from restride.backends.cpu.kernels.transpose import Transpose
-from restride.backends.cpu.records import Piece
 from restride.backends.cpu.tuning import LINE, Tuning, tuning_for
 from restride.backends.cpu.vectors import previous_power_of_two
 from restride.backends.nest import conversions
@@ -42,7 +41,7 @@ class Toolbox(Cache):
         key = draft.Key.unpack(packed)
         if key.kind == draft.GATHER:
             chunk = previous_power_of_two(key.width)
-            gather = Gather(chunk, chunk == key.width, conversions[key.conversion], key.indexed == 2)
+            gather = GatherDriver(chunk, chunk == key.width, conversions[key.conversion], key.indexed == 2)
             return struct.pack("2Q", load_driver(gather, self.target), 0)
         kernel, hints, flush = read_key(key)
         if self._drivers is not None and flush not in self._drivers:
@@ -51,7 +50,7 @@ class Toolbox(Cache):
         is_full = isinstance(kernel, Shuffle | Transpose) and len(_kernels) >= Tuning.unpack(self.tuning).max_kernels
         find = _nearest_loaded if is_full or self._drivers is not None else load_kernel
         address = find(kernel, hints, self.target)
-        driver = Items(flush, key.indexed == 2) if key.indexed else flush
+        driver = IndexedDriver(flush, key.indexed == 2) if key.indexed else flush
         return struct.pack("2Q", load_driver(driver, self.target), address) if address else None
 
 
@@ -128,10 +127,10 @@ def load_kernel(kernel: AnyKernel, hints: Hints, target: Target) -> int:
     return _kernels.setdefault((kernel, hints, target), address)
 
 
-def load_driver(driver: Flush | Items | Gather | None, target: Target) -> int:
+def load_driver(driver: Flush | IndexedDriver | GatherDriver | None, target: Target) -> int:
     def generate() -> str:
         code = Code()
-        if isinstance(driver, Items | Gather):
+        if isinstance(driver, IndexedDriver | GatherDriver):
             driver.generate(code, target)
         else:
             generate_driver(code, driver, target)

@@ -17,7 +17,7 @@ from restride.backends.cuda.problem import Launch
 from restride.backends.cuda.schedule import last_resorts, make_schedule
 from restride.backends.cuda.work import COPY, FILL
 from restride.backends.nest import pack_nest
-from restride.backends.protocol import Copy
+from restride.backends.protocol import PreparedCopy
 from restride.jit.target import Target
 from restride.layout.core import leaves
 from restride.layout.expression import evaluate
@@ -40,7 +40,7 @@ def prepare(transfer: Transfer, device: str, available: Collection[KernelSpec] |
     return _Prepared(plans, available)
 
 
-def launch(copies: Sequence[Copy], device: str) -> None:
+def launch(copies: Sequence[PreparedCopy], device: str) -> None:
     jobs = []
     for prepared, source, destination, table in copies:
         kind = array.array("q", [FILL if isinstance(source, bytes) else COPY]).tobytes()

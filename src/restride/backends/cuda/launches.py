@@ -15,7 +15,7 @@ from restride.backends.cuda.upload import Upload
 from restride.backends.cuda.work import FILL, ITEMS, MEMBER, UPLOAD, IndexForm
 from restride.backends.nest import Element, conversions
 from restride.jit.structs import Array, Inline, Struct
-from restride.plan.gather import Digit
+from restride.plan.index import Digit
 from restride.plan.nest import DESTINATION, SOURCE, Loop, Nest
 from restride.plan.plan import Plan
 

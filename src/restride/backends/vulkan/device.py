@@ -17,7 +17,7 @@ from restride.backends.vulkan.shaders import ShaderFamily, shader_source
 from restride.caches import cached
 from restride.jit import cache
 from restride.layout.rounding import ceil_div, round_up
-from restride.plan.gather import bad_entry_error
+from restride.plan.index import bad_entry_error
 
 _PREFERRED_TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 # Lets a shader read the texture that it writes. wgpu offers it on every Vulkan adapter.

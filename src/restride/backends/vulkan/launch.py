@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from restride.backends.protocol import Copy
+from restride.backends.protocol import PreparedCopy
 from restride.backends.vulkan import shaders
 from restride.backends.vulkan.device import QUAD_BYTES, Dispatch, Memory, VulkanDevice, open_device
 from restride.backends.vulkan.packing import (
@@ -118,7 +118,7 @@ def prepare(transfer: Transfer, device: str, available: Any) -> Dispatcher:
     return Dispatcher(transfer, open_device(device))
 
 
-def launch(copies: Sequence[Copy], device: str) -> None:
+def launch(copies: Sequence[PreparedCopy], device: str) -> None:
     if dispatches := [dispatch for prepared, *operands in copies for dispatch in prepared.dispatches(*operands)]:
         open_device(device).submit(dispatches)
 

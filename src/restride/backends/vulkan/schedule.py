@@ -17,8 +17,7 @@ from restride.backends.vulkan.packing import LANES, as_nchw
 from restride.layout.core import Layout
 from restride.layout.rounding import ceil_div, round_up
 from restride.plan.nest import COEFFICIENT, DESTINATION, ONCE, SOURCE, Loop, Nest
-from restride.plan.plan import Transfer
-from restride.plan.storage import Access
+from restride.plan.plan import Access, Transfer
 
 # The size of each coordinate's field in a texture's address.
 _FIELD = 1 << 64

@@ -6,13 +6,12 @@ import numpy as np
 
 from restride import arrays
 from restride.arrays.operand import Adapter, Description, Operand
-from restride.backends.protocol import Copy
+from restride.backends.protocol import PreparedCopy
 from restride.backends.vulkan.device import Memory, VulkanDevice, index_errors_of
 from restride.backends.vulkan.launch import Dispatcher, launch
 from restride.backends.vulkan.packing import BufferLayout, TextureLayout, fits_a_texture
 from restride.layout.core import Layout, row_major
-from restride.plan.plan import Transfer
-from restride.plan.storage import Access, Storage
+from restride.plan.plan import Access, Storage, Transfer
 from restride.plan.view import View
 
 
@@ -102,7 +101,7 @@ def _copy(source: Tensor, destination: Tensor) -> None:
         for side in (source, destination)
     )
     prepared = Dispatcher(Transfer(read, written), source._memory.device)
-    launch([Copy(prepared, source._memory, destination._memory)], source.device)
+    launch([PreparedCopy(prepared, source._memory, destination._memory)], source.device)
 
 
 class _VulkanAdapter(Adapter):

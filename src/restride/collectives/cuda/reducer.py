@@ -37,7 +37,7 @@ from restride.collectives.host.channel import Channel
 from restride.collectives.signature import TWO_SHOT_BIT, Signature, mismatch
 from restride.jit.structs import WORD
 from restride.layout.rounding import ceil_div
-from restride.runtime.staging import copy_between, snapshot
+from restride.runtime.execute import copy_between, snapshot
 
 # By the least number of ranks: the size from which `auto` takes two-shot, which has one more barrier but sends less.
 _TWO_SHOT_BYTES = {1: math.inf, 3: 512 << 10, 5: 256 << 10}

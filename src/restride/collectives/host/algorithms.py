@@ -43,8 +43,8 @@ from restride.jit.arena import close_arena
 from restride.jit.externs import Object
 from restride.jit.native import NULL, address, call, divide_up, local, round_up
 from restride.jit.structs import WORD, Array
-from restride.runtime.native.objects import DType, NumPyArray, Strided, allocate, mark_written, read, type_of
-from restride.runtime.native.results import NDARRAY
+from restride.runtime.native.arrays import DType, NumPyArray, Strided, allocate, mark_written, read, type_of
+from restride.runtime.native.numpy_allocator import NDARRAY
 
 
 def _run_collective(active: ActiveCall) -> None:

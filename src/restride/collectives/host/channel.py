@@ -40,7 +40,7 @@ from restride.collectives.host.structs import (
 from restride.collectives.host.windows import Windows
 from restride.collectives.signature import KINDS, RECV, SEND, Signature, mismatch
 from restride.jit.target import host_target
-from restride.runtime.native.objects import connect_torch
+from restride.runtime.native.arrays import connect_torch
 from restride.system import IS_LINUX, at_fork, cpu_quotas
 
 _NO_DATA = np.empty(0, np.uint8)

@@ -33,7 +33,7 @@ from restride.collectives.host.send_recv import (
 )
 from restride.collectives.host.structs import new_struct
 from restride.collectives.signature import RECV, SEND, Signature, dtype_word, mismatch
-from restride.runtime.native.objects import connect_torch
+from restride.runtime.native.arrays import connect_torch
 
 # The progress thread advances messages while nobody waits for them. It ends only after this many idle rounds,
 # because starting a thread costs more than a small message.

@@ -32,7 +32,7 @@ from restride.jit.arena import close_arena, keep
 from restride.jit.externs import Object
 from restride.jit.native import NULL, address, atomic_load, atomic_store, local
 from restride.jit.structs import Array, Inline, Struct
-from restride.runtime.native.objects import DType, NumPyArray, mark_written, read, type_of
+from restride.runtime.native.arrays import DType, NumPyArray, mark_written, read, type_of
 
 ANY_RANK = -1
 # A message's stages. OFFER to DONE are also the kinds of packet: in such a stage, the message has that packet to send.

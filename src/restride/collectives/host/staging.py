@@ -11,9 +11,9 @@ from restride.arrays.dtypes import has_gaps
 from restride.arrays.operand import Description, may_share_memory, numpy_address, view_memory
 from restride.collectives.host.channel import Channel, Packer
 from restride.collectives.host.structs import LINE
-from restride.ops.lists import copyto
+from restride.ops.assembly import copyto
 from restride.runtime import context
-from restride.runtime.calls import assign_now
+from restride.runtime.dispatch import assign_now
 
 
 def readable(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

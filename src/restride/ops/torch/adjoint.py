@@ -11,9 +11,9 @@ from restride.arrays.dtypes import from_torch
 from restride.caches import cached
 from restride.plan.changes import unchanged
 from restride.plan.view import Axis, View
-from restride.runtime.calls import copy_now
+from restride.runtime.dispatch import copy_now
+from restride.runtime.execute import Task, run
 from restride.runtime.request import Change, Request
-from restride.runtime.staging import Task, run
 
 
 class _Reach(NamedTuple):

@@ -18,8 +18,8 @@ from restride.ops.torch import assembled, custom_ops, indexed
 from restride.ops.torch.forms import to_form
 from restride.ops.torch.tracing import needs_gradient
 from restride.plan.assembly import Placement, padded
-from restride.runtime.calls import is_number
 from restride.runtime.coefficients import read_coefficient
+from restride.runtime.dispatch import is_number
 from restride.runtime.indexed import index_array
 from restride.runtime.request import Change
 

@@ -19,8 +19,8 @@ from restride.ops.torch.rules import Rules, batch_first, define
 from restride.ops.torch.sizes import changed_shape
 from restride.plan.conversion import find_conversion
 from restride.plan.view import View
-from restride.runtime.calls import copy_now
 from restride.runtime.coefficients import find_affine
+from restride.runtime.dispatch import copy_now
 from restride.runtime.joins import join_now, joined_dtype
 
 

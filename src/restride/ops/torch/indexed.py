@@ -9,7 +9,7 @@ from torch import Tensor
 from restride.ops.torch import affine
 from restride.ops.torch.custom_ops import check_result, convert
 from restride.ops.torch.rules import Rules, batch_first, define, refuse_meta, refusing_meta, replace_autograd
-from restride.plan.indexed import Indexed, scatter_source, select_shape
+from restride.plan.index import Indexed, scatter_source, select_shape
 from restride.runtime.indexed import index_copyto_now, index_select_now
 
 

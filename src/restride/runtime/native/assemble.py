@@ -3,7 +3,7 @@
 from typing import cast
 
 from restride.arrays.operand import MAX_RANK
-from restride.backends.cpu.turns import plan_turns, take_turns
+from restride.backends.cpu.planner.interleave_copies import plan_turns, take_turns
 from restride.backends.cuda.work import FILL
 from restride.backends.nest import Element, Nest, add_loop, merge_loops, start_nest
 from restride.jit import externs as c
@@ -11,7 +11,8 @@ from restride.jit.arena import close_arena, keep, reserve
 from restride.jit.externs import Object
 from restride.jit.native import NULL, address, local, local_words, python_object
 from restride.jit.structs import WORD, Array, Struct
-from restride.runtime.fills import fill_bytes
+from restride.runtime.coefficients import fill_bytes
+from restride.runtime.native.arrays import DType, Strided, call_with, mark_written, new_integers, new_tuple
 from restride.runtime.native.checks import (
     add_if_safe,
     find_element,
@@ -20,10 +21,9 @@ from restride.runtime.native.checks import (
     promote_all,
     size_of,
 )
+from restride.runtime.native.coefficients import read_factors, works_in_double
 from restride.runtime.native.devices import DeviceBatch, add_between, open_for, read_all, run_anywhere
-from restride.runtime.native.factors import read_factors, works_in_double
-from restride.runtime.native.follow import OutlineAxis, outline_of
-from restride.runtime.native.objects import DType, Strided, call_with, mark_written, new_integers, new_tuple
+from restride.runtime.native.recipe_lookup import OutlineAxis, outline_of
 
 _FILL_BYTES, _EMPTY = python_object("fill_bytes", fill_bytes), python_object("empty_tuple", ())
 _MAX_ARGUMENTS = 8

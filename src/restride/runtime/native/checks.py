@@ -12,8 +12,8 @@ from restride.jit.externs import Object
 from restride.jit.native import NULL, local, local_words, product_overflows, python_object
 from restride.jit.structs import WORD, Array
 from restride.plan.conversion import promote
+from restride.runtime.native.arrays import DType, Strided, call_with, new_tuple
 from restride.runtime.native.devices import DeviceBatch, add_between, allocate_beside, read_anywhere
-from restride.runtime.native.objects import DType, Strided, call_with, new_tuple
 
 
 def _may_overlap(first: Any, second: Any) -> bool:

@@ -6,7 +6,7 @@ All arrays on a GPU must share one device and one stream. Host arrays must be pi
 from typing import Annotated, cast
 
 from restride.backends.cpu.batch import Batch, open_batch
-from restride.backends.cpu.peeling import add_copy
+from restride.backends.cpu.planner.schedule import add_copy
 from restride.backends.cpu.pool import run_batch
 from restride.backends.cuda.work import FILL, Driver, Work, add_job, start_work
 from restride.backends.nest import Nest
@@ -15,8 +15,16 @@ from restride.jit.arena import keep, reserve
 from restride.jit.externs import Object
 from restride.jit.native import NULL, address, call, python_object
 from restride.jit.structs import WORD, Array, Inline
-from restride.runtime.native.cupy import allocate_cupy, is_cupy, read_cupy, stream_of_cupy
-from restride.runtime.native.objects import Strided, allocate, read_numpy_or_torch, torch_stream
+from restride.runtime.native.arrays import (
+    Strided,
+    allocate,
+    allocate_cupy,
+    is_cupy,
+    read_cupy,
+    read_numpy_or_torch,
+    stream_of_cupy,
+    torch_stream,
+)
 
 _TOOLBOX, _LAUNCHERS, _WAITS, _DRIVER = (
     python_object(name, name) for name in ("toolbox", "launchers", "waits", "driver")

@@ -16,7 +16,7 @@ from restride.backends.cpu.indexing import (
     mark_overwritten,
     pack_entries,
 )
-from restride.backends.cpu.peeling import add_copy
+from restride.backends.cpu.planner.schedule import add_copy
 from restride.backends.cpu.pool import count_threads
 from restride.backends.nest import Element, Nest, add_loop, merge_loops, start_nest
 from restride.jit import externs as c
@@ -24,11 +24,11 @@ from restride.jit.arena import close_arena
 from restride.jit.externs import Object
 from restride.jit.native import NULL, address, local, local_words, python_object
 from restride.jit.structs import Array
+from restride.runtime.native.arrays import DType, Strided, mark_written, type_of
 from restride.runtime.native.checks import are_equal, find_element, find_result, is_apart, is_empty
+from restride.runtime.native.coefficients import read_factors, works_in_double
 from restride.runtime.native.devices import DeviceBatch, open_for, read_anywhere, run_anywhere
-from restride.runtime.native.factors import read_factors, works_in_double
 from restride.runtime.native.items import add_items
-from restride.runtime.native.objects import DType, Strided, mark_written, type_of
 
 OPTIMISED = (find_offsets, find_progression, first_out_of_range, mark_overwritten, pack_entries)
 

@@ -12,8 +12,8 @@ from restride.jit import externs as c
 from restride.jit.arena import reserve
 from restride.jit.native import address, divide_up, local, local_words, python_object
 from restride.jit.structs import WORD, Array
+from restride.runtime.native.arrays import Strided
 from restride.runtime.native.devices import DeviceBatch, add_between, allocate_beside
-from restride.runtime.native.objects import Strided
 
 _WORDS = python_object("int64", np.dtype("int64"))
 

@@ -3,13 +3,14 @@
 from typing import cast
 
 from restride.arrays.operand import MAX_RANK
-from restride.backends.cpu.turns import plan_turns, take_turns
+from restride.backends.cpu.planner.interleave_copies import plan_turns, take_turns
 from restride.backends.nest import Element, Nest, add_loop, start_nest
 from restride.jit import externs as c
 from restride.jit.arena import close_arena, reserve
 from restride.jit.externs import Object
 from restride.jit.native import local, local_words, sum_overflows
 from restride.jit.structs import WORD, Array
+from restride.runtime.native.arrays import Strided, mark_written
 from restride.runtime.native.checks import (
     add_if_safe,
     find_element,
@@ -20,7 +21,6 @@ from restride.runtime.native.checks import (
     size_of,
 )
 from restride.runtime.native.devices import DeviceBatch, open_for, read_all, read_anywhere, run_anywhere
-from restride.runtime.native.objects import Strided, mark_written
 
 # Inputs whose runs in the result are shorter than this share many of its lines.
 _SHORT_RUN_BYTES = 1024

@@ -2,16 +2,15 @@
 
 from typing import Annotated, cast
 
-from restride.backends.cpu.batch import Batch, append_scheduled, open_batch
+from restride.backends.cpu.batch import Batch, Schedule, append_scheduled, open_batch
 from restride.backends.cpu.pool import run_batch
-from restride.backends.cpu.records import Schedule
 from restride.backends.cpu.tuning import LANE
 from restride.jit import externs as c
 from restride.jit.arena import close_arena
 from restride.jit.externs import Object
 from restride.jit.native import local
 from restride.jit.structs import Array, Inline, Struct
-from restride.runtime.native.objects import Strided, mark_written, read
+from restride.runtime.native.arrays import Strided, mark_written, read
 
 
 class Expected(Struct):

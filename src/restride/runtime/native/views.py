@@ -10,12 +10,12 @@ from restride.jit.arena import close_arena
 from restride.jit.externs import Object
 from restride.jit.native import NULL, address, local, local_words
 from restride.jit.structs import WORD, Array
+from restride.runtime.native.arrays import Strided, mark_written
 from restride.runtime.native.checks import add_if_safe, find_element, find_result, is_empty
+from restride.runtime.native.coefficients import read_factors, works_in_double
 from restride.runtime.native.devices import DeviceBatch, open_for, read_anywhere, run_anywhere
-from restride.runtime.native.factors import read_factors, works_in_double
-from restride.runtime.native.follow import OutlineAxis, outline_of
-from restride.runtime.native.objects import Strided, mark_written
-from restride.runtime.native.repeats import Signature, remember, repeat, sign
+from restride.runtime.native.recipe_lookup import OutlineAxis, outline_of
+from restride.runtime.native.repeat_cache import Signature, remember, repeat, sign
 
 
 def copy_view(_: Object, arguments: Array[int], count: int) -> Object:

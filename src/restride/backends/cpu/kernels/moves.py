@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from restride.backends.cpu.batch import table_at
 from restride.backends.cpu.kernels.stores import Arguments, Stores
-from restride.backends.cpu.records import table_at
 from restride.backends.cpu.tuning import LINE
 from restride.backends.cpu.vectors import first_bytes, masked_load, masked_store
 from restride.jit.code import POINTER, Value, Variable, integers

@@ -6,15 +6,19 @@ with the number of source windows behind each result vector, so past a few the t
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
+from restride.backends.cpu.batch import table_at
 from restride.backends.cpu.draft import FAR, Key
 from restride.backends.cpu.kernels.stores import Arguments, Stores
-from restride.backends.cpu.records import table_at
-from restride.backends.cpu.routing import Network
 from restride.backends.cpu.tuning import LANE, LINE
-from restride.backends.cpu.vectors import Picker, Tap, next_power_of_two
+from restride.backends.cpu.vectors import Picker, Tap, choose_windows, load_bytes, next_power_of_two
+from restride.jit.code import Value, integers
 from restride.jit.target import Target
+
+_Taps = Sequence[Tap | None]
 
 
 @dataclass(frozen=True)
@@ -121,3 +125,72 @@ def make_shuffle(key: Key, stores: Stores) -> Shuffle:
         starts = [start + at * stride for at in range(extent) for start in starts]
     periods = tuple(tuple(Tap(stream, start + offset) for stream, offset in period) for start in starts)
     return Shuffle(key.width, key.step, periods, key.vector_bytes, key.indices or 1, not key.indices, stores)
+
+
+@dataclass(frozen=True, eq=False)
+class _NetworkNode:
+    """What each lane holds. It is a permute of `parents`, or if there are none, a load from `start`."""
+
+    taps: _Taps
+    parents: tuple["_NetworkNode", ...] = ()
+    start: Tap = Tap(0, 0)  # noqa: RUF009
+
+
+class Network:
+    """The permutes that make `results`, each of at most `size` bytes, from streams of which `readable` may be read.
+
+    It rearranges n vectors into n others in about n log n permutes of two sources, where one by one it would take n².
+    The results are split into halves. For one half, only half of each source matters, so the sources can be merged in
+    pairs. The same is then done within each half.
+    """
+
+    def __init__(self, results: Sequence[_Taps], readable: range, unit: int, size: int) -> None:
+        self._readable, self._unit, self._size, self._lanes = readable, unit, size, size // unit
+        self._results, self._permutes = results, 0
+        unplaced = {tap for taps in results for tap in taps}
+        loads = []
+        for start in choose_windows(list(unplaced), readable, size):
+            taps = [Tap(start.stream, start.offset + at) for at in range(0, size, unit)]
+            loads.append(_NetworkNode([tap if tap in unplaced else None for tap in taps], start=start))
+            unplaced -= set(taps)
+        self._outputs = list(self._route(loads, results))
+
+    def is_shorter(self) -> bool:
+        """Whether the network takes fewer permutes than a `Picker`, which builds each result from its own loads."""
+        return self._permutes < sum(len(choose_windows(taps, self._readable, self._size)) - 1 for taps in self._results)
+
+    def generate(self, streams: Sequence[Value], target: Target) -> Iterator[Value]:
+        @cache
+        def value_of(vector: _NetworkNode) -> Value:
+            if not vector.parents:
+                place, count = streams[vector.start.stream] + vector.start.offset, min(self._size, len(self._readable))
+                return load_bytes(place, count, self._size, target).bitcast(integers(self._unit, self._lanes))
+            lane_of = {tap: lane for lane, tap in enumerate(tap for parent in vector.parents for tap in parent.taps)}
+            first, *second = map(value_of, vector.parents)
+            return first.shuffle([tap and lane_of[tap] for tap in vector.taps], *second).fenced()
+
+        for output, taps in zip(self._outputs, self._results):
+            yield value_of(output).shuffle(range(len(taps)))
+
+    def _route(self, sources: list[_NetworkNode], results: Sequence[_Taps]) -> Iterator[_NetworkNode]:
+        wanted = {tap for taps in results for tap in taps if tap}
+        queue = [(source, kept) for source in sources if (kept := [tap for tap in source.taps if tap in wanted])]
+        while len(queue) > 2:
+            queue.sort(key=lambda entry: len(entry[1]))
+            (first, first_kept), (second, second_kept) = queue[:2]
+            kept = first_kept + second_kept
+            if len(kept) > self._lanes:
+                break
+            queue = [*queue[2:], (self._permute(kept, (first, second)), kept)]
+        sources = [source for source, _ in queue]
+        if len(results) == 1:
+            yield self._permute(results[0], tuple(sources))
+            return
+        # Of an odd number, the last goes alone: the sources of a larger half would not fit in pairs.
+        half = len(results) // 2
+        for start in range(0, len(results), half):
+            yield from self._route(sources, results[start : start + half])
+
+    def _permute(self, taps: _Taps, parents: tuple[_NetworkNode, ...]) -> _NetworkNode:
+        self._permutes += 1
+        return _NetworkNode([*taps, *[None] * (self._lanes - len(taps))], parents)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from restride.backends.cpu.records import table_at
+from restride.backends.cpu.batch import table_at
 from restride.backends.cpu.tuning import LINE, WRITE_AHEAD
 from restride.backends.cpu.vectors import byte_range, store_bytes
 from restride.jit.casts import convert

@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from restride.backends.cpu.batch import table_at
 from restride.backends.cpu.draft import DIRECT, LINES
 from restride.backends.cpu.kernels.stores import Arguments, Stores
-from restride.backends.cpu.records import table_at
 from restride.backends.cpu.tuning import LANE, LINE
 from restride.backends.cpu.vectors import (
     Picker,

@@ -1,8 +1,8 @@
 """The loop that a thread runs on a quantisation's tiles. To the pool they are the blocks of a copy."""
 
-from restride.backends.cpu.driver import box_origin, driving
+from restride.backends.cpu.batch import Schedule
+from restride.backends.cpu.copy_driver import box_origin, driving
 from restride.backends.cpu.quantization.kernel import TileKernel, TileWriter
-from restride.backends.cpu.records import Schedule
 from restride.backends.cpu.staging import run_copy
 from restride.jit import cache, compiler
 from restride.jit.code import POINTER, Code, Value

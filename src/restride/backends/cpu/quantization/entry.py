@@ -2,9 +2,8 @@
 
 from typing import cast
 
-from restride.backends.cpu.batch import Batch, append_scheduled, open_batch
+from restride.backends.cpu.batch import Batch, Schedule, append_scheduled, open_batch
 from restride.backends.cpu.pool import run_batch
-from restride.backends.cpu.records import Schedule
 from restride.jit import externs as c
 from restride.jit.arena import close_arena
 from restride.jit.externs import Object

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from restride.arrays.operand import numpy_address
-from restride.backends.cpu.entry import load_builtin
-from restride.backends.cpu.launch import _address, default_toolbox
+from restride.backends.cpu.batch import Schedule
+from restride.backends.cpu.launch import _address, default_toolbox, load_builtin
 from restride.backends.cpu.quantization.driver import JOB, load_driver
 from restride.backends.cpu.quantization.entry import launch_schedules
 from restride.backends.cpu.quantization.kernel import SCALE_LANES, TileKernel
 from restride.backends.cpu.quantization.tiles import Tiling, cut
-from restride.backends.cpu.records import Schedule
 from restride.backends.cpu.staging import STREAMED_RUN_BYTES, plan_staging, workspace_of
 from restride.backends.cpu.tuning import LANE, LINE, Tuning
 from restride.backends.cpu.vectors import previous_power_of_two

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from restride.backends.cpu.driver import box_origin, driving
-from restride.backends.cpu.records import Schedule
+from restride.backends.cpu.batch import Schedule
+from restride.backends.cpu.copy_driver import box_origin, driving
 from restride.backends.cpu.staging import run_copy
 from restride.backends.cpu.tuning import LANE
 from restride.backends.cpu.vectors import byte_range, concatenate

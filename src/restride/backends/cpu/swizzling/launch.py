@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from restride.arrays.operand import dense_strides, numpy_address
-from restride.backends.cpu.records import Schedule
+from restride.backends.cpu.batch import Schedule
 from restride.backends.cpu.staging import STREAMED_RUN_BYTES, plan_staging, workspace_of
 from restride.backends.cpu.swizzling.driver import JOB, Mover, load_driver
 from restride.backends.cpu.swizzling.tiles import Tiling, cut

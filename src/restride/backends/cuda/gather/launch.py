@@ -13,7 +13,7 @@ from restride.backends.cuda.gather.report import report_of
 from restride.backends.cuda.gather.schedule import schedule_gather
 from restride.backends.cuda.upload import uploaded
 from restride.layout.core import Layout
-from restride.plan.gather import Gather
+from restride.plan.index import Gather
 
 
 def walks(layout: Layout) -> bool:

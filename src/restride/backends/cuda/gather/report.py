@@ -6,7 +6,7 @@ from restride.backends.cuda import driver
 from restride.backends.cuda.gather.kernels import REPORT_BYTES
 from restride.caches import cached
 from restride.jit.structs import WORD
-from restride.plan.gather import bad_entry_error
+from restride.plan.index import bad_entry_error
 
 
 class Report:

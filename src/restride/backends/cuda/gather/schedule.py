@@ -12,7 +12,7 @@ from restride.backends.cuda.indexing import divisor_words, loop_words
 from restride.backends.cuda.problem import Launch, Problem, alignment_of, reach_of
 from restride.backends.cuda.schedule import as_problem, dims_passed_over, make_schedule
 from restride.caches import cached
-from restride.plan.gather import Digit, Gather
+from restride.plan.index import Digit, Gather
 from restride.plan.nest import DESTINATION, SOURCE, Loop
 from restride.plan.plan import Plan
 

@@ -16,10 +16,9 @@ from restride.caches import cached
 from restride.jit import cache
 from restride.layout.core import Layout
 from restride.layout.rounding import round_up
-from restride.plan.gather import Entries, Gather
+from restride.plan.index import Entries, Gather
 from restride.plan.nest import COEFFICIENT, DESTINATION, SOURCE
-from restride.plan.plan import Transfer
-from restride.plan.storage import Access, Storage
+from restride.plan.plan import Access, Storage, Transfer
 from restride.plan.view import View
 
 

@@ -29,7 +29,7 @@ from restride.backends.vulkan.schedule import (
 )
 from restride.backends.vulkan.shaders import ShaderFamily, require_supported
 from restride.layout.rounding import ceil_div
-from restride.plan.gather import Gather
+from restride.plan.index import Gather
 from restride.plan.nest import COEFFICIENT, DESTINATION, ONCE, SOURCE, Loop, Nest
 
 _SIDES = SOURCE, DESTINATION

@@ -1,25 +1,62 @@
 """Running checked copies on any device: in one launch where that is safe, and otherwise through temporaries."""
 
 import math
+import pkgutil
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from restride import backends
 from restride.arrays.dtypes import field_ranges, has_gaps
 from restride.arrays.operand import Description, Operand, dense_strides
-from restride.backends.protocol import Copy
+from restride.backends.protocol import Backend, PreparedCopy
+from restride.caches import Cache, cached
+from restride.locks import import_late
 from restride.plan.changes import broadcast_to, given_view, unchanged
 from restride.plan.conversion import Conversion
+from restride.plan.nesting import TooManyPartsError
 from restride.plan.view import View
 from restride.runtime.coefficients import Coefficients, OnDevice, coefficient_table, shapes_of, table_shape
-from restride.runtime.prepared import backend_for, prepared
-from restride.runtime.request import Request
+from restride.runtime.request import Request, check
 
 # A CUDA launch carries only a few hundred scales from the host. A column of scales and a row of biases make a far
 # longer table than the two together. From this ratio on, uploading the two and building the table on the device takes
 # fewer launches.
 _SPREAD_ON_DEVICE = 8
+
+
+class PreparedRequest(NamedTuple):
+    """The result's shape, and what the backend's `launch` takes.
+
+    `for_backend` is None if the copy needs a temporary, or crosses between the host and a device.
+    """
+
+    shape: tuple[int, ...]
+    for_backend: Any
+
+
+def backend_kinds() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(backends.__path__) if module.ispkg]
+
+
+@cached
+def backend_for(device: str) -> Backend:
+    return cast(Backend, import_late(f"restride.backends.{device.partition(':')[0]}.launch"))
+
+
+def _prepare(request: Request) -> PreparedRequest:
+    transfer, device = check(request), request.source.device
+    if request.destination and request.destination.device != device:
+        return PreparedRequest(transfer.shape, None)
+    try:
+        return PreparedRequest(transfer.shape, backend_for(device).prepare(transfer, device, request.available))
+    except TooManyPartsError:
+        return PreparedRequest(transfer.shape, None)
+
+
+# `prepared[request]` raises if the request is refused.
+prepared = Cache(_prepare)
 
 
 class Task(NamedTuple):
@@ -91,10 +128,10 @@ def run(tasks: Sequence[Task], known_apart: bool = False) -> None:
             run([Task(request._replace(source=source.description, available=None), source, destination, coefficients)])
 
 
-def _copy_for(for_backend: object, task: Task) -> Copy:
+def _copy_for(for_backend: object, task: Task) -> PreparedCopy:
     _, source, destination, coefficients, table = task
     rows = table.handle if table else coefficient_table(coefficients, _working_dtype(task)) if coefficients else None
-    return Copy(for_backend, source.handle, destination.handle, rows)
+    return PreparedCopy(for_backend, source.handle, destination.handle, rows)
 
 
 def _working_dtype(task: Task) -> np.dtype:

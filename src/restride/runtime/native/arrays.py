@@ -1,4 +1,4 @@
-"""Reading and making NumPy arrays and torch tensors in native code."""
+"""Reading and allocating the arrays of NumPy, torch and CuPy in native code."""
 
 import contextlib
 import ctypes
@@ -8,6 +8,7 @@ from typing import Annotated, Any, cast
 import numpy as np
 
 from restride.arrays.abi import exchange_api
+from restride.arrays.cuda import cupy_stream
 from restride.arrays.dtypes import from_torch, to_torch
 from restride.arrays.operand import MAX_RANK
 from restride.arrays.torch import HUGE_PAGE_BYTES, empty_tensor
@@ -15,10 +16,10 @@ from restride.backends.cpu.batch import Batch
 from restride.jit import externs as c
 from restride.jit.arena import keep, reserve
 from restride.jit.builtin import WRITEABLE, allocate_forever
-from restride.jit.externs import Header, Object
+from restride.jit.externs import Object, ObjectHeader
 from restride.jit.native import NULL, address, call, local, local_words, macro, place_of, pointer, python_object, symbol
 from restride.jit.structs import WORD, Array, Inline, Int32, Struct
-from restride.runtime.native.results import NDARRAY, new_array
+from restride.runtime.native.numpy_allocator import NDARRAY, new_array
 
 
 class Strided(Struct):
@@ -35,7 +36,7 @@ class Strided(Struct):
 
 
 class NumPyArray(Struct):
-    header: Annotated[Header, Inline()]
+    header: Annotated[ObjectHeader, Inline()]
     data: int
     rank: Int32
     shape: Array[int]
@@ -48,7 +49,7 @@ class NumPyArray(Struct):
 class DType(Struct):
     """The start of NumPy's `PyArray_Descr`. `flags` is 0 for plain bits without fields."""
 
-    header: Annotated[Header, Inline()]
+    header: Annotated[ObjectHeader, Inline()]
     scalar_type: Object
     characters: Int32
     number: Int32
@@ -120,7 +121,7 @@ _TORCH_FUNCTIONS = {
     "is_grad_enabled": "_ZN3c108GradMode10is_enabledEv",
 }
 
-type_of = macro(lambda code, item: Header.place(pointer(item), "type").load())
+type_of = macro(lambda code, item: ObjectHeader.place(pointer(item), "type").load())
 
 
 def connect_torch() -> None:
@@ -142,7 +143,7 @@ def connect_torch() -> None:
         export
         and all(hasattr(library, name) for name in _TORCH_FUNCTIONS.values())
         # The functions take a pointer to an `at::Tensor`, which python_variable.h puts straight after the header.
-        and _word_at(id(probe) + Header.NBYTES) == probe._cdata
+        and _word_at(id(probe) + ObjectHeader.NBYTES) == probe._cdata
     ):
         known.update(**{field: _word_at(ctypes.addressof(library[name])) for field, name in _TORCH_FUNCTIONS.items()})
         known.export = export
@@ -189,7 +190,7 @@ def describe(
 
 def _read_tensor(batch: Batch, torch: _Torch, item: Object) -> Strided:
     """Null unless the tensor's own storage holds its values as they are, and autograd need not see the call."""
-    handle = item + Header.NBYTES
+    handle = item + ObjectHeader.NBYTES
     # torch's predicates return a C++ bool, of which only the lowest byte counts.
     if (call(torch.is_neg, handle) | call(torch.is_conj, handle)) & 255:
         return NULL
@@ -227,7 +228,7 @@ def _read_tensor(batch: Batch, torch: _Torch, item: Object) -> Strided:
 def _dtype_of(batch: Batch, torch: _Torch, tensor: Object) -> Object:
     code = local_words(1)
     code[0] = 0
-    call(torch.get_dtype, tensor + Header.NBYTES, code)
+    call(torch.get_dtype, tensor + ObjectHeader.NBYTES, code)
     number = code[0] & 127
     if not torch.numpy_dtypes[number]:
         dtype = c.PyObject_GetAttr(tensor, _DTYPE)
@@ -334,3 +335,65 @@ def mark_written(batch: Batch, destination: Strided) -> bool:
         return True
     tensors = new_tuple(batch, cast(Array[int], place_of(destination.object)), 1)
     return tensors != 0 and call_with(batch, cast(_Torch, _TORCH).increment_version, tensors, NULL) != 0
+
+
+class _CuPy(Struct):
+    """0 until `connect_cupy` has found the library."""
+
+    array_type: Object
+
+
+def _empty_cupy(like: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    with like.device:
+        return sys.modules["cupy"].empty(shape, dtype) if dtype.isnative else None
+
+
+_CUPY = symbol("cupy", allocate_forever(_CuPy.NBYTES))
+_EMPTY_CUPY, _STREAM = python_object("cupy_empty", _empty_cupy), python_object("cupy_stream", cupy_stream)
+_DATA, _PTR, _DEVICE, _ID, _SHAPE, _STRIDES = (
+    python_object(name, name) for name in ("data", "ptr", "device", "id", "shape", "strides")
+)
+
+
+def connect_cupy() -> None:
+    """Let native code read CuPy's arrays, if the program has imported it."""
+    cupy: Any = sys.modules.get("cupy")
+    # It may be half imported.
+    is_whole = hasattr(cupy, "empty") and hasattr(cupy, "cuda")
+    if is_whole and _CuPy(_CUPY).array_type != id(cupy.ndarray) and not cupy.cuda.runtime.is_hip:
+        _CuPy(_CUPY).array_type = python_object("cupy_array", cupy.ndarray)
+
+
+def is_cupy(item: Object) -> bool:
+    return type_of(item) == cast(_CuPy, _CUPY).array_type
+
+
+def read_cupy(batch: Batch, item: Object) -> Strided:
+    data, device = _get(batch, _get(batch, item, _DATA), _PTR), _get(batch, _get(batch, item, _DEVICE), _ID)
+    extents, steps, dtype = _get(batch, item, _SHAPE), _get(batch, item, _STRIDES), _get(batch, item, _DTYPE)
+    rank = c.PyTuple_Size(extents) if dtype else -1
+    if not 0 <= rank <= MAX_RANK:
+        return NULL
+    shape, strides = local_words(MAX_RANK), local_words(MAX_RANK)
+    for dim in range(rank):
+        shape[dim] = c.PyLong_AsSsize_t(c.PyTuple_GetItem(extents, dim))
+        strides[dim] = c.PyLong_AsSsize_t(c.PyTuple_GetItem(steps, dim))
+    found = describe(batch, item, c.PyLong_AsSsize_t(data), dtype, rank, shape, strides, 1)
+    if found:
+        found.gpu = c.PyLong_AsSsize_t(device) + 1
+    return NULL if c.PyErr_Occurred() else found
+
+
+def _get(batch: Batch, item: Object, name: Object) -> Object:
+    return 0 if c.PyErr_Occurred() else keep(batch, c.PyObject_GetAttr(item, name))
+
+
+def allocate_cupy(batch: Batch, like: Strided, rank: int, shape: Array[int], dtype: Object) -> Strided:
+    given = local_words(3)
+    given[0], given[1], given[2] = like.object, new_integers(batch, shape, rank), dtype
+    made = keep(batch, c.PyObject_Vectorcall(_EMPTY_CUPY, given, 3, NULL)) if given[1] else 0
+    return read_cupy(batch, made) if made and is_cupy(made) else NULL
+
+
+def stream_of_cupy(batch: Batch, array: Strided) -> Object:
+    return call_with(batch, _STREAM, array.object, NULL)

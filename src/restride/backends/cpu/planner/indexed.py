@@ -1,9 +1,9 @@
 """What the planner decides for a copy through an index: the driver, and how many items a thread takes at a time."""
 
-from restride.backends.cpu.boxes import cover
+from restride.backends.cpu.batch import Schedule
 from restride.backends.cpu.draft import DIRECT, GATHER, Draft, box_size, start_fit
 from restride.backends.cpu.indexing import MAX_CHUNK
-from restride.backends.cpu.records import Schedule
+from restride.backends.cpu.planner.blocking import cover
 from restride.backends.cpu.tuning import LANE, LINE
 from restride.jit.native import NULL, divide_up, floor_power_of_two
 from restride.jit.structs import WORD

@@ -14,8 +14,8 @@ from restride.jit.externs import Object
 from restride.jit.native import local, macro, place_of, pointer, python_object
 from restride.jit.structs import Array, Struct
 from restride.runtime.coefficients import coefficient_table, read_coefficient, read_coefficients
+from restride.runtime.native.arrays import DType, Strided, call_with, read, type_of
 from restride.runtime.native.devices import DeviceBatch
-from restride.runtime.native.objects import DType, Strided, call_with, read, type_of
 
 
 class _Factor(Struct):

@@ -7,8 +7,7 @@ straight to the destination, or to scratch, from where the flush casts it or str
 
 from typing import cast
 
-from restride.backends.cpu.batch import Batch
-from restride.backends.cpu.boxes import cut_boxes
+from restride.backends.cpu.batch import Batch, Claim, Copy, Schedule, append, earlier_schedule
 from restride.backends.cpu.draft import (
     DIRECT,
     LINES,
@@ -22,14 +21,19 @@ from restride.backends.cpu.draft import (
     ShortDim,
     box_size,
 )
-from restride.backends.cpu.fits import fit_moves, fit_transpose
-from restride.backends.cpu.hints import choose_hints
-from restride.backends.cpu.items import fit_gather, pack_items
-from restride.backends.cpu.lines import can_cast, can_stream_lines, destination_alignment, pieces_keep_to_lines
-from restride.backends.cpu.records import Claim, Copy, Schedule
-from restride.backends.cpu.shuffle_fits import fit_shuffle
-from restride.backends.cpu.tables import pack_schedule
-from restride.backends.cpu.tuning import L1_WAYS, LINE, PAGE
+from restride.backends.cpu.planner.blocking import choose_hints, cut_boxes
+from restride.backends.cpu.planner.indexed import fit_gather, pack_items
+from restride.backends.cpu.planner.kernel_selection import (
+    can_cast,
+    can_stream_lines,
+    destination_alignment,
+    fit_moves,
+    fit_shuffle,
+    fit_transpose,
+    pieces_keep_to_lines,
+)
+from restride.backends.cpu.planner.tables import pack_schedule
+from restride.backends.cpu.tuning import L1_WAYS, LANE, LINE, PAGE
 from restride.backends.nest import Loop, Nest
 from restride.jit import externs as c
 from restride.jit.arena import keep, reserve
@@ -278,3 +282,65 @@ def _streamed_run_length(draft: Draft) -> int:
         if count < loop.extent:
             break
     return min(max(length, divide_up(tuning.least_streamed_run_bytes, draft.destination_size)), most)
+
+
+def add_copy(batch: Batch, nest: Nest) -> bool:
+    """Plan a normalised nest that is not empty, and add it to the batch. Peeling changes `nest` in place.
+
+    A large transposition is peeled into a body on line boundaries, and its edges. When a pitch is a multiple of a line,
+    all rows share one misalignment. Leaving out a few columns then lets each line of the source be loaded once, and
+    leaving out a few rows lets each line of the destination be stored whole. The edges are a line wide, so they overlap
+    the body, and take the same tiles.
+    """
+    size, written_size = nest.element.source_size, nest.element.destination_size
+    tuning, nbytes, across = batch.tuning, written_size, 0
+    for dim in range(nest.rank):
+        nbytes *= nest.loops[dim].extent
+        across = dim if nest.loops[dim].source == size else across
+    is_transposition = across and nest.loops[0].destination == written_size and lowest_bit(size) == size <= LANE
+    if is_transposition and nbytes >= tuning.far_bytes:
+        # Or-ed together, the pitches have a low bit set if any of them has.
+        source_pitches, destination_pitches = 0, 0
+        for dim in range(nest.rank):
+            source_pitches |= nest.loops[dim].source if dim != across else 0
+            destination_pitches |= nest.loops[dim].destination if dim else 0
+        if source_pitches % LINE == 0 and not _peel(batch, nest, nest.loops[across], nest.source, size):
+            return False
+        # What is streamed through scratch needs no peeling of the destination: the carry aligns its stores.
+        is_carried = nbytes >= tuning.stream_bytes and (nest.element.conversion or not tuning.line_tiles)
+        if destination_pitches % LINE == 0 and not (
+            is_carried or _peel(batch, nest, nest.loops[0], nest.destination, written_size)
+        ):
+            return False
+    return _add_whole(batch, nest)
+
+
+def _peel(batch: Batch, nest: Nest, loop: Loop, start: int, size: int) -> bool:
+    """Leave `loop` with whole lines of the side that begins at `start`, and add the rest as copies of its own."""
+    extent, line = loop.extent, LINE // size
+    if start % size or extent * size < batch.tuning.peeled_bytes:
+        return True
+    head = (-start & LINE - 1) // size
+    tail = (extent - head) % line
+    loop.extent = line
+    if head and not _add_whole(batch, nest):
+        return False
+    _advance(nest, loop, extent - line)
+    if tail and not _add_whole(batch, nest):
+        return False
+    _advance(nest, loop, head + line - extent)
+    loop.extent = extent - head - tail
+    return True
+
+
+def _advance(nest: Nest, loop: Loop, steps: int) -> None:
+    nest.source += steps * loop.source
+    nest.destination += steps * loop.destination
+    nest.coefficient += steps * loop.coefficient
+
+
+def _add_whole(batch: Batch, nest: Nest) -> bool:
+    schedule = earlier_schedule(batch, nest)
+    if not schedule:
+        schedule = make_schedule(batch, nest, batch.draft)
+    return append(batch, nest, schedule) if schedule else False

@@ -6,8 +6,7 @@ turns, and a turn runs one share of every copy. To the pool, the turns are the b
 
 from typing import cast
 
-from restride.backends.cpu.batch import Batch
-from restride.backends.cpu.records import Claim, Copy, Schedule
+from restride.backends.cpu.batch import Batch, Claim, Copy, Schedule
 from restride.jit.arena import reserve
 from restride.jit.native import NULL, address, call, local
 

@@ -2,9 +2,8 @@
 
 from typing import cast
 
-from restride.backends.cpu.batch import Batch
+from restride.backends.cpu.batch import Batch, Offsets, Schedule
 from restride.backends.cpu.draft import GATHER, LINES, ROWS, STAGED, STREAMED, Draft, box_size, group_size
-from restride.backends.cpu.records import Offsets, Schedule
 from restride.backends.cpu.tuning import LINE, PADDING
 from restride.backends.nest import MAX_LOOPS
 from restride.jit.arena import reserve

@@ -15,7 +15,7 @@ from restride.jit.native import (
     python_object,
 )
 from restride.jit.structs import WORD, Array, Inline, Struct
-from restride.runtime.native.objects import Strided, new_tuple, type_of
+from restride.runtime.native.arrays import Strided, new_tuple, type_of
 
 _MAX_INPUTS, _MAX_KEY, _MAX_DEPTH = 320, 64, 2
 # The arguments' structure as digits in base 4: `(1, ("a", 2))` is _INTEGER, _OPEN, _OTHER, _INTEGER, _CLOSE.

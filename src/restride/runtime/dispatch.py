@@ -15,13 +15,11 @@ from restride.arrays.operand import Operand
 from restride.arrays.torch import has_lazy_bit
 from restride.plan.changes import broadcast_to, unchanged
 from restride.runtime import context as native
-from restride.runtime.coefficients import read_coefficients, require_in_range, shapes_of
+from restride.runtime.coefficients import fill_bytes, read_coefficients, require_in_range, shapes_of
 from restride.runtime.context import Context
-from restride.runtime.crossing import map_to, run_anywhere
-from restride.runtime.fills import fill_bytes
-from restride.runtime.prepared import prepared
+from restride.runtime.execute import Task, allocate_and_run, prepared
+from restride.runtime.host_device import map_to, run_anywhere
 from restride.runtime.request import Change, Request
-from restride.runtime.staging import Task, allocate_and_run
 
 ArrayT = TypeVar("ArrayT")
 

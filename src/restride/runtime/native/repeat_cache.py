@@ -5,9 +5,8 @@ Recent calls lie in a table, each at a place that its arguments decide. A thread
 
 from typing import Annotated, cast
 
-from restride.backends.cpu.batch import Batch
+from restride.backends.cpu.batch import Batch, Copy, Schedule
 from restride.backends.cpu.pool import run_batch
-from restride.backends.cpu.records import Copy, Schedule
 from restride.backends.cpu.tuning import Tuning
 from restride.backends.nest import Span
 from restride.jit import externs as c
@@ -26,8 +25,8 @@ from restride.jit.native import (
     symbol,
 )
 from restride.jit.structs import WORD, Array, Inline, Struct
-from restride.runtime.native.objects import NumPyArray, Strided, new_tuple, type_of
-from restride.runtime.native.results import NDARRAY, new_array
+from restride.runtime.native.arrays import NumPyArray, Strided, new_tuple, type_of
+from restride.runtime.native.numpy_allocator import NDARRAY, new_array
 
 _PLACE_BITS = 8
 _KEY_WORDS, _SHAPE_WORDS, _SCHEDULE_WORDS = 48, 8, 1024
@@ -45,7 +44,7 @@ class Signature(Struct):
     words: Annotated[Array[int], Inline(_KEY_WORDS)]
 
 
-class _Entry(Struct):
+class _RememberedCall(Struct):
     in_use: int
     # Keeps the objects in the signature alive, so that no others get their addresses.
     objects: Object
@@ -62,7 +61,7 @@ class _Entry(Struct):
     schedule: Annotated[Array[int], Inline(_SCHEDULE_WORDS)]
 
 
-_TABLE = symbol("repeats", allocate_forever(_Entry.NBYTES << _PLACE_BITS))
+_TABLE = symbol("repeats", allocate_forever(_RememberedCall.NBYTES << _PLACE_BITS))
 
 
 def sign(signature: Signature, given: Array[int]) -> bool:
@@ -127,8 +126,8 @@ def _sign_items(words: Array[int], length: int, items: Object) -> int:
     return length
 
 
-def _take_entry(signature: Signature) -> _Entry:
-    entry = cast(Array[_Entry], _TABLE)[signature.hash >> 64 - _PLACE_BITS & (1 << _PLACE_BITS) - 1]
+def _take_entry(signature: Signature) -> _RememberedCall:
+    entry = cast(Array[_RememberedCall], _TABLE)[signature.hash >> 64 - _PLACE_BITS & (1 << _PLACE_BITS) - 1]
     return entry if compare_and_swap(place_of(entry.in_use), 0, 1) else NULL
 
 

@@ -1,4 +1,4 @@
-"""Running a checked copy through an index: in one place, or between the host and a device."""
+"""Running a checked copy through an index: on the CPU, on a GPU, or between the two."""
 
 import functools
 import itertools
@@ -11,16 +11,117 @@ import numpy as np
 from restride.arrays.dtypes import field_ranges, has_gaps
 from restride.arrays.numpy import NUMPY
 from restride.arrays.operand import Description, Operand, dense_strides
+from restride.backends.protocol import GatheringBackend
+from restride.caches import cached
 from restride.layout.core import flatten, modes
-from restride.plan.indexed import Indexed
+from restride.locks import import_late
+from restride.plan.conversion import Conversion
+from restride.plan.index import Entries, Gather, Indexed, make_gather
 from restride.plan.view import View
 from restride.runtime import context as native
-from restride.runtime.coefficients import Coefficients
-from restride.runtime.crossing import coefficients_on_host, map_to, settle
-from restride.runtime.gathers import Side, is_walkable, run_on_gpu
-from restride.runtime.loads import crossing_dtype, loads_of
-from restride.runtime.relay import Load, relay
-from restride.runtime.staging import Task, are_apart, copy_between, snapshot, task_between_views
+from restride.runtime.coefficients import Coefficients, OnDevice, coefficient_table, find_affine, shapes_of
+from restride.runtime.execute import Task, are_apart, copy_between, device_table, field_of, snapshot, task_between_views
+from restride.runtime.host_device import Load, coefficients_on_host, crossing_dtype, loads_of, map_to, relay, settle
+from restride.runtime.request import storage_of
+
+# The entry that the host writes for an item which is to be skipped.
+_SKIPPED = -1
+
+
+class IndexedArray(NamedTuple):
+    """The source or the destination. `entries` is its index, or None where the items simply follow one another."""
+
+    operand: Operand
+    indexed: Indexed
+    entries: Operand | None
+
+
+def is_walkable(description: Description) -> bool:
+    """Whether a copy through an index can use the array where it is."""
+    _, strides, _, device = description
+    return isinstance(strides, tuple) or (device != "cpu" and _backend_for(device).walks(strides))
+
+
+def run_on_gpu(
+    read: IndexedArray, written: IndexedArray, ignored: int | None, coefficients: Coefficients | None
+) -> None:
+    """The arrays are walkable and apart, and the entries that are on the host are in range."""
+    sides, dtype = (read, written), written.operand.description.dtype
+    count = math.prod(cast(Operand, written.entries or read.entries).description.shape)
+    if count and ignored is None and not all(side.indexed.extent for side in sides):
+        raise IndexError(f"the index has {count} entries, for a dim that is empty: expected none")
+    on_host = _resolve_on_host(sides, ignored)
+    indices = [side.entries and on_host.get(at, side.entries.handle) for at, side in enumerate(sides)]
+    entries = [
+        Entries.of(on_host[at], _SKIPPED) if at in on_host else _entries_of(side.entries, ignored)
+        for at, side in enumerate(sides)
+    ]
+    # `on_device` owns the table until the launch is queued.
+    affine = on_device = table = None
+    if coefficients:
+        affine = find_affine(*shapes_of(coefficients), written.indexed.copied_shape(count))
+        working = Conversion(read.operand.description.dtype, dtype).working_dtype
+        if any(isinstance(given, OnDevice) for given in coefficients):
+            on_device, affine = device_table(coefficients, read.operand, working), affine._replace(on_device=True)
+        table = on_device.handle if on_device else coefficient_table(coefficients, working)
+
+    operands, device = [read.operand, written.operand], written.operand.description.device
+    # The gaps of a structured dtype may be another view's fields.
+    fields = [[field_of(whole, part) for whole in operands] for part in field_ranges(dtype) if part and has_gaps(dtype)]
+    for pair in fields if has_gaps(dtype) else [operands]:
+        described = (operand.description for operand in pair)
+        job = _gather(*zip(described, (read.indexed, written.indexed), entries), count=count, affine=affine)
+        handles = [operand.handle for operand in pair]
+        _backend_for(device).run(job, handles, indices, table, device, lambda nbytes: _scratch(operands, nbytes))
+
+
+@cached
+def _backend_for(device: str) -> GatheringBackend:
+    return cast(GatheringBackend, import_late(f"restride.backends.{device.partition(':')[0]}.gather.launch"))
+
+
+@cached
+def _gather(*sides: tuple[Description, Indexed, Entries | None], count: int, affine: Any) -> Gather:
+    return make_gather([(storage_of(described), *rest) for described, *rest in sides], count, affine)  # type: ignore[misc]
+
+
+def _entries_of(index: Operand | None, ignored: int | None) -> Entries | None:
+    return index and Entries(storage_of(index.description), ignored)
+
+
+def _resolve_on_host(sides: tuple[IndexedArray, IndexedArray], ignored: int | None) -> dict[int, np.ndarray]:
+    """The indices that are on the host, with negative entries wrapped. Key 0 is the source's, and 1 the destination's.
+
+    An item that is ignored, or that a later one would overwrite, gets the entry `_SKIPPED`.
+    """
+    found = {
+        at: side.entries.to_numpy().reshape(-1).astype(np.int64)
+        for at, side in enumerate(sides)
+        if side.entries and side.entries.description.device == "cpu"
+    }
+    if not found:
+        return {}
+    kept = np.logical_and.reduce([entries != ignored for entries in found.values()])
+    found = {at: np.where(entries < 0, entries + sides[at].indexed.extent, entries) for at, entries in found.items()}
+    # An earlier duplicate is dropped only if the later one is sure to be copied. With a source index on the device, the
+    # host cannot tell which items are ignored.
+    if 1 in found and (ignored is None or 0 in found or not sides[0].entries):
+        latest_first = np.flatnonzero(kept)[::-1]
+        kept = np.zeros_like(kept)
+        kept[latest_first[np.unique(found[1][latest_first], return_index=True)[1]]] = True
+    return {
+        at: np.where(kept, entries, _SKIPPED).astype(np.int32 if sides[at].indexed.extent < 1 << 31 else np.int64)
+        for at, entries in found.items()
+    }
+
+
+def _scratch(operands: list[Operand], nbytes: int) -> Operand | None:
+    for like in operands:
+        try:
+            return like.adapter.allocate(like, (nbytes,), np.dtype(np.uint8))
+        except TypeError:  # DLPack cannot allocate
+            continue
+    return None
 
 
 class Route(NamedTuple):
@@ -45,7 +146,12 @@ def find_route(source: Operand, destination: Operand) -> Route:
 
 
 def run_items(
-    route: Route, read: Side, written: Side, ignored: int | None, coefficients: Coefficients | None, waits: bool = True
+    route: Route,
+    read: IndexedArray,
+    written: IndexedArray,
+    ignored: int | None,
+    coefficients: Coefficients | None,
+    waits: bool = True,
 ) -> None:
     """The caller has checked the indices that are on the host. If the copy is relayed, both indices are there."""
     uploads = read.operand.description.device == "cpu"
@@ -64,7 +170,9 @@ def run_items(
         settle([read.operand, written.operand], waits, route.device)
 
 
-def _run_in_one_place(read: Side, written: Side, ignored: int | None, coefficients: Coefficients | None) -> None:
+def _run_in_one_place(
+    read: IndexedArray, written: IndexedArray, ignored: int | None, coefficients: Coefficients | None
+) -> None:
     """Run a copy within one device, through temporaries for any array that is not walkable or that overlaps."""
     destination = written.operand
 
@@ -77,7 +185,7 @@ def _run_in_one_place(read: Side, written: Side, ignored: int | None, coefficien
             else operand
         )
 
-    read = Side(apart(read.operand), read.indexed, read.entries and apart(read.entries))
+    read = IndexedArray(apart(read.operand), read.indexed, read.entries and apart(read.entries))
     written = written._replace(entries=written.entries and apart(written.entries))
     is_on_cpu = destination.description.device == "cpu"
     if not is_walkable(destination.description) and not (is_on_cpu and written.entries):
@@ -87,7 +195,9 @@ def _run_in_one_place(read: Side, written: Side, ignored: int | None, coefficien
         copy_between(written.operand, destination)
 
 
-def _run_on_cpu(read: Side, written: Side, ignored: int | None, coefficients: Coefficients | None) -> None:
+def _run_on_cpu(
+    read: IndexedArray, written: IndexedArray, ignored: int | None, coefficients: Coefficients | None
+) -> None:
     source, (destination, leaves) = np.atleast_1d(read.operand.to_numpy()), _by_leaves(written.operand)
     is_nested = not is_walkable(written.operand.description)
     indices = [side.entries and side.entries.to_numpy() for side in (read, written)]
@@ -143,7 +253,7 @@ def _write_items(
 
 
 def _relay_items(
-    read: Side, written: Side, ignored: int | None, coefficients: Coefficients | None, uploads: bool
+    read: IndexedArray, written: IndexedArray, ignored: int | None, coefficients: Coefficients | None, uploads: bool
 ) -> None:
     count = math.prod(cast(Operand, written.entries or read.entries).description.shape)
     positions = np.arange(count)
@@ -155,18 +265,18 @@ def _relay_items(
     # CUDA's managed memory can be both the host's array and the device's, so the two may overlap. So may an index and
     # the destination, which is why the entries are copied.
     read = read if are_apart(read.operand, written.operand) else read._replace(operand=snapshot(read.operand))
-    items = _Items(read, written, [each[positions] for each in entries], positions, coefficients)
+    items = _RelayedItems(read, written, [each[positions] for each in entries], positions, coefficients)
     relay(items.loads, (written if uploads else read).operand, uploads)
 
 
-class _Items(NamedTuple):
+class _RelayedItems(NamedTuple):
     """The items of a relayed copy that are not ignored.
 
     `positions` are their places in the index, and `entries` their entries in the source and in the destination.
     """
 
-    read: Side
-    written: Side
+    read: IndexedArray
+    written: IndexedArray
     entries: list[np.ndarray]
     positions: np.ndarray
     coefficients: Coefficients | None
@@ -191,7 +301,7 @@ class _Items(NamedTuple):
         entries, place = self.entries[not sends][chosen], self.written.indexed.place
         shape = self.written.indexed.copied_shape(len(entries))
         dense = Description(shape, dense_strides(shape, dtype.itemsize), dtype, buffer.description.device)
-        stored = Side(buffer._replace(description=dense), Indexed(shape, (place,)), None)
+        stored = IndexedArray(buffer._replace(description=dense), Indexed(shape, (place,)), None)
         side = (self.read if sends else self.written)._replace(entries=NUMPY.operand(entries, "index", write=False))
         coefficients = self._coefficients_for(chosen) if scales else None
         _run_in_one_place(*((side, stored) if sends else (stored, side)), None, coefficients)
