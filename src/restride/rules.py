@@ -13,9 +13,9 @@ from restride.arrays.dtypes import to_dtype
 from restride.files import quantizing, steps
 from restride.files.blocks import MX_BLOCK, WHOLE
 from restride.files.steps import Relayout, Rule
+from restride.formats import FORMATS, format_name
 from restride.ops.arguments import integers
 from restride.plan.conversion import FLOATS
-from restride.plan.formats import FORMATS, format_name
 from restride.plan.pattern import check_lengths, parse_pattern
 
 __all__ = ["Rule", "cast", "dequantize", "drop", "fuse", "quantize", "rearrange", "rename", "shard", "split"]

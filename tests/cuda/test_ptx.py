@@ -9,22 +9,20 @@ import numpy as np
 import pytest
 
 import restride
-from restride.backends.cuda import ptx
 from restride.backends.cuda.batch import BatchKernel
-from restride.backends.cuda.block import generate
 from restride.backends.cuda.direct import Direct
-from restride.backends.cuda.gather.schedule import schedule_gather
+from restride.backends.cuda.indexed import Upload, schedule_gather
+from restride.backends.cuda.kernel import compile_ptx, generate, target_for
 from restride.backends.cuda.problem import ElementKind
-from restride.backends.cuda.quantization.launch import plan_launches
-from restride.backends.cuda.tile import Tile
-from restride.backends.cuda.upload import Upload
+from restride.backends.cuda.quantization import plan_launches
+from restride.backends.cuda.tile import TileKernel
 from restride.cli.bench.cases import WORKLOADS, large_suite, random_suite
 from restride.collectives.cuda.kernels import AllReduce, AllReduceRmsNorm
+from restride.formats import FORMATS
+from restride.formats.quantization import Quantization, scale_shape
 from restride.plan.conversion import Conversion
-from restride.plan.formats import FORMATS
 from restride.plan.index import Entries, Indexed, make_gather
 from restride.plan.plan import Affine, Storage
-from restride.plan.quantization import Quantization, scale_shape
 
 from support.tools import require
 
@@ -63,8 +61,8 @@ def source_for(case, capability):
 
 
 def kernel_source(kernel, capability):
-    target = ptx.target_for(capability)
-    return ptx.compile_ptx(generate(kernel, target).ir, target).decode()
+    target = target_for(capability)
+    return compile_ptx(generate(kernel, target).ir, target).decode()
 
 
 def has_vectors(source, instruction):
@@ -94,7 +92,7 @@ def test_other_shapes(assemble):
 def test_scale_and_bias_round_twice_and_stay_among_the_parameters(assemble, types, capability):
     source, destination = map(np.dtype, types)
     element = ElementKind(source.itemsize, destination.itemsize, Conversion(source, destination, affine=True))
-    for kernel in (Tile(element, 2, 2, 2, 1, 64), Direct(element, (), 1, 1, 3, 64)):
+    for kernel in (TileKernel(element, 2, 2, 2, 1, 64), Direct(element, (), 1, 1, 3, 64)):
         text = kernel_source(kernel, capability)
         assemble(text, capability)
         # The assembler may fuse a multiplication and an addition unless they name their rounding.
@@ -109,7 +107,7 @@ def test_scale_and_bias_round_twice_and_stay_among_the_parameters(assemble, type
 def test_quantising(assemble, name, block, encodes):
     format, shape = FORMATS[name], (4096, 7168)
     scale = np.empty(scale_shape(shape, block), format.scale_dtype)
-    strides = (2 * shape[1], 2), (shape[1] // format.per_byte, 1), scale.strides
+    strides = (2 * shape[1], 2), (format.data_extent(shape[1]), 1), scale.strides
     launches, _ = plan_launches(Quantization(format, encodes, np.dtype("bfloat16"), shape, block, strides), (0, 0, 0))
     for launch in launches:
         source = kernel_source(launch.kernel, 90)

@@ -1,15 +1,15 @@
 """`quantize` and `dequantize` on CUDA arrays, against formulas in torch and the CPU's bits."""
 
-from unittest import mock
+import random
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 
 import restride
-from restride.backends.cuda.quantization import launch
 
-from support.configure import cuda_tuned
+from support.configure import small_cuda_teams
+from support.formats import AwqInt4, InlineInt5, TensorScaledInt2, check_declared_format
 from support.guarded import assert_same_bits, guarded_bytes
 from support.quantization import check_extreme_int8_blocks, check_random_call, random_values
 from support.strategies import generators
@@ -17,14 +17,7 @@ from support.strategies import generators
 
 @pytest.fixture
 def small_limits():
-    """Small arrays take the temporary for a transposition, 64-bit offsets, and several items for a grid's block."""
-    caches = launch.plan_launches.cache, launch._in_the_values_order.cache
-    with (
-        mock.patch.multiple(launch, TRANSPOSED_BYTES=64, MAX_PARTS=2, USUAL_HELD=2, MAX_HELD=2),
-        cuda_tuned(MAX_BLOCKS=2, MAX_32_BIT_COUNT=100),
-        mock.patch.dict(caches[0], clear=True),
-        mock.patch.dict(caches[1], clear=True),
-    ):
+    with small_cuda_teams():
         yield
 
 
@@ -78,3 +71,17 @@ def test_memory_is_read_once_in_whole_vectors(emulated, format, block):
 
 def test_tiny_and_huge_int8_blocks_keep_their_values(gpu):
     check_extreme_int8_blocks(gpu.ndarray, lambda array: array.get())
+
+
+@pytest.mark.parametrize("limits", ["usual", "small"])
+@pytest.mark.parametrize("format", [AwqInt4(), TensorScaledInt2()], ids=repr)
+def test_a_format_that_only_declares_itself(gpu, format, limits, request):
+    if limits == "small":
+        request.getfixturevalue("small_limits")
+    for seed in range(6):
+        check_declared_format(format, random.Random(seed), 6000, gpu.ndarray, lambda array: array.get())
+
+
+def test_a_format_with_several_fields_is_refused(emulated):
+    with pytest.raises(TypeError, match="expected the CPU"):
+        check_declared_format(InlineInt5(), random.Random(0), 6000, emulated.ndarray)

@@ -9,8 +9,7 @@ from unittest import mock
 
 import typer
 
-from restride.backends.cuda import block, driver, tuning
-from restride.backends.cuda.quantization import launch as quantization
+from restride.backends.cuda import driver, kernel, quantization, tuning
 from restride.backends.vulkan import schedule
 from restride.backends.vulkan.device import open_device
 from restride.cli.bench import cuda, vulkan
@@ -47,7 +46,7 @@ VULKAN = [
 def changed(module, name, value):
     def forget():
         forget_plans()
-        for cached in (driver.device_named, block.generate, quantization.plan_launches):
+        for cached in (driver.device_named, kernel.generate, quantization.plan_launches):
             cached.cache.clear()
 
     with mock.patch.object(module, name, value):

@@ -10,15 +10,15 @@ import torch
 from hypothesis import given, settings
 
 import restride
+from restride import formats
+from restride.backends.cpu import quantization, tile_driver
 from restride.backends.cpu.batch import Schedule
 from restride.backends.cpu.launch import default_toolbox
-from restride.backends.cpu.quantization import launch, tiles
 from restride.cli.bench.quantize import measure_quantize
-from restride.plan import formats
-from restride.plan.quantization import Quantization, scale_shape
+from restride.formats.quantization import Quantization, scale_shape
 
 from support.casts import assert_same_values
-from support.configure import configured
+from support.configure import configured, small_tiles
 from support.guarded import assert_same_bits
 from support.quantization import (
     FORMATS,
@@ -33,15 +33,6 @@ from support.strategies import generators
 
 # Most examples compile kernels of their own.
 few = settings(max_examples=max(1, settings().max_examples // 5))
-_SMALL_TILES = {
-    "RUN_TILE_BYTES": 512,
-    "TILE_BYTES": 1024,
-    "STAGED_TILE_BYTES": 2048,
-    "MAX_TILE_BYTES": 4096,
-    "STAGED_RUN_BYTES": 32,
-    "MAX_ROWS": 40,
-    "MAX_BLOCKS": 70,
-}
 
 
 @few
@@ -56,12 +47,7 @@ def test_many_tiles_threads_and_streaming(cpu_level):
     def calls(random):
         check_random_call(random, 20_000, ["bfloat16", "f2"])
 
-    tuned = {"stream_bytes": 0, "thread_bytes": 64, "release_gil_bytes": 0}
-    with (
-        configured(tuned=tuned, thread_count=3),
-        mock.patch.multiple(tiles, **_SMALL_TILES),
-        mock.patch.object(launch, "STREAMED_RUN_BYTES", 0),
-    ):
+    with small_tiles():
         calls()
 
 
@@ -161,10 +147,11 @@ def test_a_thread_needs_under_2_mb(shape):
         arrays = np.empty(shape, dtype, orders[0]), np.empty(shape, "i1", orders[1])
         strides = *(array.strides for array in arrays), np.empty(scale_shape(shape, block), "f4").strides
         job = Quantization(formats.FORMATS["int8"], True, np.dtype(dtype), shape, block, strides)
-        with mock.patch.object(launch, "load_driver", return_value=0):
-            passes = launch._plan(job, 0, tools.target, tools.tuning)
-        assert len(passes) == 1 or -1 in block
-        assert all(Schedule(part.schedule.ctypes.data).workspace < 2e6 for parts in passes for part in parts)
+        with mock.patch.object(tile_driver, "_load_driver", return_value=0):
+            plan = tile_driver._plan(quantization.plan_passes, job, 0, tools.target, tools.tuning)
+        assert len(plan.launches) == 1 or -1 in block
+        schedules = [address for launch in plan.launches for address in np.frombuffer(launch, np.int64)[1:].tolist()]
+        assert schedules and all(Schedule(address).workspace < 2e6 for address in schedules)
 
 
 def test_under_torch_compile():

@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ import torch
 
 import restride
 from restride import Layout, copyto, view
-from restride.backends.cpu.swizzling import launch
+from restride.backends.cpu import tile_driver
 from restride.layout import Swizzle, SwizzledLayout, cosize, local_tile, slice_
+from restride.plan.swizzled import BUFFER
 from restride.runtime import swizzled as runtime
 
 from support.configure import CPU_LEVELS, configured
@@ -50,10 +52,16 @@ def check_both_ways(layout, dtype, order="C", other=None, at_end=True, step=1):
 
 @pytest.fixture
 def movers(monkeypatch):
-    """The kinds of driver that are planned during the test."""
-    seen, load_driver = [], launch.load_driver
-    monkeypatch.setattr(launch, "load_driver", lambda mover, target: seen.append(mover) or load_driver(mover, target))
-    runtime._parts.clear()
+    """For each pass that is planned during the test: its body's fields, its direction, and whether it is staged."""
+    seen, schedule = [], tile_driver._schedule
+
+    def noting(tiled, *rest):
+        is_staged, writes_buffer = bool(tiled.stage_in or tiled.stage_out), tiled.body.sides[1] == BUFFER
+        seen.append(SimpleNamespace(**tiled.body._asdict(), is_staged=is_staged, writes_buffer=writes_buffer))
+        return schedule(tiled, *rest)
+
+    monkeypatch.setattr(tile_driver, "_schedule", noting)
+    tile_driver._plans.clear()
     runtime._recent_plans.clear()
     return seen
 

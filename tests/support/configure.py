@@ -3,12 +3,13 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from restride.backends.cpu import launch, threads
+from restride.backends.cpu import launch, quantization, threads, tile_driver
 from restride.backends.cpu.toolbox import host_toolbox
 from restride.backends.cuda import bridge
+from restride.backends.cuda import quantization as cuda_quantization
 from restride.backends.cuda import tuning as cuda_tuning
-from restride.backends.cuda.gather.schedule import schedule_gather
-from restride.backends.cuda.launcher import launcher_for
+from restride.backends.cuda.indexed import schedule_gather
+from restride.backends.cuda.queue import queue_for
 from restride.jit.target import host_target
 from restride.runtime import context
 from restride.runtime.execute import prepared
@@ -35,6 +36,15 @@ _STREAMED = {
     "stream_rows": 1,
     "release_gil_bytes": 0,
 }
+_SMALL_TILES = {
+    "RUN_TILE_BYTES": 512,
+    "TILE_BYTES": 1024,
+    "STAGED_TILE_BYTES": 2048,
+    "MAX_TILE_BYTES": 4096,
+    "STAGED_RUN_BYTES": 32,
+    "MAX_ROWS": 40,
+    "MAX_BLOCKS": 70,
+}
 # Each has the changes to the host's tuning.
 TUNINGS = {
     "default": {},
@@ -53,7 +63,7 @@ _repeats = [
 def forget_plans():
     for cache in (
         prepared,
-        launcher_for.cache,
+        queue_for.cache,
         bridge._buffers_of.cache,
         schedule_gather.cache,
         context.shared.launchers,
@@ -87,6 +97,30 @@ def configured(level=None, tuned="default", thread_count=None):
             yield
         finally:
             _start_afresh(toolbox)
+
+
+@contextmanager
+def small_tiles():
+    """Small quantisations take many tiles, threads and streaming stores."""
+    tuned = {"stream_bytes": 0, "thread_bytes": 64, "release_gil_bytes": 0}
+    with (
+        configured(tuned=tuned, thread_count=3),
+        mock.patch.multiple(quantization, **_SMALL_TILES, STREAMED_RUN_BYTES=0),
+        mock.patch.dict(tile_driver._plans, clear=True),
+    ):
+        yield
+
+
+@contextmanager
+def small_cuda_teams():
+    """Small quantisations take the transposing copy, 64-bit offsets, and several items for a grid's block."""
+    with (
+        mock.patch.multiple(cuda_quantization, TRANSPOSED_BYTES=64, MAX_PARTS=2, USUAL_HELD=2, MAX_HELD=2),
+        cuda_tuned(MAX_BLOCKS=2, MAX_32_BIT_COUNT=100),
+        mock.patch.dict(cuda_quantization.plan_launches.cache, clear=True),
+        mock.patch.dict(cuda_quantization._in_the_values_order.cache, clear=True),
+    ):
+        yield
 
 
 def _start_afresh(toolbox):

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from restride.arrays.operand import Operand
+from restride.formats.quantization import Quantization
 from restride.layout.core import Layout
 from restride.plan.index import Gather
 from restride.plan.plan import Transfer
-from restride.plan.quantization import Quantization
 
 
 class PreparedCopy(NamedTuple):
@@ -45,7 +45,7 @@ class Backend(Protocol):
 
 
 class GatheringBackend(Protocol):
-    """The module `restride.backends.<kind>.gather.launch` of a GPU: copies through an index."""
+    """The module `restride.backends.<kind>.gather` of a GPU: copies through an index."""
 
     def walks(self, layout: Layout) -> bool:
         """Whether `run` takes an array with this nested layout. Any other goes through a temporary."""
@@ -68,10 +68,10 @@ class GatheringBackend(Protocol):
 
 
 class QuantizingBackend(Protocol):
-    """The module `restride.backends.<kind>.quantization.launch`, which a kind of device need not have."""
+    """The module `restride.backends.<kind>.quantization`, which a kind of device need not have."""
 
     def run(self, job: Quantization, handles: Sequence[Any], device: str, allocate: Callable[[int], Any]) -> None:
-        """`handles` are the values, the data and the scale, which do not overlap. `allocate(nbytes)` gives a handle."""
+        """`handles` are the values, the data and the planes, all apart. `allocate(nbytes)` gives a handle."""
 
 
 class Buffer(Protocol):

@@ -13,8 +13,8 @@ from restride.files.interrupts import Interrupts
 from restride.files.progress import progress_bar
 from restride.files.steps import Relayout, Rule
 from restride.files.type_names import is_doubtful, parse_type
+from restride.formats import FORMATS
 from restride.plan.conversion import FLOATS
-from restride.plan.formats import FORMATS
 from restride.plan.pattern import check_lengths, parse_pattern
 
 

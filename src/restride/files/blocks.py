@@ -11,9 +11,9 @@ import numpy as np
 from restride.files.lazy import Cast, Constant, Joined, Lazy, Narrowed, Permuted, converted
 from restride.files.lost_values import reaches_limit, require_cast_kept, require_finite_blocks
 from restride.files.tiles import Box, whole, within
+from restride.formats import E8M0, FLOAT32, FORMATS
 from restride.layout.rounding import ceil_div
 from restride.ops.quantization import dequantize, quantize
-from restride.plan.formats import E8M0, FLOAT32, FORMATS
 
 # A block is quantised in one call, so it has to fit in memory several times over.
 MAX_BLOCK_BYTES = 256 << 20
@@ -76,8 +76,8 @@ class Scheme(NamedTuple):
 
     def packed(self, box: Box) -> Box:
         """The bytes of the data that hold a box of values."""
-        per_byte = FORMATS[self.format].per_byte
-        return (*box[:-1], range(box[-1].start // per_byte, box[-1].stop // per_byte))
+        items = FORMATS[self.format].data_extent
+        return (*box[:-1], range(items(box[-1].start), items(box[-1].stop)))
 
 
 class Quantized(NamedTuple):
@@ -92,7 +92,7 @@ class Quantized(NamedTuple):
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        return (*self.data.shape[:-1], self.data.shape[-1] * FORMATS[self.scheme.format].per_byte)
+        return (*self.data.shape[:-1], FORMATS[self.scheme.format].values_extent(self.data.shape[-1]))
 
     @property
     def dims(self) -> list[int]:
@@ -140,9 +140,9 @@ class Encoded(Lazy):
     def __init__(self, encoder: Encoder, part: int, scale_dtype: np.dtype = FLOAT32) -> None:
         format, input = FORMATS[encoder.scheme.format], encoder.input
         if part == 0:
-            shape = (*input.shape[:-1], input.shape[-1] // format.per_byte)
-            super().__init__(shape, format.data_dtype, input.order, input.element_bytes * format.per_byte)
-            self.block = (*encoder.extents[:-1], encoder.extents[-1] // format.per_byte)
+            shape = (*input.shape[:-1], format.data_extent(input.shape[-1]))
+            super().__init__(shape, format.data_dtype, input.order, input.element_bytes * format.values_extent(1))
+            self.block = (*encoder.extents[:-1], format.data_extent(encoder.extents[-1]))
         else:
             # Published checkpoints keep E8M0 as plain bytes.
             dtype = np.dtype(np.uint8) if format.scale_dtype == E8M0 else scale_dtype

@@ -17,7 +17,7 @@ from restride.files.checkpoint import Checkpoint
 from restride.files.folder import MISTRAL_STEM, PIPELINE_INDEX, Weights
 from restride.files.lazy import Lazy
 from restride.files.tiles import dense
-from restride.plan.formats import FLOAT32
+from restride.formats import FLOAT32
 
 # Files beside config.json that say how a checkpoint is quantised. vLLM reads the first four.
 DESCRIPTIONS = (

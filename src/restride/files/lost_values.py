@@ -6,8 +6,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from restride.formats import E8M0, Format
 from restride.plan.conversion import FLOAT8S, FLOATS, native, part_of
-from restride.plan.formats import E8M0, Format
 
 _float_info: Any = ml_dtypes.finfo
 

@@ -14,8 +14,8 @@ from restride.files.blocks import MX_BLOCK, USUAL_BLOCK, WHOLE, Naming, Quantize
 from restride.files.checkpoint import Checkpoint, Entry, NothingToChange, label, naming
 from restride.files.lazy import Lazy
 from restride.files.quantization_config import KEY, descriptions, is_understood, model_dtype
+from restride.formats import FLOAT32
 from restride.plan.conversion import FLOATS
-from restride.plan.formats import FLOAT32
 
 Block = tuple[int, int]
 

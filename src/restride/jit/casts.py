@@ -4,15 +4,29 @@ Elements come in and go out as integers of their width. LLVM's own conversions t
 of half without hardware support call helpers that do not link, so those are written with integer operations.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from restride.jit.code import Value, integers
 from restride.jit.target import Target
 from restride.plan.conversion import FLOAT8S, Conversion, native, part_of
-from restride.plan.formats import E4M3, E5M2, Minifloat
 
 _SINGLE_INFINITY = 0x7F800000
 _SINGLE_MAGNITUDE = 0x7FFFFFFF
+
+
+class Minifloat(NamedTuple):
+    """A float of a byte or less. Its smallest normal value is 2 ** `least_exponent`."""
+
+    bits: int
+    mantissa_bits: int
+    least_exponent: int
+    # Larger magnitudes become this one. For E5M2 it has the bits of infinity.
+    ceiling: float
+
+
+E4M3, E5M2, E2M1 = Minifloat(8, 3, -6, 448.0), Minifloat(8, 2, -14, 65536.0), Minifloat(4, 1, 0, 6.0)
 
 
 def convert(

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, SupportsIndex, cast
 
+from restride.formats import format_name
 from restride.ops.arguments import integers
 from restride.ops.torch.tracing import is_traced
-from restride.plan.formats import format_name
 from restride.runtime.dispatch import ArrayT
 from restride.runtime.quantization import dequantize_now, quantize_now
 

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from restride.layout.core import Layout
 from restride.layout.swizzle import Swizzle
 from restride.plan.conversion import find_conversion
 from restride.plan.nest import Loop, Nest
-from restride.plan.plan import Access, Plan, Storage, Transfer
-from restride.plan.view import View
+from restride.plan.plan import Transfer
 
 # The operands of a `SwizzledCopy`'s nests. The array's offsets count bytes, and the buffer's count elements.
 ARRAY, BUFFER = range(2)
@@ -21,7 +18,7 @@ ARRAY, BUFFER = range(2)
 class SwizzledCopy(NamedTuple):
     """The element at the buffer's `offset` lies `swizzle(offset) * step` bytes into it."""
 
-    nests: list[Nest]
+    nests: tuple[Nest, ...]
     swizzle: Swizzle
     step: int
     writes_buffer: bool
@@ -43,7 +40,7 @@ class SwizzledCopy(NamedTuple):
             Nest(tuple(Loop(extent, column(strides)) for extent, strides in loops), column(offsets, offset))
             for loops, offsets in ([] if is_empty else transfer.nests())
         ]
-        return SwizzledCopy([nest.normalised() for nest in nests], swizzle, step, writes_buffer, dtypes)
+        return SwizzledCopy(tuple(nest.normalised() for nest in nests), swizzle, step, writes_buffer, dtypes)
 
     @property
     def sides(self) -> tuple[int, int]:
@@ -61,15 +58,3 @@ class SwizzledCopy(NamedTuple):
     @property
     def is_cast(self) -> bool:
         return find_conversion(self.dtypes[self.sides[0]], self.dtypes[self.sides[1]]) is not None
-
-    def unswizzled(self, extents: Sequence[int], array_strides: Sequence[int], strides: Sequence[int]) -> Plan:
-        """An ordinary copy of a box of `extents`, with the same direction and dtypes.
-
-        In place of the buffer it has unswizzled memory, with `strides` in bytes.
-        """
-        shape, steps = tuple(extents), (tuple(array_strides), tuple(strides))
-        source, destination = (
-            Access(View.whole(shape), Storage(shape, Layout(shape, steps[side]), self.dtypes[side]))
-            for side in self.sides
-        )
-        return Transfer(source, destination).plans()[0]

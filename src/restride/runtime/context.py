@@ -18,7 +18,7 @@ from restride.plan.view import View
 from restride.runtime.execute import backend_for
 from restride.runtime.request import Change
 
-_LAUNCHER = "restride.backends.cuda.launcher"
+_LAUNCHER = "restride.backends.cuda.queue"
 
 
 class Context:
@@ -39,7 +39,7 @@ class Context:
     ) -> None:
         self.toolbox, self._admit, self.waits = toolbox, admit, waits
         self.recipes, self.elements = Cache(lambda key: b""), Cache(_find_element)
-        self.launchers = Cache(lambda ordinal: import_late(_LAUNCHER).launcher_for(f"cuda:{ordinal}", kernels))
+        self.launchers = Cache(lambda ordinal: import_late(_LAUNCHER).queue_for(f"cuda:{ordinal}", kernels))
 
     def learn(self, key: tuple[Any, ...], arguments: tuple[Hashable, ...], rank: int, gpu: int, inputs: bytes) -> bytes:
         """The recipe under `key`, extended to a call that it does not cover, or empty if that call is refused.

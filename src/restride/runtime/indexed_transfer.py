@@ -77,7 +77,7 @@ def run_on_gpu(
 
 @cached
 def _backend_for(device: str) -> GatheringBackend:
-    return cast(GatheringBackend, import_late(f"restride.backends.{device.partition(':')[0]}.gather.launch"))
+    return cast(GatheringBackend, import_late(f"restride.backends.{device.partition(':')[0]}.gather"))
 
 
 @cached

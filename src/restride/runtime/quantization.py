@@ -1,5 +1,6 @@
 """Checking and running `quantize` and `dequantize`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -10,18 +11,25 @@ from restride.arrays.dtypes import to_dtype
 from restride.arrays.operand import Operand, require_distinct_elements
 from restride.backends.protocol import QuantizingBackend
 from restride.caches import cached
+from restride.formats import E8M0, FLOAT32, FORMATS, Format
+from restride.formats.quantization import (
+    FIRST_PLANE,
+    Quantization,
+    Shape,
+    block_extents,
+    data_shape,
+    plane_operands,
+    scale_shape,
+    values_shape,
+)
 from restride.locks import import_late
 from restride.plan.conversion import FLOAT8S, FLOATS, native
-from restride.plan.formats import E8M0, FLOAT32, FORMATS, Format
-from restride.plan.quantization import Quantization, Shape, block_extents, data_shape, scale_shape, values_shape
 from restride.runtime.dispatch import finish
 from restride.runtime.execute import are_apart, copy_between, plain_task, snapshot
 from restride.runtime.host_device import run_anywhere
 from restride.runtime.request import check_device, check_reach
 
 _BYTE = np.dtype(np.uint8)
-# torch's type for two E2M1 values, as `from_torch` describes it.
-_TORCH_FLOAT4 = np.dtype([("float4_e2m1fn_x2", "V1")])
 _DEVICE_KINDS = ("cpu", "cuda")
 
 
@@ -40,7 +48,7 @@ def check_dequantize(
     if native(dtype) not in FLOATS:
         raise TypeError(f"dtype={dtype} cannot hold the result: expected bfloat16, float16, float32 or float64")
     extents, shape = block_extents(format, block, len(data[0])), values_shape(format, data[0])
-    _check_dtype(data[1], "data", _data_dtypes(format))
+    _check_dtype(data[1], "data", format.data_dtypes)
     _check_dtype(native(scale[1]), "scale", _scale_dtypes(format) if format.scale_dtype == E8M0 else (FLOAT32, *FLOATS))
     _check_scale_shape(scale[0], "scale", shape, extents)
     return extents, shape
@@ -49,19 +57,19 @@ def check_dequantize(
 def quantize_now(input: Any, name: str, block: Shape | None, out: Sequence[Any] | None) -> tuple[Any, Any]:
     format, values = FORMATS[name], arrays.operand(input)
     shape, _, dtype, device = values.description
-    backend = _backend_for(device)
+    _require_backend(device)
     extents, *shapes = check_quantize(shape, dtype, format, block)
     if out is None:
         data, scale = map(values.adapter.allocate, [values] * 2, shapes, (format.data_dtype, format.scale_dtype))
     else:
         data, scale = (arrays.operand(array, f"out[{at}]", write=True) for at, array in enumerate(out))
-        _check_out(data, "out[0]", shapes[0], _data_dtypes(format), device)
+        _check_out(data, "out[0]", shapes[0], format.data_dtypes, device)
         _check_scale_shape(scale.description.shape, "out[1]", shape, extents)
         _check_out(scale, "out[1]", scale.description.shape, _scale_dtypes(format), device)
         if not are_apart(data, scale):
             raise ValueError("out[0] and out[1] share memory: expected a separate place for the data and the scale")
     if 0 not in shape:
-        _run(backend, format, extents, [values], [data, scale])
+        run_format(format, extents, values, data, [scale], encodes=True)
     if out is None:
         return values.adapter.publish(data, values), values.adapter.publish(scale, values)
     return finish(data, out[0]), finish(scale, out[1])
@@ -71,7 +79,7 @@ def dequantize_now(data: Any, scale: Any, name: str, block: Shape | None, dtype:
     format, dtype = FORMATS[name], to_dtype(dtype)
     codes, scales = arrays.operand(data, "data"), arrays.operand(scale, "scale")
     device = codes.description.device
-    backend = _backend_for(device)
+    _require_backend(device)
     check_device(scales.description, "scale", device)
     extents, shape = check_dequantize(_shape_and_dtype(codes), _shape_and_dtype(scales), format, block, dtype)
     if out is None:
@@ -83,49 +91,55 @@ def dequantize_now(data: Any, scale: Any, name: str, block: Shape | None, dtype:
         if format.scale_dtype == FLOAT32 and scales.description.dtype != FLOAT32:
             given, scales = scales, scales.adapter.allocate(scales, scales.description.shape, FLOAT32)
             copy_between(given, scales)
-        _run(backend, format, extents, [codes, scales], [values])
+        run_format(format, extents, values, codes, [scales], encodes=False)
     return codes.adapter.publish(values, codes) if out is None else finish(values, out)
 
 
-def _run(
-    backend: QuantizingBackend, format: Format, block: Shape, inputs: list[Operand], outputs: list[Operand]
+def run_format(
+    format: Format, block: Shape, values: Operand, data: Operand, planes: Sequence[Operand], encodes: bool
 ) -> None:
-    """Nested storage, an output on another device, and an input that an output overlaps, go through temporaries."""
-    read = [
-        side if _is_strided(side) and all(are_apart(side, output) for output in outputs) else snapshot(side)
-        for side in inputs
-    ]
-    written = [
-        side
-        if _is_strided(side) and side.description.device == read[0].description.device
-        else read[0].adapter.allocate(read[0], *_shape_and_dtype(side))
-        for side in outputs
-    ]
-    encodes = len(inputs) == 1
-    values, data, scale = operands = [*read, *written] if encodes else [*written, *read]
-    shape, _, dtype, device = values.description
-    # A single scale may have any rank.
-    scale_strides = scale.description.strides if len(scale.description.shape) == len(shape) else (0,) * len(shape)
-    strides: Any = values.description.strides, data.description.strides, scale_strides
-    temporaries = []
+    """Quantise or dequantise checked arrays that are not empty. `planes` are those that have arrays of their own.
+
+    Nested storage, an output on another device, and an input that an output overlaps, go through temporaries.
+    """
+    given, first = [values, data, *planes], values if encodes else data
+    are_outputs = [not encodes, encodes]
+    are_outputs += [encodes and not format.planes[at].is_per_tensor for at in plane_operands(format)]
+    outputs = [side for side, is_output in zip(given, are_outputs, strict=True) if is_output]
+    device, temporaries = first.description.device, []
+
+    def usable(side: Operand, is_output: bool) -> Operand:
+        if not is_output:
+            return side if _is_strided(side) and all(are_apart(side, output) for output in outputs) else snapshot(side)
+        is_direct = _is_strided(side) and side.description.device == device
+        return side if is_direct else first.adapter.allocate(first, *_shape_and_dtype(side))
 
     def allocate(nbytes: int) -> Any:
-        temporaries.append(read[0].adapter.allocate(read[0], (nbytes,), _BYTE))
+        temporaries.append(first.adapter.allocate(first, (nbytes,), _BYTE))
         return temporaries[-1].handle
 
-    job = Quantization(format, encodes, dtype, shape, block, strides)
-    backend.run(job, [side.handle for side in operands], device, allocate)
-    for result, output in zip(written, outputs):
-        if result is not output:
+    operands = list(map(usable, given, are_outputs))
+    shape, _, dtype, _ = operands[0].description
+    strides: list[Any] = [side.description.strides for side in operands]
+    for at in range(FIRST_PLANE, len(operands)):
+        # A plane with a single entry may have any rank, and serves every block.
+        if math.prod(operands[at].description.shape) == 1:
+            strides[at] = (0,) * len(shape)
+    job = Quantization(format, encodes, dtype, shape, block, tuple(strides))
+    _backend_for(device).run(job, [side.handle for side in operands], device, allocate)
+    for result, output, is_output in zip(operands, given, are_outputs):
+        if is_output and result is not output:
             run_anywhere([plain_task(result, output)])
+
+
+def _require_backend(device: str) -> None:
+    if device.partition(":")[0] not in _DEVICE_KINDS:
+        raise TypeError(f"an array on {device} cannot be quantised or dequantised: expected one on the CPU or CUDA")
 
 
 @cached
 def _backend_for(device: str) -> QuantizingBackend:
-    kind = device.partition(":")[0]
-    if kind not in _DEVICE_KINDS:
-        raise TypeError(f"an array on {device} cannot be quantised or dequantised: expected one on the CPU or CUDA")
-    return cast(QuantizingBackend, import_late(f"restride.backends.{kind}.quantization.launch"))
+    return cast(QuantizingBackend, import_late(f"restride.backends.{device.partition(':')[0]}.quantization"))
 
 
 def _shape_and_dtype(operand: Operand) -> tuple[Shape, np.dtype]:
@@ -134,10 +148,6 @@ def _shape_and_dtype(operand: Operand) -> tuple[Shape, np.dtype]:
 
 def _is_strided(operand: Operand) -> bool:
     return isinstance(operand.description.strides, tuple)
-
-
-def _data_dtypes(format: Format) -> tuple[np.dtype, ...]:
-    return (format.data_dtype, _TORCH_FLOAT4) if format.per_byte == 2 else (format.data_dtype,)
 
 
 def _scale_dtypes(format: Format) -> tuple[np.dtype, ...]:

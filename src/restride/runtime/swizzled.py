@@ -14,7 +14,7 @@ from restride.arrays.numpy import NUMPY
 from restride.arrays.operand import Description, Operand, numpy_address, require_distinct_elements
 from restride.arrays.torch import has_lazy_bit
 from restride.backends.cpu.tuning import LANE
-from restride.caches import Cache
+from restride.caches import Cache, cached
 from restride.layout.swizzle import Swizzle
 from restride.locks import import_late
 from restride.plan.swizzled import SwizzledCopy
@@ -24,9 +24,8 @@ from restride.runtime.dispatch import assign_now, assignment, source_for
 from restride.runtime.execute import run
 from restride.runtime.request import Request, check
 
-# How many plans the builtin tries for one storage and direction, and how many are cached in all. A plan can take 500
-# KB.
-_RECENT_PLANS, _CACHED = 4, 64
+# How many plans the builtin tries for one storage and direction, and for how many storages they are remembered.
+_RECENT_PLANS, _RECENT_STORAGES = 4, 64
 
 
 class SwizzledStorage(NamedTuple):
@@ -140,18 +139,19 @@ def _copy_if_apart(swizzled: Swizzled, buffer: Operand, array: Operand, writes_b
     dst, src = destination.to_numpy(write=True), source.to_numpy()
     tools: Any = native.shared.toolbox
     request, phase = assignment(*(unswizzled, array)[::way]).request, destination.address % LANE
-    parts = _parts[request, storage, writes_buffer, phase, tools.target, tools.tuning]
+    swizzle, tiles = (import_late(f"restride.backends.cpu.{name}") for name in ("swizzle", "tile_driver"))
+    tiled = tiles.plan_tiles(swizzle.plan_passes, _as_nests(request, storage, writes_buffer), phase, tools)
 
     spans = _span((storage.length,), (storage.step,), storage.buffer.dtype), _span(*array.description[:3])
     sizes = [np.array(side.shape + side.strides, np.int64) for side in (src, dst)]
-    schedules = np.array([numpy_address(part.schedule) for part in parts], np.int64)
-    # The words of a `Planned` in `native/swizzled.py`. The plan also holds all that they point to, to keep it alive.
+    schedules = np.frombuffer(tiled.launches[0], np.int64)
+    # The words of a `SwizzledCall` in `native/swizzled.py`. The plan keeps alive all that they point to.
     words = [
         word
         for side, its_sizes, span in zip((src, dst), sizes, spans[::-way])
         for word in (id(side.dtype), side.ndim, numpy_address(its_sizes), *span)
-    ] + [phase, len(parts), numpy_address(schedules)]
-    plan = struct.pack(f"{len(words)}q", *words), src.dtype, dst.dtype, sizes, schedules, parts
+    ] + [phase, writes_buffer, numpy_address(schedules)]
+    plan = struct.pack(f"{len(words)}q", *words), src.dtype, dst.dtype, sizes, tiled
     if not copy_swizzled(tools, (plan,), dst, src):
         return False
     swizzled.plans[writes_buffer] = (plan, *swizzled.plans[writes_buffer][: _RECENT_PLANS - 1])
@@ -164,11 +164,10 @@ def _span(shape: Any, strides: Any, dtype: np.dtype) -> tuple[int, int]:
     return (0, 0) if 0 in shape else (low, high + dtype.itemsize)
 
 
-def _plan(request: Request, storage: SwizzledStorage, writes_buffer: bool, *machine: Any) -> Any:
-    copy = SwizzledCopy.of(_checked[request], storage.swizzle, storage.offset, storage.step, writes_buffer)
-    return import_late("restride.backends.cpu.swizzling.launch").plan(copy, *machine)
+@cached
+def _as_nests(request: Request, storage: SwizzledStorage, writes_buffer: bool) -> SwizzledCopy:
+    return SwizzledCopy.of(_checked[request], storage.swizzle, storage.offset, storage.step, writes_buffer)
 
 
 _checked = Cache(check)
-_parts = Cache(lambda key: _plan(*key), _CACHED)
-_recent_plans = Cache(lambda storage: [(), ()], _CACHED)
+_recent_plans = Cache(lambda storage: [(), ()], _RECENT_STORAGES)

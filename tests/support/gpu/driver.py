@@ -22,7 +22,7 @@ from unittest import mock
 import numpy as np
 from cuda.bindings import driver as real
 
-from restride.backends.cuda import driver, ptx
+from restride.backends.cuda import driver
 
 from support.configure import forget_plans
 from support.gpu import emulator
@@ -394,7 +394,7 @@ class MockDriver:
 def installed(**options):
     """Make a new `MockDriver` the one that restride calls."""
     emulator.runtime()
-    mocked, compile_ptx = MockDriver(**options), ptx.compile_ptx
+    mocked, compile_ptx = MockDriver(**options), driver.compile_ptx
 
     def remember(ir, target):
         _ir_of[image := compile_ptx(ir, target)] = ir
@@ -404,7 +404,7 @@ def installed(**options):
         driver.device_named.cache.clear()
         forget_plans()
 
-    with mock.patch.object(driver, "bindings", lambda: mocked), mock.patch.object(ptx, "compile_ptx", remember):
+    with mock.patch.object(driver, "bindings", lambda: mocked), mock.patch.object(driver, "compile_ptx", remember):
         forget()
         try:
             yield mocked

@@ -7,32 +7,33 @@ Threads follow the destination, and use no shared memory. So a transposition rea
 large one keeps a launch of its own.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from restride.backends.cuda import registers, tuning
-from restride.backends.cuda.block import GLOBAL, Block
-from restride.backends.cuda.indexing import divide_by
-from restride.backends.cuda.problem import ElementKind, Problem
+from restride.backends.cuda.kernel import GLOBAL, Block, divide_by
+from restride.backends.cuda.problem import ElementKind, Problem, alignment_of
 from restride.jit.code import BIT, I32, I64, Type, Value, Variable
 from restride.jit.structs import Int32, Struct
-from restride.plan.nest import DESTINATION, ONCE, SOURCE, Nest
+from restride.plan.nest import DESTINATION, ONCE, SOURCE, Loop, Nest
+from restride.plan.plan import Plan
 
 PATTERN_BYTES = 8
 _MOVES_PER_THREAD = tuning.BYTES_IN_FLIGHT // tuning.VECTOR
 MOVES_PER_BLOCK = _MOVES_PER_THREAD * tuning.THREADS
 
 
-class Entry(Struct):
+class BatchEntry(Struct):
     source: int
     destination: int
     first_block: Int32
-    # The offset in the table of the form: a `Head`, and then a `FormLoop` for each loop.
+    # The offset in the table of the form: a `FormHead`, and then a `FormLoop` for each loop.
     form: Int32
 
 
-class Head(Struct):
+class FormHead(Struct):
     moves: Int32
     # The low 16 bits are the mover's position in `BatchKernel.movers`, and the high 16 the size of the `FormLoop`s in
     # bytes.
@@ -104,7 +105,7 @@ class BatchKernel:
         first = (block.index - first_block) * MOVES_PER_BLOCK + block.thread
         indices = [first + ahead for ahead in range(0, MOVES_PER_BLOCK, tuning.THREADS)]
         # A thread past the end loads the last elements again: without branches, all of its loads are in flight at once.
-        places = _locate(block, [index.minimum(moves - 1) for index in indices], form + Head.NBYTES, loop_bytes)
+        places = _locate(block, [index.minimum(moves - 1) for index in indices], form + FormHead.NBYTES, loop_bytes)
         for position, mover in enumerate(self.movers):
             with block.code.when(chosen.equals(position)):
                 loaded = [mover.load(source + offsets[SOURCE]) for offsets in places]
@@ -164,11 +165,11 @@ def _read(block: Block, offset: Value, *types: Type) -> list[Value]:
 def _find_entry(block: Block) -> Value:
     """The offset of the last entry that starts at or before this block, by bisection."""
     last, found = block.word("entries", I32) - 1, block.index.like(0)
-    for power in reversed(range((tuning.BATCH_TABLE_BYTES // Entry.NBYTES).bit_length())):
+    for power in reversed(range((tuning.BATCH_TABLE_BYTES // BatchEntry.NBYTES).bit_length())):
         tried = (found + (1 << power)).minimum(last)
-        (first_block,) = _read(block, tried * Entry.NBYTES + Entry.FIELDS["first_block"].offset, I32)
+        (first_block,) = _read(block, tried * BatchEntry.NBYTES + BatchEntry.FIELDS["first_block"].offset, I32)
         found = (first_block <= block.index).select(tried, found)
-    return found * Entry.NBYTES
+    return found * BatchEntry.NBYTES
 
 
 def _locate(block: Block, indices: Sequence[Value], start: Value, nbytes: Value) -> list[list[Value]]:
@@ -185,3 +186,56 @@ def _locate(block: Block, indices: Sequence[Value], start: Value, nbytes: Value)
             for total, stride in zip(place, strides):
                 total.set(total.get() + steps.resize(64) * stride)
     return [[total.get() for total in place] for place in places]
+
+
+def fill_members(plan: Plan) -> Iterator[Member]:
+    """The members that fill with a constant, whose bytes take the place of the source's pointer.
+
+    The source offset of each is where in the constant its pattern begins.
+    """
+    # As a copy of the destination onto itself, the fill merges and widens as far as the destination allows.
+    loops = tuple(Loop(loop.extent, (loop.destination, loop.destination, 0)) for loop in plan.loops)
+    start, size = plan.nest.offsets[DESTINATION], plan.destination_itemsize
+    for part in _at_vectors(Problem(Nest(loops, (start, start, 0)).merged(), ElementKind(size, size, None))):
+        yield from _in_pieces(part)
+
+
+def _at_vectors(problem: Problem) -> list[Problem]:
+    """Cut long rows into their whole aligned vectors and their two ends. Other fills stay as they are."""
+    (row, *outer), size = problem.loops or (ONCE,), problem.element.destination_bytes
+    start = problem.nest.offsets[DESTINATION]
+    is_regular = alignment_of(tuning.VECTOR, start) % size == 0 and all(
+        loop.destination % tuning.VECTOR == 0 for loop in outer
+    )
+    if not is_regular or row.destination != size or row.extent * size < tuning.LONG_FILL_BYTES:
+        return [problem]
+    cuts = (
+        0,
+        -start % tuning.VECTOR // size,
+        row.extent - (start + row.extent * size) % tuning.VECTOR // size,
+        row.extent,
+    )
+    return [problem.part(0, first, end) for first, end in itertools.pairwise(cuts) if first < end]
+
+
+def _in_pieces(problem: Problem) -> Iterator[Member]:
+    """One member, unless the element is longer than a pattern or is misaligned: then one for each piece of it."""
+    start, size = problem.nest.offsets[DESTINATION], problem.element.destination_bytes
+    wide = problem.in_units(tuning.VECTOR)
+    piece = min(wide.element.destination_bytes, PATTERN_BYTES)
+    if piece % size == 0:
+        yield from _members(wide.nest, wide.element.destination_bytes, 0)
+        return
+    piece = alignment_of(PATTERN_BYTES, size, problem.alignment(DESTINATION))
+    for at in range(0, size, piece):
+        yield from _members(problem.nest._replace(offsets=(0, start + at, 0)), piece, at)
+
+
+def _members(nest: Nest, unit: int, at: int) -> Iterator[Member]:
+    if nest.size > tuning.MAX_32_BIT_COUNT:
+        extent = nest.loops[-1].extent
+        for half in (range(extent // 2), range(extent // 2, extent)):
+            yield from _members(nest.part(len(nest.loops) - 1, half), unit, at)
+        return
+    loops = tuple(Loop(loop.extent, (0, loop.destination, 0)) for loop in nest.loops)
+    yield Member(Mover(ElementKind(unit, unit, None), fills=True), Nest(loops, (at, nest.offsets[DESTINATION], 0)))

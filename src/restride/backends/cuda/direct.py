@@ -17,8 +17,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from restride.backends.cuda import registers, tuning
-from restride.backends.cuda.block import Block
-from restride.backends.cuda.indexing import locate, loop_words
+from restride.backends.cuda.kernel import Block, locate, loop_words
 from restride.backends.cuda.problem import ElementKind, Launch, Problem, alignment_of, make_launch
 from restride.backends.cuda.registers import Byte
 from restride.jit.code import Value, integers

@@ -1,20 +1,15 @@
-"""The CUDA driver, through cuda-bindings: devices, loaded kernels, launches and the order of streams."""
+"""The CUDA driver, through cuda-bindings: devices, loaded kernels and the order of streams."""
 
 import importlib
-from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from restride.arrays.cuda import LEGACY_STREAM, DevicePointer
-from restride.backends.cuda import ptx, tuning
-from restride.backends.cuda.block import KernelSpec, generate
+from restride.backends.cuda.kernel import KernelSpec, compile_ptx, generate, target_for
 from restride.caches import cached
 from restride.jit import cache
-from restride.jit.structs import WORD
 from restride.locks import locked
-
-_WORD_MASK = (1 << 64) - 1
 
 
 class DriverError(RuntimeError):
@@ -37,23 +32,6 @@ def call(name: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-class BoundKernel(NamedTuple):
-    """A loaded kernel with its grid and its words."""
-
-    function: Any
-    blocks: int
-    words: "array[int]"
-
-    def __call__(self, stream: int, source: int, destination: int, table: bytes = b"") -> None:
-        """Needs its device's context. The driver copies the parameters, `table` too, before it returns."""
-        # Pointers to the four parameters (source, destination, words and table), and then the values of the first two.
-        aligned = array("Q", table)
-        parameters = array("Q", (0, 0, self.words.buffer_info()[0], aligned.buffer_info()[0], source, destination))
-        start = parameters.buffer_info()[0]
-        parameters[0], parameters[1] = start + 4 * WORD, start + 5 * WORD
-        call("cuLaunchKernel", self.function, self.blocks, 1, 1, tuning.THREADS, 1, 1, 0, stream, start, 0)
-
-
 class CudaDevice:
     """`with device:` makes its primary context current, which is the one that torch and CuPy use."""
 
@@ -62,7 +40,7 @@ class CudaDevice:
         handle, attributes = call("cuDeviceGet", ordinal), bindings().CUdevice_attribute
         major = call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle)
         minor = call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle)
-        self.target = ptx.target_for(10 * major + minor)
+        self.target = target_for(10 * major + minor)
         self.context = call("cuDevicePrimaryCtxRetain", handle)
         self._functions: dict[KernelSpec, Any] = {}
 
@@ -75,7 +53,7 @@ class CudaDevice:
     @locked
     def load(self, kernel: KernelSpec) -> Any:
         if kernel not in self._functions:
-            image = ptx.compile_ptx(generate(kernel, self.target).ir, self.target)
+            image = compile_ptx(generate(kernel, self.target).ir, self.target)
             with self, despite_capture():
                 module = call("cuModuleLoadData", image + b"\0")
                 self._functions[kernel] = call("cuModuleGetFunction", module, kernel.name.encode())
@@ -87,10 +65,6 @@ class CudaDevice:
         with self, despite_capture():
             address = int(call("cuMemHostAlloc", nbytes, bindings().CU_MEMHOSTALLOC_DEVICEMAP))
             return address, int(call("cuMemHostGetDevicePointer", address, 0))
-
-    def bind(self, kernel: KernelSpec, blocks: int, words: Mapping[str, int]) -> BoundKernel:
-        function, names = self.load(kernel), generate(kernel, self.target).words
-        return BoundKernel(function, blocks, array("Q", [words[name] & _WORD_MASK for name in names]))
 
 
 @cached
@@ -129,15 +103,6 @@ def wait_if_stream_unknown(stream: int, pointers: Sequence[DevicePointer]) -> No
 
 def is_capturing(stream: int) -> bool:
     return bool(int(call("cuStreamIsCapturing", stream)))
-
-
-def launch_in_order(
-    gpu: CudaDevice, calls: Sequence[tuple[BoundKernel, int, int, bytes]], pointers: Sequence[DevicePointer]
-) -> None:
-    """Launch each kernel with its source, destination and table."""
-    with in_order(gpu, pointers) as stream:
-        for bound, read, written, table in calls:
-            bound(stream, read, written, table)
 
 
 def new_event() -> Any:

@@ -10,11 +10,11 @@ import numpy as np
 
 from restride.arrays.cuda import DevicePointer
 from restride.arrays.operand import numpy_address
-from restride.backends.cuda import driver, ptx, tuning
-from restride.backends.cuda.block import KernelSpec, generate
-from restride.backends.cuda.launcher import launcher_for
+from restride.backends.cuda import driver, tuning
+from restride.backends.cuda.kernel import ARCHITECTURES, KernelSpec, compile_ptx, generate, target_for
+from restride.backends.cuda.planner import last_resorts, make_schedule
 from restride.backends.cuda.problem import Launch
-from restride.backends.cuda.schedule import last_resorts, make_schedule
+from restride.backends.cuda.queue import address_of_bytes, queue_for
 from restride.backends.cuda.work import COPY, FILL
 from restride.backends.nest import pack_nest
 from restride.backends.protocol import PreparedCopy
@@ -24,20 +24,20 @@ from restride.layout.expression import evaluate
 from restride.plan.plan import Plan, Transfer
 
 
-class _Prepared(NamedTuple):
+class _CudaPlans(NamedTuple):
     """Scheduling is left to the launch, since it depends on how the pointers are aligned."""
 
     plans: list[Plan]
     available: Collection[KernelSpec] | None
 
 
-def prepare(transfer: Transfer, device: str, available: Collection[KernelSpec] | None) -> _Prepared:
+def prepare(transfer: Transfer, device: str, available: Collection[KernelSpec] | None) -> _CudaPlans:
     plans = [plan for plan in transfer.plans() if plan.nest.size]
     for plan in plans if available is not None else ():
         # Schedule for the worst alignment. If that raises `TooManyPartsError`, the runtime can still use a temporary,
         # which it could not at the launch.
         make_schedule(plan, 1, 1, available)
-    return _Prepared(plans, available)
+    return _CudaPlans(plans, available)
 
 
 def launch(copies: Sequence[PreparedCopy], device: str) -> None:
@@ -48,14 +48,14 @@ def launch(copies: Sequence[PreparedCopy], device: str) -> None:
         jobs += [kind + pack_nest(plan, *addresses) for plan in prepared.plans]
     if jobs:
         pointers = [pointer for copy in copies for pointer in copy[1:] if isinstance(pointer, DevicePointer)]
-        launcher = launcher_for(device, copies[0].prepared.available)
+        queue = queue_for(device, copies[0].prepared.available)
         with driver.in_order(driver.device_named(device), pointers) as stream:
-            launcher.queue(stream, b"".join(jobs))
+            queue.submit(stream, b"".join(jobs))
 
 
 def _address(handle: DevicePointer | np.ndarray | bytes | None) -> int:
     if isinstance(handle, bytes):
-        return numpy_address(np.frombuffer(handle, np.uint8))
+        return address_of_bytes(handle)
     return numpy_address(handle) if isinstance(handle, np.ndarray) else int(handle or 0)
 
 
@@ -89,7 +89,7 @@ def _aligned_schedule(transfer: Transfer) -> list[Launch]:
 
 def _source(kernels: Collection[KernelSpec], target: Target) -> str:
     """One module, in which the kernels after the first have a number after their name."""
-    modules = [ptx.compile_ptx(generate(kernel, target).ir, target).decode() for kernel in kernels]
+    modules = [compile_ptx(generate(kernel, target).ir, target).decode() for kernel in kernels]
     bodies = (
         module.partition(".address_size 64\n")[2].replace(kernel.name, f"{kernel.name}{position}")
         for position, (kernel, module) in enumerate(zip(kernels, modules))
@@ -100,9 +100,9 @@ def _source(kernels: Collection[KernelSpec], target: Target) -> str:
 
 def _target_named(device: str) -> Target:
     if device == "cuda":
-        return ptx.target_for(ptx.ARCHITECTURES[-1])
+        return target_for(ARCHITECTURES[-1])
     if named := re.fullmatch(r"cuda:\s*sm_?([0-9]{2,3})[af]?", device):
-        return ptx.target_for(int(named[1]))
+        return target_for(int(named[1]))
     if re.fullmatch(r"cuda:[0-9]{1,3}", device):
         try:
             return driver.device_named(device).target

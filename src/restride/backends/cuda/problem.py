@@ -9,7 +9,7 @@ from operator import index, or_
 from typing import NamedTuple
 
 from restride.backends.cuda import tuning
-from restride.backends.cuda.block import KernelSpec
+from restride.backends.cuda.kernel import KernelSpec
 from restride.jit.recipes import smaller
 from restride.jit.structs import WORD
 from restride.plan.conversion import Conversion
@@ -81,8 +81,8 @@ class Launch(NamedTuple):
     words: dict[str, int]
     source: int
     destination: int
-    first_row: int
-    row_count: int
+    first_row: int = 0
+    row_count: int = 0
 
 
 def make_launch(kernel: KernelSpec, problem: Problem, blocks: int, words: dict[str, int]) -> Launch:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from restride.backends.cuda.block import GLOBAL, Block
+from restride.backends.cuda.kernel import GLOBAL, Block
 from restride.jit.casts import convert
 from restride.jit.code import I32, I64, Type, Value, integers
 from restride.plan.conversion import Conversion

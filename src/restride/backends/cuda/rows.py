@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from restride.backends.cuda import registers
-from restride.backends.cuda.block import Block
-from restride.backends.cuda.indexing import divide, divisor_words, locate, loop_words
+from restride.backends.cuda.kernel import Block, divide, divisor_words, locate, loop_words
 from restride.backends.cuda.problem import Launch, Problem, alignment_of, make_launch
 from restride.backends.cuda.tuning import BYTES_IN_FLIGHT, THREADS, VECTOR
 from restride.jit.code import I32, Value, integers

@@ -17,8 +17,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from restride.backends.cuda import registers, tuning
-from restride.backends.cuda.block import Block
-from restride.backends.cuda.indexing import divide, divisor_words, locate, loop_words
+from restride.backends.cuda.kernel import Block, divide, divisor_words, locate, loop_words
 from restride.backends.cuda.problem import ElementKind, Launch, Problem, alignment_of, make_launch, reach_of
 from restride.jit.code import Value, integers
 from restride.jit.recipes import smaller
@@ -34,7 +33,7 @@ _Table = Callable[[int, Value], Value]
 
 
 @dataclass(frozen=True)
-class Tile:
+class TileKernel:
     """A load takes `load_lanes` elements along x, and a store `store_lanes` along y."""
 
     element: ElementKind
@@ -175,7 +174,7 @@ def fit_tile(problem: Problem) -> Launch:
     load_lanes = _lanes(x, y, SOURCE, source, element.source_bytes, element.widest_load)
     store_lanes = _lanes(y, x, DESTINATION, destination, element.destination_bytes, tuning.VECTOR)
     width, height = _count(x), _count(y)
-    kernel = Tile(element, load_lanes, store_lanes, len(x), len(y), problem.index_bits(width, height))
+    kernel = TileKernel(element, load_lanes, store_lanes, len(x), len(y), problem.index_bits(width, height))
     across, down = map(ceil_div, (width, height), kernel.shape)
     words = {"tiles": across * down, "x.count": width, "y.count": height, **divisor_words("down", down, kernel.bits)}
     words |= loop_words("x", x, kernel.bits) | loop_words("y", y, kernel.bits)

@@ -1,4 +1,4 @@
-"""The copies of one launch on a GPU, as native code lists them. It is all of this backend that the builtins import."""
+"""The jobs that native code hands to a GPU's queue. It is all of this backend that the builtins import."""
 
 from typing import Annotated, cast
 
@@ -11,7 +11,8 @@ from restride.jit.structs import Array, Inline, Struct
 
 # What a job is. A copy that may join the batch's kernel becomes a `MEMBER` when the work is queued.
 # An `UPLOAD` writes its table to its destination, and its one number says how many bytes.
-COPY, MEMBER, FILL, ITEMS, UPLOAD = range(5)
+# A `PLANNED` job has no nest: it comes with its launches.
+COPY, MEMBER, FILL, ITEMS, UPLOAD, PLANNED = range(6)
 
 
 class IndexForm(Struct):
@@ -29,7 +30,7 @@ class Job(Struct):
     # The array, if that side is in host memory; or else 0.
     host_source: Object
     host_destination: Object
-    # For `ITEMS`: the two sides' forms, and the numbers that `launches.read_items` reads.
+    # For `ITEMS`: the two sides' forms, and the numbers that `recipes.read_items` reads.
     forms: Annotated[Array[IndexForm], Inline(2)]
     numbers: Array[int]
     number_count: int
@@ -49,7 +50,7 @@ class Work(Struct):
 
 
 class Driver(Struct):
-    """Addresses. `queue` is `queueing.queue_work`, and the rest are the driver's."""
+    """Addresses. `queue` is `queue.queue_work`, and the rest are the driver's."""
 
     queue: int
     context: int

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from restride.backends.cuda.block import GLOBAL, Block
+from restride.backends.cuda.kernel import GLOBAL, Block
 from restride.backends.cuda.tuning import LINE, THREADS, VECTOR
 from restride.collectives.host.structs import NamedLayout
 from restride.collectives.reduction import add_residual, inverse_rms, reduce_elements, scale_elements

@@ -15,6 +15,8 @@ import numpy as np
 from restride.arrays.operand import Operand
 from restride.backends.cuda import driver
 from restride.backends.cuda.driver import DriverError, call
+from restride.backends.cuda.problem import Launch
+from restride.backends.cuda.queue import queue_for
 from restride.backends.cuda.tuning import VECTOR
 from restride.caches import cached
 from restride.collectives.arguments import NormArguments
@@ -102,7 +104,7 @@ class DeviceReducer:
             raise ValueError(f"x is on {device}: expected {self._device_name}, like this rank's first CUDA array")
         self.check()
 
-    def _launch(self, dense: list[Operand], bind: Callable[[], driver.BoundKernel]) -> None:
+    def _launch(self, dense: list[Operand], bind: Callable[[], Launch]) -> None:
         """Launch the kernel that `bind` gives.
 
         `dense` are all of its arrays, and the first is the one that is reduced.
@@ -114,11 +116,11 @@ class DeviceReducer:
                 if is_captured:
                     raise RuntimeError("a group's first CUDA all_reduce cannot be captured: make one before the graph")
                 self._set_up(device)
-            launch = bind()
+            launch = bind()._replace(source=dense[0].address, destination=self._words_on_device)
             # Two calls must not run at once, even on different streams. In a graph that is up to the caller.
             if not is_captured and self._last_stream not in (None, stream):
                 call("cuStreamWaitEvent", stream, self._last_launch, 0)
-            launch(stream, dense[0].address, self._words_on_device)
+            queue_for(device, None).submit_planned(stream, [launch])
             if not is_captured:
                 call("cuEventRecord", self._last_launch, stream)
                 self._last_stream = stream
@@ -183,9 +185,7 @@ class DeviceReducer:
                 self._buffers[rank] = int(call("cuIpcOpenMemHandle", handle, flags))
         return b""
 
-    def _bind_all_reduce(
-        self, refusals: int, dtype: np.dtype, op: str, algorithm: str, count: int
-    ) -> driver.BoundKernel:
+    def _bind_all_reduce(self, refusals: int, dtype: np.dtype, op: str, algorithm: str, count: int) -> Launch:
         world_size, nbytes = self._host.world_size, count * dtype.itemsize
         kernel = AllReduce(dtype, op, world_size, self._is_two_shot(algorithm, nbytes))
         shares = world_size if kernel.two_shot else 1
@@ -202,7 +202,7 @@ class DeviceReducer:
         count: int,
         hidden: int,
         addresses: tuple[int, ...],
-    ) -> driver.BoundKernel:
+    ) -> Launch:
         world_size, nbytes, rows = self._host.world_size, count * dtype.itemsize, count // max(hidden, 1)
         kernel = AllReduceRmsNorm(dtype, "sum", world_size, self._is_two_shot(algorithm, nbytes))
         shares = world_size if kernel.two_shot else 1
@@ -218,11 +218,11 @@ class DeviceReducer:
         automatic = _TWO_SHOT_BYTES[max(least for least in _TWO_SHOT_BYTES if least <= self._host.world_size)]
         return algorithm == "two_shot" or (algorithm == "auto" and nbytes >= automatic)
 
-    def _bind(self, kernel: AllReduce, made: Signature, useful_blocks: int, **words: int) -> driver.BoundKernel:
+    def _bind(self, kernel: AllReduce, made: Signature, useful_blocks: int, **words: int) -> Launch:
         words |= made._replace(call=made.call | TWO_SHOT_BIT * kernel.two_shot)._asdict()
         words |= {"rank": self._host.rank, "own": self._buffers[self._host.rank]}
         words |= {f"buffer{rank}": address for rank, address in self._buffers.items()}
-        return driver.device_named(str(self._device_name)).bind(kernel, min(max(1, useful_blocks), BLOCKS), words)
+        return Launch(kernel, min(max(1, useful_blocks), BLOCKS), words, 0, 0)
 
     def _report(self) -> str | None:
         reports = self._words[REPORTS.start // WORD :]

@@ -19,7 +19,7 @@ _WORDS = python_object("int64", np.dtype("int64"))
 
 
 def add_items(batch: DeviceBatch, indexing: Indexing, nest: Nest, inputs: Array[int], result: Strided) -> bool:
-    """`inputs` are the source and the two indices. `launches.read_items` reads the job's numbers."""
+    """`inputs` are the source and the two indices. `recipes.read_items` reads the job's numbers."""
     source = cast(Strided, inputs[0])
     numbers = cast(Array[int], reserve(batch, (7 + 2 * (indexing.source.rank + indexing.destination.rank)) * WORD))
     merge_loops(nest)

@@ -1,17 +1,14 @@
-"""The function that a `Launcher` traces into recipes: from a job's addresses and sizes to its launches, as integers."""
+"""The function that a `Queue` traces into recipes: from a job's addresses and sizes to its launches, as integers."""
 
 from collections.abc import Collection, Iterator
 from typing import Annotated
 
-from restride.backends.cuda import batch, fills
-from restride.backends.cuda.block import KernelSpec, generate
+from restride.backends.cuda import batch
 from restride.backends.cuda.driver import CudaDevice
-from restride.backends.cuda.gather.report import report_of
-from restride.backends.cuda.gather.schedule import ItemCopies, Places, schedule_items
-from restride.backends.cuda.indexing import multiplier_and_shift
+from restride.backends.cuda.indexed import ItemCopies, Places, Upload, report_of, schedule_items
+from restride.backends.cuda.kernel import KernelSpec, generate, multiplier_and_shift
+from restride.backends.cuda.planner import as_problem, make_schedule
 from restride.backends.cuda.problem import Launch
-from restride.backends.cuda.schedule import as_problem, make_schedule
-from restride.backends.cuda.upload import Upload
 from restride.backends.cuda.work import FILL, ITEMS, MEMBER, UPLOAD, IndexForm
 from restride.backends.nest import Element, conversions
 from restride.jit.structs import Array, Inline, Struct
@@ -31,7 +28,7 @@ class RecipeKey(Struct):
     forms: Annotated[Array[IndexForm], Inline(2)]
 
 
-class Record(Struct):
+class LaunchRecord(Struct):
     """One launch, followed by its kernel's words; or if `function` is 0, a member of a batch and its loops."""
 
     function: int
@@ -50,10 +47,10 @@ class Record(Struct):
 def records_for(
     gpu: CudaDevice, available: Collection[KernelSpec] | None, key: RecipeKey, numbers: Iterator[int]
 ) -> list[int]:
-    """A recipe's outputs: the address of a flag or 0, the number of `Record`s, and then the records.
+    """A recipe's outputs: the address of a flag or 0, the number of `LaunchRecord`s, and then the records.
 
-    The flag is `Report.flag`. While it is set the job is declined, so that Python raises the pending error. `numbers`
-    are a nest's three offsets, its loops, and `Job.numbers`.
+    The flag is `BadEntryReport.flag`. While it is set the job is declined, so that Python raises the pending error.
+    `numbers` are a nest's three offsets, its loops, and `Job.numbers`.
     """
     offsets = next(numbers), next(numbers), next(numbers)
     if key.kind == UPLOAD:
@@ -66,14 +63,12 @@ def records_for(
     row_bytes = 2 * conversion.working_dtype.itemsize if conversion and conversion.affine else 0
 
     def own(launch: Launch, more_words: dict[str, int]) -> list[int]:
-        function, named = int(gpu.load(launch.kernel)), launch.words | more_words
-        words = [_signed(named[name]) for name in generate(launch.kernel, gpu.target).words]
-        table = launch.first_row * row_bytes, launch.row_count * row_bytes
-        table = (table[0], -1) if conversion and conversion.table_on_device else table
-        return [function, len(words), launch.source, launch.destination, launch.blocks, *table, *words]
+        table_bytes = -1 if conversion and conversion.table_on_device else launch.row_count * row_bytes
+        launch = launch._replace(words=launch.words | more_words)
+        return record_of(gpu, launch, launch.first_row * row_bytes, table_bytes)
 
     if key.kind == FILL:
-        records = list(map(_as_record, fills.as_members(plan)))
+        records = list(map(_as_record, batch.fill_members(plan)))
     elif key.kind == ITEMS:
         job, addresses = read_items(plan, key, numbers)
         flag, addresses["report"] = report_of(gpu).flag, report_of(gpu).on_device
@@ -84,6 +79,13 @@ def records_for(
     else:
         records = [own(launch, {}) for launch in make_schedule(plan, available=available)]
     return [flag, len(records), *(number for record in records for number in record)]
+
+
+def record_of(gpu: CudaDevice, launch: Launch, table_start: int, table_bytes: int) -> list[int]:
+    """The words of a `LaunchRecord`. This loads the kernel."""
+    function = int(gpu.load(launch.kernel))
+    words = [_signed(launch.words[name]) for name in generate(launch.kernel, gpu.target).words]
+    return [function, len(words), launch.source, launch.destination, launch.blocks, table_start, table_bytes, *words]
 
 
 def read_items(plan: Plan, key: RecipeKey, numbers: Iterator[int]) -> tuple[ItemCopies, dict[str, int]]:

@@ -7,22 +7,22 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from restride.formats.format import FLOAT32, Format
 from restride.layout.rounding import ceil_div
 from restride.plan.conversion import FLOATS
-from restride.plan.formats import FLOAT32, Format
 from restride.plan.nest import Loop, Nest
 
-# The operands: the floats, their quantised form, the scales, and a C-ordered float32 temporary with each block's amax
-# (largest magnitude). A backend allocates the temporary only for blocks that are too large to measure and encode in one
-# visit.
-VALUES, DATA, SCALE, AMAX = range(4)
-AMAX_BYTES = 4
+# The operands are the floats, their quantised form, each plane that has an array, and last a C-ordered temporary with
+# the int32 key of each statistic of each block. A backend allocates that only for blocks that are too large to measure
+# and encode in one visit.
+VALUES, DATA, FIRST_PLANE, KEYS = 0, 1, 2, -1
+KEY_BYTES = 4
 # Each dim that ends in a partial block doubles the number of nests.
 MAX_RAGGED_DIMS = 8
 
 Shape = tuple[int, ...]
-# What a kernel does. "measure" writes each block's amax to the temporary, and "encode" reads it from there. "quantize"
-# does both in one visit, without the temporary.
+# What a kernel does. "measure" writes each block's statistics to the temporary, and "encode" reads them from there.
+# "quantize" does both in one visit, without the temporary.
 Stage = Literal["quantize", "measure", "encode", "dequantize"]
 
 
@@ -40,6 +40,8 @@ def block_extents(format: Format, block: Sequence[int] | None, rank: int) -> Sha
         raise ValueError(f"block={tuple(block)} has {len(block)} extents: expected at most the array's rank, {rank}")
     if any(extent < 1 and extent != -1 for extent in block):
         raise ValueError(f"block={tuple(block)} has an extent below 1: expected positive ones, or -1 for a whole dim")
+    if (last := block[-1] if block else 1) != -1 and last % format.packing.codes:
+        raise ValueError(f"block={tuple(block)} would split a pack: expected a multiple of {format.packing.codes} last")
     return (*[1] * (rank - len(block)), *block)
 
 
@@ -49,18 +51,31 @@ def scale_shape(shape: Sequence[int], block: Shape) -> Shape:
 
 
 def data_shape(format: Format, shape: Sequence[int]) -> Shape:
-    if format.per_byte == 1:
+    packing = format.packing
+    if packing.codes == 1:
         return tuple(shape)
-    if shape[-1] % format.per_byte:
+    if not shape or shape[-1] % packing.codes:
+        pack = "a byte" if packing.nbytes == 1 else f"{packing.nbytes} bytes"
         raise ValueError(
-            f"input has shape {tuple(shape)}, and {format.per_byte} values of the last dim share a byte: "
-            f"expected a multiple of {format.per_byte} there"
+            f"input has shape {tuple(shape)}, and {packing.codes} values of the last dim share {pack}: "
+            f"expected a multiple of {packing.codes} there"
         )
-    return (*shape[:-1], shape[-1] // format.per_byte)
+    return (*shape[:-1], format.data_extent(shape[-1]))
 
 
 def values_shape(format: Format, shape: Sequence[int]) -> Shape:
-    return (*shape[:-1], shape[-1] * format.per_byte) if shape else ()
+    if format.packing.codes == 1:
+        return tuple(shape)
+    items = format.data_extent(format.packing.codes)
+    if not shape or shape[-1] % items:
+        raise ValueError(f"data has shape {tuple(shape)}: expected whole packs of {items} along the last dim")
+    return (*shape[:-1], format.values_extent(shape[-1]))
+
+
+def plane_operands(format: Format) -> dict[int, int]:
+    """From the position of each plane that has an array of its own to its operand."""
+    positions = (at for at, plane in enumerate(format.planes) if plane.start_in_pack is None)
+    return {at: operand for operand, at in enumerate(positions, FIRST_PLANE)}
 
 
 def measured_dtype(dtype: np.dtype) -> np.dtype:
@@ -69,7 +84,7 @@ def measured_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def stays_in_block(loop: Loop) -> bool:
-    return bool(loop.strides[AMAX] == 0)
+    return bool(loop.strides[KEYS] == 0)
 
 
 class Quantization(NamedTuple):
@@ -82,25 +97,27 @@ class Quantization(NamedTuple):
     dtype: np.dtype
     shape: Shape
     block: Shape
-    strides: tuple[Shape, Shape, Shape]
+    # Of every operand but the temporary. A plane that is per tensor has strides of 0.
+    strides: tuple[Shape, ...]
 
     @property
     def block_count(self) -> int:
         return math.prod(scale_shape(self.shape, self.block))
 
-    @property
-    def packed_stride(self) -> int:
-        """The distance in bytes between two floats that are packed into one byte of the data, or 0 if none are."""
-        return self.strides[VALUES][-1] if self.format.per_byte > 1 else 0
+    def within_pack(self, side: int) -> tuple[int, int]:
+        """How many items of the values or of the data make a pack, and the distance between them."""
+        codes = self.format.packing.codes
+        items = codes if side == VALUES else self.format.data_extent(codes)
+        return items, self.strides[side][-1] if items > 1 else 0
 
     def nests(self) -> list[Nest]:
         """A nest for each shape of block, whole or partial, with its loops in the order of the floats in memory.
 
-        An element is a byte of the data. If several floats are packed into one, the first loop is the one along the
-        last dim, even if it runs once.
+        An element is a pack. If that has several codes, the first loop is the one along the last dim, even if it
+        runs once.
         """
-        counts = scale_shape(self.shape, self.block)
-        choices = [self._along(dim, AMAX_BYTES * math.prod(counts[dim + 1 :])) for dim in range(len(self.shape))]
+        counts, key_bytes = scale_shape(self.shape, self.block), KEY_BYTES * len(self.format.statistics)
+        choices = [self._along(dim, key_bytes * math.prod(counts[dim + 1 :])) for dim in range(len(self.shape))]
         if sum(len(choice) > 1 for choice in choices) > MAX_RAGGED_DIMS:
             raise ValueError(
                 f"block={self.block} leaves partial blocks along too many dims of shape {self.shape}: "
@@ -109,20 +126,22 @@ class Quantization(NamedTuple):
         nests = []
         for parts in itertools.product(*choices):
             loops = [loop for part in reversed(parts) for loop in part.loops]
-            first = [loops.pop(0)] if self.format.per_byte > 1 else []
+            first = [loops.pop(0)] if self.format.packing.codes > 1 else []
             loops.sort(key=lambda loop: abs(loop.strides[VALUES]) or math.inf)
-            offsets = tuple(sum(part.offsets[operand] for part in parts) for operand in range(4))
+            offsets = tuple(sum(part.offsets[operand] for part in parts) for operand in range(len(self.strides) + 1))
             nests.append(Nest((*first, *Nest(tuple(loops), offsets).merged().loops), offsets))
         return nests
 
-    def _along(self, dim: int, amax_stride: int) -> list[Nest]:
+    def _along(self, dim: int, key_stride: int) -> list[Nest]:
         """One dim's whole blocks, and its partial one."""
-        per_byte = self.format.per_byte if dim == len(self.shape) - 1 else 1
-        extent = self.shape[dim] // per_byte
-        step = extent if self.block[dim] == -1 else min(self.block[dim] // per_byte, extent)
-        values, data, scale = (strides[dim] for strides in self.strides)
-        within, between = (values * per_byte, data, 0, 0), (values * per_byte * step, data * step, scale, amax_stride)
-        parts = [Nest((Loop(step, within), Loop(extent // step, between)), (0, 0, 0, 0))]
+        is_last = dim == len(self.shape) - 1
+        codes, items = (self.within_pack(side)[0] if is_last else 1 for side in (VALUES, DATA))
+        extent = self.shape[dim] // codes
+        step = extent if self.block[dim] == -1 else min(self.block[dim] // codes, extent)
+        values, data, *planes = (strides[dim] for strides in self.strides)
+        within = (values * codes, data * items, *[0] * len(planes), 0)
+        between = (values * codes * step, data * items * step, *planes, key_stride)
+        parts = [Nest((Loop(step, within), Loop(extent // step, between)), (0,) * len(within))]
         if extent % step:
             last = ceil_div(extent, step) - 1
             parts.append(Nest((Loop(extent % step, within),), tuple(last * stride for stride in between)))

@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection, Iterator
 
 from restride.backends.cuda import tuning
-from restride.backends.cuda.block import KernelSpec
 from restride.backends.cuda.direct import Direct, direct_launch, fit_boxes
+from restride.backends.cuda.kernel import KernelSpec
 from restride.backends.cuda.problem import ElementKind, Launch, Problem
 from restride.backends.cuda.rows import fit_rows
 from restride.backends.cuda.tile import fit_tile

@@ -1,0 +1,18 @@
+"""The quantised formats. Each is a short subclass of `Format`, from which every backend generates its code."""
+
+from restride.formats.float8 import Float8
+from restride.formats.format import E8M0, FLOAT32, Format
+from restride.formats.int8 import Int8
+from restride.formats.microscaling import Mxfp4, Mxfp8
+
+__all__ = ["E8M0", "FLOAT32", "FORMATS", "Format", "format_name"]
+
+FORMATS: dict[str, Format] = {"float8_e4m3fn": Float8(), "int8": Int8(), "mxfp8": Mxfp8(), "mxfp4": Mxfp4()}
+
+
+def format_name(given: object) -> str:
+    """The key in `FORMATS` of a name as it may be typed, or of a torch dtype that has such a name."""
+    name = str(given).strip().lower().removeprefix("torch.")
+    if name not in FORMATS:
+        raise ValueError(f"format={given!r} is unknown: expected one of {', '.join(FORMATS)}")
+    return name

@@ -1,0 +1,152 @@
+"""What a quantised format declares: its planes, its statistics, its arithmetic, and the place of each bit.
+
+    quantise:    statistics of a block -> choose -> the planes' entries, and factors -> encode each value -> pack
+    dequantise:  the planes' entries -> read -> factors -> unpack -> decode each code
+
+The methods generate code. They get scalars or vectors, for any target, and must give the same bits on all.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from restride.formats.packing import ONE_TO_A_BYTE, Packing
+from restride.jit import casts
+from restride.jit.code import Type, Value
+from restride.jit.target import Target
+
+FLOAT32, E8M0 = np.dtype(np.float32), np.dtype(ml_dtypes.float8_e8m0fnu)
+# As the bits of a float32.
+INFINITY, NAN = 0x7F800000, 0x7FC00000
+# Casts for this target use only integers, which keep the sign and payload of a NaN where a GPU's conversions do not.
+PORTABLE = Target("", "")
+
+
+class Plane(NamedTuple):
+    """A number that is stored beside the codes, such as a scale or a zero point. By default each block has its own."""
+
+    dtype: np.dtype
+    # One number for the whole tensor. Quantising reads it too, since several tensors may have to share it.
+    is_per_tensor: bool = False
+    # If not None, the plane has no array: its entry lies this many bytes into each pack, which must be one block.
+    start_in_pack: int | None = None
+
+
+class Statistic(NamedTuple):
+    """The value of a block that has the largest `key`, so threads can measure parts and take the maximum.
+
+    `key` turns the bits of a float of any width into a signed integer of that width, and `restore` turns that back.
+    """
+
+    key: Callable[[Value], Value]
+    restore: Callable[[Value], Value]
+
+    def least(self, kind: Type) -> int:
+        """A key that no value is below."""
+        return 0 if self is AMAX else -(1 << kind.element_bits - 1)
+
+    def widen(self, key: Value, dtype: np.dtype, target: Target) -> Value:
+        """From the key of a value of `dtype` to the key of the same value as a float32."""
+        if self is AMAX:
+            return as_bits(casts.decode(key, dtype, target))
+        return self.key(as_bits(casts.decode(self.restore(key), dtype, PORTABLE)))
+
+
+def magnitude(bits: Value) -> Value:
+    return bits & (1 << bits.type.element_bits - 1) - 1
+
+
+def _in_order(bits: Value) -> Value:
+    """Integers that compare as the floats do. This is its own inverse."""
+    return (bits < 0).select(bits ^ (1 << bits.type.element_bits - 1) - 1, bits)
+
+
+# The largest magnitude, with NaN above infinity.
+AMAX = Statistic(magnitude, lambda key: key)
+# A NaN reaches the first of these if its sign bit is clear, and otherwise the second.
+MAXIMUM = Statistic(_in_order, _in_order)
+MINIMUM = Statistic(lambda bits: ~_in_order(bits), lambda key: _in_order(~key))
+
+
+class Format(ABC):
+    """`factors` are the float32s that all values of a block are encoded or decoded with: at most one for each plane."""
+
+    # The dtypes that the data may have. A new array gets the first.
+    data_dtypes: tuple[np.dtype, ...]
+    packing: Packing = ONE_TO_A_BYTE
+    # The scale comes first.
+    planes: tuple[Plane, ...]
+    statistics: tuple[Statistic, ...] = (AMAX,)
+    # How many elements of the last dim make a block, if the format fixes that.
+    block: int | None = None
+    # The largest magnitude that a code stands for.
+    largest: float
+
+    def __repr__(self) -> str:
+        # Part of the key of generated code on disk.
+        return f"{type(self).__module__}.{type(self).__qualname__}"
+
+    @property
+    def data_dtype(self) -> np.dtype:
+        return self.data_dtypes[0]
+
+    @property
+    def scale_dtype(self) -> np.dtype:
+        return self.planes[0].dtype
+
+    def data_extent(self, values: int) -> int:
+        """How many items of the data hold this many values of the last dim, which make whole packs."""
+        return values // self.packing.codes * (self.packing.nbytes // self.data_dtype.itemsize)
+
+    def values_extent(self, items: int) -> int:
+        return items // self.data_extent(self.packing.codes) * self.packing.codes
+
+    @abstractmethod
+    def choose(self, measured: Sequence[Value], given: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+        """The bits of a block's entry in each plane that is not per tensor, and the factors for `encode`.
+
+        `measured` are its statistics, as the bits of float32s. `given` are the bits of the planes that are per tensor.
+        """
+
+    def is_ordinary(self, measured: Sequence[Value]) -> Value:
+        """Whether `encode` may take its shorter path for a block. By default: whether it has no NaN or infinity."""
+        finite = magnitude(measured[0]) < INFINITY
+        for other in measured[1:]:
+            finite &= magnitude(other) < INFINITY
+        return finite
+
+    @abstractmethod
+    def encode(self, bits: Value, dtype: np.dtype, factors: Sequence[Value], ordinary: bool, target: Target) -> Value:
+        """The code of a value, from its `bits` as `dtype`. `ordinary` promises that its block `is_ordinary`."""
+
+    def read(self, entries: Sequence[Value]) -> list[Value]:
+        """The factors for `decode`, from the bits of a block's entry in every plane. By default a float32 scale."""
+        return [as_float(entries[0])]
+
+    @abstractmethod
+    def decode(self, code: Value, factors: Sequence[Value], target: Target) -> Value:
+        """The float32 that a code stands for."""
+
+    def decode_as(self, dtype: np.dtype, code: Value, factors: Sequence[Value], target: Target) -> Value:
+        """The bits of that float as `dtype`. Every NaN becomes the plain positive one, since devices make others."""
+        value = self.decode(code, factors, target)
+        bits = casts.round_to_bfloat(value) if dtype.name == "bfloat16" else casts.encode(value, dtype, target)
+        return value.equals(value).select(bits, np.array(math.nan, dtype).view(f"i{dtype.itemsize}").item())
+
+
+def as_float(bits: Value) -> Value:
+    return bits.cast("bitcast", "float")
+
+
+def as_bits(number: Value) -> Value:
+    return number.cast("bitcast", "i32")
+
+
+def round_to_byte(number: Value) -> Value:
+    """The nearest integer's low byte, with ties to even, for a float32 below 2^22 in magnitude."""
+    # Next to this number a float's last bit is worth 1, so the addition rounds.
+    return as_bits(number + 1.5 * 2**23).resize(8)

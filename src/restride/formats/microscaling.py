@@ -1,0 +1,60 @@
+"""OCP's MX formats: `x = code * 2^e` in blocks of 32, where 2^e gives the amax the exponent of the largest code."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from restride.formats.float8 import FLOAT8, encode_any_minifloat
+from restride.formats.format import E8M0, INFINITY, NAN, Format, Plane, as_float, magnitude
+from restride.formats.packing import BitField, Packing
+from restride.jit import casts
+from restride.jit.casts import E2M1, E4M3, Minifloat
+from restride.jit.code import Value
+from restride.jit.target import Target
+from restride.layout.core import Layout
+
+
+class _Microscaled(Format):
+    element: Minifloat
+    planes = (Plane(E8M0),)
+    block = 32
+
+    def choose(self, measured: Sequence[Value], given: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+        (amax,) = measured
+        is_number, exponent = amax <= INFINITY, ((amax >> 23) - math.floor(math.log2(self.largest))).maximum(0)
+        # As in torchao, the least scale divides by 2^-126 and not by 2^-127, and a NaN scale divides by infinity.
+        multiplier = is_number.select((amax.like(254) - exponent.maximum(1)) << 23, 0)
+        return [is_number.select(exponent, 255).resize(8)], [as_float(multiplier)]
+
+    def encode(self, bits: Value, dtype: np.dtype, factors: Sequence[Value], ordinary: bool, target: Target) -> Value:
+        if not ordinary:
+            return encode_any_minifloat(bits, dtype, factors[0], self.element)
+        # A scale that is a power of two can leave the amax past the largest code.
+        product = (casts.decode(magnitude(bits), dtype, target) * factors[0]).minimum(self.largest)
+        return casts.round_magnitude(product, self.element) | casts.sign_of(bits, self.element.bits)
+
+    def read(self, entries: Sequence[Value]) -> list[Value]:
+        exponent = entries[0].resize(32)
+        return [as_float(exponent.differs(255).select((exponent << 23).maximum(1 << 22), NAN))]
+
+
+class Mxfp8(_Microscaled):
+    data_dtypes = (FLOAT8,)
+    element, largest = E4M3, E4M3.ceiling
+
+    def decode(self, code: Value, factors: Sequence[Value], target: Target) -> Value:
+        return casts.decode(code, FLOAT8, target) * factors[0]
+
+
+class Mxfp4(_Microscaled):
+    # The second is torch's type for two E2M1 values, as `from_torch` describes it.
+    data_dtypes = (np.dtype(np.uint8), np.dtype([("float4_e2m1fn_x2", "V1")]))
+    packing = Packing(BitField(4, Layout(2, 1)))
+    element, largest = E2M1, E2M1.ceiling
+
+    def decode(self, code: Value, factors: Sequence[Value], target: Target) -> Value:
+        # Placed in a half's fields, every value is 2^14 too small, subnormals included.
+        wide = code.resize(16)
+        half = (wide & 7) << 9 | (wide & 8) << 12
+        return casts.decode(half, np.dtype(np.float16), target) * 2.0**14 * factors[0]
