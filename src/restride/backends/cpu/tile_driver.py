@@ -57,7 +57,7 @@ class TileAddresses(NamedTuple):
     arguments: Value
 
 
-class Body(Hashable, Protocol):
+class TileBody(Hashable, Protocol):
     """The code for one tile. Its `repr` has all that the code depends on."""
 
     @property
@@ -102,7 +102,7 @@ class ScratchCopy(NamedTuple):
 class TiledPass(NamedTuple):
     """A body, run on every tile of a tiling."""
 
-    body: Body
+    body: TileBody
     tiling: Tiling
     # The body's struct of arguments, and its fields. An array stands for its address.
     arguments: tuple[type[Struct], Mapping[str, int | np.ndarray]]
@@ -249,13 +249,13 @@ def _staging_toolbox(target: Target, tuning: bytes, streams: bool, prefetches: b
     return Toolbox(target, Tuning.pack(**tuned))
 
 
-def _load_driver(body: Body, target: Target) -> int:
+def _load_driver(body: TileBody, target: Target) -> int:
     address = compiler.load_generated(repr(body), lambda: str(_generate_driver(body, target)), target, "drive")
     cache.loaded_kernels.add(address)
     return address
 
 
-def _generate_driver(body: Body, target: Target) -> Code:
+def _generate_driver(body: TileBody, target: Target) -> Code:
     code, (read, written) = Code(), body.sides
     with driving(code, None, target) as (copy, _, tile, _, workspace):
         given = _DriverArguments.load(copy.schedule + Schedule.NBYTES)

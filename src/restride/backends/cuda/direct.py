@@ -5,7 +5,7 @@ whole aligned vectors: 16 bytes of a row, or 16 RGB pixels that become three vec
 does not allow that, a side takes narrower accesses, down to single bytes.
 
 Where a box has several vectors in a row, one access by a warp would touch only part of each line. The L1 cache makes up
-for that in loads. Stores go through shared memory instead, to be dealt out so that neighbours write neighbours.
+for that in loads. Stores go through shared memory instead, so that a warp writes adjoining vectors.
 """
 
 import itertools
@@ -117,7 +117,7 @@ class Direct:
             start = self._offset(block, DESTINATION, origin, run)
             pieces = [[data[run, offset] for offset in span] for span in spans]
             if len(spans) > 1 and [(span.start, len(span)) for span in spans] == _in_a_row(len(spans)):
-                _store_dealt_out(block, start, pieces, left, is_copied)
+                _store_coalesced(block, start, pieces, left, is_copied)
                 continue
             with block.code.when(is_live if is_copied is None else is_live & is_copied):
                 for span, piece in zip(spans, pieces):
@@ -162,7 +162,7 @@ def _in_a_row(vectors: int) -> list[tuple[int, int]]:
     return [(position * tuning.VECTOR, tuning.VECTOR) for position in range(vectors)]
 
 
-def _store_dealt_out(
+def _store_coalesced(
     block: Block, start: Value, vectors: Sequence[Sequence[Byte]], left: Value, is_copied: Value | None
 ) -> None:
     """Store each thread's row of `vectors` at its offset `start`, with consecutive threads taking consecutive ones."""
@@ -184,13 +184,13 @@ def _store_dealt_out(
         registers.store(slot(block.thread * count + position), vector)
     block.barrier()
     for ahead in range(0, count * tuning.THREADS, tuning.THREADS):
-        dealt = block.thread + ahead
-        owner = dealt // count
+        taken = block.thread + ahead
+        owner = taken // count
         with block.code.when(owner.resize(8 * nbytes) < left):
             offset = (starts + owner * nbytes).load(start.type, nbytes)
             with nullcontext() if is_copied is None else block.code.when(offset.differs(nowhere)):
                 place = block.destination + offset
-                registers.store(place + dealt % count * tuning.VECTOR, registers.load(slot(dealt), tuning.VECTOR))
+                registers.store(place + taken % count * tuning.VECTOR, registers.load(slot(taken), tuning.VECTOR))
     block.barrier()
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, cast
 from restride.backends.cuda import driver, registers, tuning
 from restride.backends.cuda.direct import Direct, fit_boxes
 from restride.backends.cuda.kernel import GLOBAL, Block, KernelSpec, divide, divisor_words, locate, loop_words
-from restride.backends.cuda.planner import as_problem, dims_passed_over, make_schedule
+from restride.backends.cuda.planner import as_problem, make_schedule, uncoalesced_dims
 from restride.backends.cuda.problem import Launch, Problem, alignment_of, reach_of
 from restride.caches import cached
 from restride.jit.code import BIT, I32, I64, Value, integers
@@ -193,7 +193,7 @@ def _each_item(job: ItemCopies, launch: Launch) -> Launch:
 
 
 def _items(job: ItemCopies, problem: Problem, alignments: list[int]) -> Iterator[Launch]:
-    whole = dims_passed_over(problem)
+    whole = uncoalesced_dims(problem)
     is_short = math.prod(problem.loops[dim].extent for dim in whole) <= tuning.SHORT_EXTENT
     boxes, ends = fit_boxes(problem, whole if is_short else [], *alignments)
     outer = [Loop(loop.extent, (*loop.strides, 0)) for loop in boxes.outer]

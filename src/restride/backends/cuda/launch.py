@@ -12,7 +12,7 @@ from restride.arrays.cuda import DevicePointer
 from restride.arrays.operand import numpy_address
 from restride.backends.cuda import driver, tuning
 from restride.backends.cuda.kernel import ARCHITECTURES, KernelSpec, compile_ptx, generate, target_for
-from restride.backends.cuda.planner import last_resorts, make_schedule
+from restride.backends.cuda.planner import fallback_kernels, make_schedule
 from restride.backends.cuda.problem import Launch
 from restride.backends.cuda.queue import address_of_bytes, queue_for
 from restride.backends.cuda.work import COPY, FILL
@@ -62,7 +62,7 @@ def _address(handle: DevicePointer | np.ndarray | bytes | None) -> int:
 def preload(transfers: Sequence[Transfer], device: str) -> frozenset[KernelSpec]:
     plans = transfers[0].plans()
     rank = max(transfers[0].source.view.rank, *(len(plan.loops) for plan in plans))
-    kernels = {*last_resorts(plans[0], rank)}
+    kernels = {*fallback_kernels(plans[0], rank)}
     kernels.update(each.kernel for transfer in transfers for each in _aligned_schedule(transfer))
     for kernel in kernels:
         driver.device_named(device).load(kernel)

@@ -39,7 +39,7 @@ def make_schedule(
     raise TooManyPartsError("no compiled kernel takes so many dims")
 
 
-def last_resorts(plan: Plan, rank: int) -> list[KernelSpec]:
+def fallback_kernels(plan: Plan, rank: int) -> list[KernelSpec]:
     """Kernels that between them take any copy of this plan's elements in `rank` dims, however it is aligned."""
     rank = min(rank + 1, _MAX_RANK)
     if plan.conversion:
@@ -72,14 +72,14 @@ def _fit(problem: Problem) -> Iterator[Launch]:
     if _has_misaligned_rows(problem):
         yield fit_rows(problem)
         return
-    passed_over = dims_passed_over(problem)
-    if math.prod(problem.loops[dim].extent for dim in passed_over) > tuning.SHORT_EXTENT:
+    uncoalesced = uncoalesced_dims(problem)
+    if math.prod(problem.loops[dim].extent for dim in uncoalesced) > tuning.SHORT_EXTENT:
         source_bytes, destination_bytes, _ = problem.element
         if problem.alignment(SOURCE) >= source_bytes and problem.alignment(DESTINATION) >= destination_bytes:
             yield fit_tile(problem)
             return
-        passed_over = []
-    boxes, ends = fit_boxes(problem, passed_over)
+        uncoalesced = []
+    boxes, ends = fit_boxes(problem, uncoalesced)
     yield boxes.launch()
     for end in ends:
         yield from _fit(end)
@@ -93,7 +93,7 @@ def _has_misaligned_rows(problem: Problem) -> bool:
     return bool(row.source == row.destination == unit and row.extent >= tuning.LONG_ROW)
 
 
-def dims_passed_over(problem: Problem) -> list[int]:
+def uncoalesced_dims(problem: Problem) -> list[int]:
     """The dims that are near-contiguous in the source, but too far out in the destination for a warp to move along.
 
     Unless a box or a tile takes them in, each sector of the source is loaded for only a part of its bytes.
@@ -101,9 +101,9 @@ def dims_passed_over(problem: Problem) -> list[int]:
     loops, (source_bytes, destination_bytes, _) = problem.loops, problem.element
     if not loops or (abs(loops[0].source) <= source_bytes and loops[0].extent * source_bytes >= tuning.SECTOR):
         return []
-    passed_over, covered, enough = [], 1, min(tuning.LINE // destination_bytes, 2 * tuning.SHORT_EXTENT + 1)
+    uncoalesced, covered, enough = [], 1, min(tuning.LINE // destination_bytes, 2 * tuning.SHORT_EXTENT + 1)
     for dim, loop in enumerate(loops):
         if covered >= enough and 0 < abs(loop.source) < tuning.SECTOR:
-            passed_over.append(dim)
+            uncoalesced.append(dim)
         covered *= loop.extent
-    return passed_over
+    return uncoalesced

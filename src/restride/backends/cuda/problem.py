@@ -36,7 +36,7 @@ class ElementKind(NamedTuple):
 
     @property
     def widest_load(self) -> int:
-        """A widening cast loads less, so that a thread stores one vector and its neighbour the next."""
+        """The bytes of source that become one vector. Loading more would leave gaps between a warp's stores."""
         return min(tuning.VECTOR, tuning.VECTOR * self.source_bytes // self.destination_bytes)
 
 

@@ -54,7 +54,7 @@ class TileKernel:
 
     @property
     def packed(self) -> int:
-        """Elements to a cell."""
+        """How many elements one cell holds."""
         return min(self.store_lanes, self.cell_bytes // self.element.destination_bytes)
 
     @property
@@ -182,7 +182,7 @@ def fit_tile(problem: Problem) -> Launch:
 
 
 def _axes(loops: Sequence[Loop]) -> tuple[list[Loop], list[Loop]]:
-    """Deal the loops to x and y.
+    """Assign each loop to the axis x or y.
 
     Whichever is shorter takes the next: x the source's fastest, y the destination's. Once y is long, x takes all the
     rest.

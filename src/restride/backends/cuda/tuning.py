@@ -1,12 +1,12 @@
 """Every tuned constant of the CUDA kernels. They follow from the hardware's documented sizes, not from timings."""
 
 THREADS = 256
-# The widest access, the least that the memory system moves, and what a warp should cover at once.
+# A thread's widest access, the least that the memory system moves, and a cache line, which a warp should fill.
 VECTOR, SECTOR, LINE = 16, 32, 128
 
 # Past this many blocks, each takes several pieces of work.
 MAX_BLOCKS = 1 << 20
-# Up to these, indices and offsets have 32 bits. An index must survive adding the grid's stride, which may equal it.
+# Up to these, indices and offsets have 32 bits. An index plus the grid's stride, which may equal it, must still fit.
 MAX_32_BIT_COUNT, MAX_32_BIT_SPAN = 1 << 29, (1 << 31) - 1
 
 # What a thread loads before it stores. More hides more latency, and takes more registers.
@@ -17,7 +17,7 @@ MAX_BOX_ELEMENTS, MAX_BOX_BYTES, MAX_BOX_ACCESSES = 128, 256, 64
 MAX_RUN_BYTES = 128
 # Dims up to this long, such as channels, go whole into a box. Longer ones are worth a tile.
 SHORT_EXTENT = 8
-# A dim that does not divide into boxes needs a second launch for its end, which pays from this many boxes on.
+# A dim that does not divide into boxes needs a second launch for its end. With fewer boxes, use smaller ones instead.
 LEAST_BOXES_BEFORE_TAIL = 8
 
 # Misaligned rows of this many units are realigned. In shorter ones the two ends are most of the work.
