@@ -24,12 +24,12 @@ ALL_TO_ALL, GATHER, SCATTER, SEND, RECV = range(8, len(KINDS))
 ALGORITHMS = ("auto", "one_shot", "two_shot")
 BYTE = np.dtype(np.uint8)
 
-# The bytes of `Signature.call`: 0 is the kind, 1 the op, 2 the root, 3 this flag, and 4 to 7 a norm's eps as a float32.
+# The bytes of the field `call`: 0 is the kind, 1 the op, 2 the root, 3 this flag, and 4 to 7 a norm's eps as a float32.
 TWO_SHOT_BIT = 1 << 24
 EPS_SHIFT = 32
 
 
-class Signature(NamedTuple):
+class CallSignature(NamedTuple):
     """`dtype` is from `dtype_word`, `count` is in elements, and `detail` is the length of a norm's rows.
 
     `refusals` counts the rank's earlier calls that failed before it joined them. If two ranks' counts differ, one has
@@ -43,9 +43,9 @@ class Signature(NamedTuple):
     refusals: int = 0
 
     @staticmethod
-    def of(kind: str, dtype: np.dtype, op: str = "sum", root: int = 0, eps: float = 0.0) -> "Signature":
+    def of(kind: str, dtype: np.dtype, op: str = "sum", root: int = 0, eps: float = 0.0) -> "CallSignature":
         bits = int.from_bytes(struct.pack("<f", abs(eps)), "little")
-        return Signature(KINDS.index(kind) | OPS.index(op) << 8 | root << 16 | bits << EPS_SHIFT, dtype_word(dtype))
+        return CallSignature(KINDS.index(kind) | OPS.index(op) << 8 | root << 16 | bits << EPS_SHIFT, dtype_word(dtype))
 
     def __str__(self) -> str:
         kind, op, root, two_shot, eps = struct.unpack("<4Bf", self.call.to_bytes(8, "little"))
@@ -67,7 +67,7 @@ class Signature(NamedTuple):
         return f"{name}({', '.join(arguments.get(name, [elements]))})"
 
 
-def mismatch(calls: Mapping[int, Signature]) -> str:
+def mismatch(calls: Mapping[int, CallSignature]) -> str:
     """The message for ranks whose calls differ, given each rank's call."""
     refusals = {rank: call.refusals for rank, call in calls.items()}
     return out_of_step(refusals) if len(set(refusals.values())) > 1 else disagreement(calls)

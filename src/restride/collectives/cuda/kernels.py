@@ -24,7 +24,7 @@ from restride.backends.cuda.kernel import GLOBAL, Block
 from restride.backends.cuda.tuning import LINE, THREADS, VECTOR
 from restride.collectives.host.structs import NamedLayout
 from restride.collectives.reduction import add_residual, inverse_rms, reduce_elements, scale_elements
-from restride.collectives.signature import EPS_SHIFT, Signature
+from restride.collectives.signature import EPS_SHIFT, CallSignature
 from restride.jit.casts import decode
 from restride.jit.code import BIT, I32, I64, Type, Value, Variable, integers
 from restride.jit.structs import WORD
@@ -41,11 +41,11 @@ _QUICK_POLLS, _SLEEP_NANOSECONDS = 1000, 1000
 
 # Words in the host's memory. At `TIMEOUT` the host sets how many nanoseconds a barrier may wait. A barrier that fails
 # writes the row of `REPORTS` for the rank at fault: `LATE` if it did not come, or if it came with another
-# `Signature`, that one from `THEIRS` on and this rank's from `OURS` on.
+# `CallSignature`, that one from `THEIRS` on and this rank's from `OURS` on.
 TIMEOUT = 0
-REPORTS = NamedLayout.of(WORD, WORD, rank=MAX_RANKS, word=1 + 2 * len(Signature._fields))
-LATE, THEIRS, OURS = 0, 1, 1 + len(Signature._fields)
-# A flag is the number of a round, and then the words of a `Signature`.
+REPORTS = NamedLayout.of(WORD, WORD, rank=MAX_RANKS, word=1 + 2 * len(CallSignature._fields))
+LATE, THEIRS, OURS = 0, 1, 1 + len(CallSignature._fields)
+# A flag is the number of a round, and then the words of a `CallSignature`.
 _ROUND = 0
 # In place of the counter of a block whose barrier has failed.
 _BROKEN = -1
@@ -221,7 +221,7 @@ class _AllReduceGenerator:
             (self.host + REPORTS.offset(rank=peer, word=word)).atomic_store(value)
             failed.set(1)
 
-        call = {word: self.block.word(name) for word, name in enumerate(Signature._fields, THEIRS)}
+        call = {word: self.block.word(name) for word, name in enumerate(CallSignature._fields, THEIRS)}
         for word, value in call.items():
             flag(theirs, self.rank, word).store(value, WORD)
         flag(theirs, self.rank, _ROUND).atomic_store(round)

@@ -36,7 +36,7 @@ from restride.collectives.cuda.kernels import (
 )
 from restride.collectives.errors import CollectiveError, lateness
 from restride.collectives.host.channel import Channel
-from restride.collectives.signature import TWO_SHOT_BIT, Signature, mismatch
+from restride.collectives.signature import TWO_SHOT_BIT, CallSignature, mismatch
 from restride.jit.structs import WORD
 from restride.layout.rounding import ceil_div
 from restride.runtime.execute import copy_between, snapshot
@@ -190,7 +190,7 @@ class DeviceReducer:
         kernel = AllReduce(dtype, op, world_size, self._is_two_shot(algorithm, nbytes))
         shares = world_size if kernel.two_shot else 1
         share = min(max(1, ceil_div(nbytes, BLOCKS * shares * SWEEP_BYTES)) * SWEEP_BYTES, INBOX_BYTES)
-        made = Signature.of("all_reduce", dtype, op)._replace(count=count, refusals=refusals)
+        made = CallSignature.of("all_reduce", dtype, op)._replace(count=count, refusals=refusals)
         return self._bind(kernel, made, ceil_div(nbytes, shares * share), nbytes=nbytes, share=share)
 
     def _bind_norm(
@@ -208,7 +208,7 @@ class DeviceReducer:
         shares = world_size if kernel.two_shot else 1
         pitch = min(max(ceil_div(hidden * dtype.itemsize, VECTOR), 1) * VECTOR, INBOX_BYTES)
         share = min(max(1, ceil_div(rows, BLOCKS * shares)), INBOX_BYTES // pitch)
-        made = Signature.of("all_reduce_rms_norm", dtype, eps=eps)._replace(
+        made = CallSignature.of("all_reduce_rms_norm", dtype, eps=eps)._replace(
             count=count, detail=hidden, refusals=refusals
         )
         words = dict(zip(("residual", "weight", "out"), addresses), nbytes=nbytes, share=share, rows=rows, pitch=pitch)
@@ -218,7 +218,7 @@ class DeviceReducer:
         automatic = _TWO_SHOT_BYTES[max(least for least in _TWO_SHOT_BYTES if least <= self._host.world_size)]
         return algorithm == "two_shot" or (algorithm == "auto" and nbytes >= automatic)
 
-    def _bind(self, kernel: AllReduce, made: Signature, useful_blocks: int, **words: int) -> Launch:
+    def _bind(self, kernel: AllReduce, made: CallSignature, useful_blocks: int, **words: int) -> Launch:
         words |= made._replace(call=made.call | TWO_SHOT_BIT * kernel.two_shot)._asdict()
         words |= {"rank": self._host.rank, "own": self._buffers[self._host.rank]}
         words |= {f"buffer{rank}": address for rank, address in self._buffers.items()}
@@ -231,7 +231,7 @@ class DeviceReducer:
         reports = reports.reshape(MAX_RANKS, -1)
         for rank in np.flatnonzero(reports[:, THEIRS]).tolist():
             words = reports[rank].tolist()
-            return mismatch({rank: Signature(*words[THEIRS:OURS]), self._host.rank: Signature(*words[OURS:])})
+            return mismatch({rank: CallSignature(*words[THEIRS:OURS]), self._host.rank: CallSignature(*words[OURS:])})
         if not (late := np.flatnonzero(reports[:, LATE]).tolist()):
             return None
         with suppress(CollectiveError):  # the group is closing

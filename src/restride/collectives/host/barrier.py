@@ -16,7 +16,7 @@ from typing import Any
 from restride.caches import cached
 from restride.collectives import tuning
 from restride.collectives.host.structs import BARRIER_FUTEXES, CORES, ChannelState, SlotHeader
-from restride.collectives.signature import Signature
+from restride.collectives.signature import CallSignature
 from restride.jit import builtin, compiler, native
 from restride.jit import externs as c
 from restride.jit.code import BIT, I32, I64, POINTER, VOID, Code, Value, Variable
@@ -57,7 +57,7 @@ def _generate_barrier(code: Code, target: Target) -> None:
     """
     with code.function("barrier", I64, POINTER, POINTER, I64) as (state, header, may_postpone):
         given = SlotHeader.load(header)
-        words = {name: getattr(given, name) for name in (*Signature._fields, "route")}
+        words = {name: getattr(given, name) for name in (*CallSignature._fields, "route")}
         fields = ChannelState.load(state)
         step = fields.step + 1
         own = slot(state, fields.rank, step)

@@ -38,7 +38,7 @@ from restride.collectives.host.structs import (
     new_struct,
 )
 from restride.collectives.host.windows import Windows
-from restride.collectives.signature import KINDS, RECV, SEND, Signature, mismatch
+from restride.collectives.signature import KINDS, RECV, SEND, CallSignature, mismatch
 from restride.jit.target import host_target
 from restride.runtime.native.arrays import connect_torch
 from restride.system import IS_LINUX, at_fork, cpu_quotas
@@ -258,7 +258,7 @@ class Channel:
         gone, refusals = segment.gone_ranks(), segment.words(REFUSALS.start, self.world_size).tolist()
         headers = list(map(self._header, range(self.world_size)))
         late = [rank for rank, header in enumerate(headers) if header.step != step]
-        made = [Signature(*(getattr(header, name) for name in Signature._fields)) for header in headers]
+        made = [CallSignature(*(getattr(header, name) for name in CallSignature._fields)) for header in headers]
         if not late:
             if withdrawn := [rank for rank, call in enumerate(made) if call.call == WITHDRAWN]:
                 raise CollectiveError(segment.explain(withdrawn))
@@ -341,7 +341,7 @@ def publish_wait(segment: Segment, state: ChannelState, kind: int, peer: int) ->
     row[0] = state.finished[peer] << 16 | peer << 8 | kind
 
 
-def find_deadlock(segment: Segment, state: ChannelState, own: Signature, awaited: Sequence[int]) -> str | None:
+def find_deadlock(segment: Segment, state: ChannelState, own: CallSignature, awaited: Sequence[int]) -> str | None:
     """The complaint, if this rank's blocking call waits for a rank that is stuck behind it.
 
     The caller must then see that it is still waiting: that rank may have answered just before it got stuck.

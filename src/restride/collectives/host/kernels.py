@@ -15,7 +15,7 @@ from restride.collectives.reduction import (
     require_reducible,
     scale_elements,
 )
-from restride.collectives.signature import ALL_REDUCE, BYTE, KINDS, REDUCE_SCATTER, RMS_NORM, Signature
+from restride.collectives.signature import ALL_REDUCE, BYTE, KINDS, REDUCE_SCATTER, RMS_NORM, CallSignature
 from restride.jit import compiler
 from restride.jit.casts import decode
 from restride.jit.code import I64, POINTER, VOID, Code, Type, Value, Variable, integers
@@ -119,7 +119,7 @@ def call_spec(
     eps: float = 0.0,
 ) -> np.ndarray:
     """The bytes of a `CallSpec`, for `Channel.run`. For a reduction, `dtype` must be in native byte order."""
-    (made, memory), call, target = new_struct(CallSpec), Signature.of(kind, dtype, op, root, eps), host_target()
+    (made, memory), call, target = new_struct(CallSpec), CallSignature.of(kind, dtype, op, root, eps), host_target()
     made.update(kind=KINDS.index(kind), call=call.call, dtype=call.dtype, root=root)
     if ALL_REDUCE <= made.kind <= REDUCE_SCATTER:
         require_reducible(dtype, op)

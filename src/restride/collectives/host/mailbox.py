@@ -32,7 +32,7 @@ from restride.collectives.host.send_recv import (
     sleep_on_futex,
 )
 from restride.collectives.host.structs import new_struct
-from restride.collectives.signature import RECV, SEND, Signature, dtype_word, mismatch
+from restride.collectives.signature import RECV, SEND, CallSignature, dtype_word, mismatch
 from restride.runtime.native.arrays import connect_torch
 
 # The progress thread advances messages while nobody waits for them. It ends only after this many idle rounds,
@@ -177,7 +177,9 @@ class Mailbox:
             if is_blocking:
                 kind, offer = SEND if ticket.direction == SENDS else RECV, Message(ticket.number).offer
                 publish_wait(segment, channel.state, kind, ticket.peer)
-                complaint = find_deadlock(segment, channel.state, Signature(kind, offer.dtype, offer.count), awaited)
+                complaint = find_deadlock(
+                    segment, channel.state, CallSignature(kind, offer.dtype, offer.count), awaited
+                )
                 if complaint and not self._advance(ticket, TRIES_ONCE):
                     raise CollectiveError(complaint)
             if expired is not None and not ticket.is_finished:
@@ -233,7 +235,7 @@ class Mailbox:
     def _refuse(self, peer: int, sent: int, expected: int, _: int) -> NoReturn:
         sides = (peer, SEND, Offer(sent)), (self._channel.rank, RECV, Offer(expected))
         made = {
-            self._channel.labels[rank]: Signature(kind, offer.dtype, offer.count, refusals=offer.refusals)
+            self._channel.labels[rank]: CallSignature(kind, offer.dtype, offer.count, refusals=offer.refusals)
             for rank, kind, offer in sides
         }
         raise CollectiveError(mismatch(made))

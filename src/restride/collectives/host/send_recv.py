@@ -83,7 +83,7 @@ class PeerRings(Struct):
     sent: int
     taken: int
     delivered: int
-    # The sends to the peer and recvs from it that failed before they were posted. See `Signature.refusals`.
+    # The sends to the peer and recvs from it that failed before they were posted. See `CallSignature.refusals`.
     refusals: int
 
 

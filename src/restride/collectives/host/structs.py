@@ -63,7 +63,7 @@ BARRIER_FUTEXES = NamedLayout.of(CORES.stop, LINE_PAIR, parity=2)
 MESSAGE_FUTEXES = NamedLayout.of(BARRIER_FUTEXES.stop, LINE_PAIR, rank=MAX_RANKS)
 # What a rank that has waited long for a message tells the others: see `channel.find_deadlock`.
 WAITS = NamedLayout.of(MESSAGE_FUTEXES.stop, WORD, rank=MAX_RANKS, word=1 + MAX_RANKS)
-# Each rank's `Signature.refusals`, from which the others learn that it will never come to the call that they wait in.
+# Each rank's `CallSignature.refusals`. From it the others learn that the rank has skipped the call that they wait in.
 REFUSALS = NamedLayout.of(WAITS.stop, WORD, rank=MAX_RANKS)
 
 
@@ -75,7 +75,7 @@ class SlotHeader(Struct):
 
     # The sender's flag: the number of the last barrier that it reached.
     step: int
-    # A `Signature`.
+    # A `CallSignature`.
     call: int
     dtype: int
     count: int
@@ -151,7 +151,7 @@ class ChannelState(Struct):
     status: int
     closed: int
     step: int
-    # See `Signature.refusals`.
+    # See `CallSignature.refusals`.
     refusals: int
     rank: int
     world_size: int
