@@ -13,7 +13,7 @@ from restride.arrays.dtypes import from_torch
 from restride.plan.conversion import Conversion
 
 
-class Like(NamedTuple):
+class TensorInfo(NamedTuple):
     """What a gradient must match in its tensor, so that the tensor itself need not be kept for the backward pass."""
 
     shape: Sequence[int]
@@ -22,7 +22,7 @@ class Like(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor | None) -> Any:
-        return None if tensor is None else Like(tensor.shape, tensor.dtype, tensor.device)
+        return None if tensor is None else TensorInfo(tensor.shape, tensor.dtype, tensor.device)
 
     def reduce(self, grad: Tensor) -> Tensor:
         return as_dtype(grad.sum_to_size(self.shape), self.dtype).to(self.device)
@@ -30,10 +30,12 @@ class Like(NamedTuple):
 
 def as_dtype(grad: Tensor, dtype: torch.dtype) -> Tensor:
     """The gradient of a real tensor is the real part of a complex one."""
+    if grad.dtype == dtype:
+        return grad
     return (grad.real if grad.is_complex() and not dtype.is_complex else grad).to(dtype)
 
 
-def working_dtype(result: torch.dtype, inputs: Sequence[Like | Tensor] = ()) -> torch.dtype:
+def working_dtype(result: torch.dtype, inputs: Sequence[TensorInfo | Tensor] = ()) -> torch.dtype:
     """Derivatives are computed in the type in which the op itself scales `inputs`."""
     if result.is_complex:
         return result
@@ -41,21 +43,25 @@ def working_dtype(result: torch.dtype, inputs: Sequence[Like | Tensor] = ()) -> 
     return torch.float64 if result.itemsize == 8 or 8 in sizes else torch.float32
 
 
-def scaled(grad: Tensor, scale: Tensor | None, inputs: Sequence[Like]) -> Tensor:
+def scaled(grad: Tensor, scale: Tensor | None, inputs: Sequence[TensorInfo]) -> Tensor:
     """The gradient of `moved`."""
+    if scale is None:
+        return grad
     working = working_dtype(grad.dtype, inputs)
-    return grad if scale is None else grad.to(working) * scale.to(grad.device, working)
+    return grad.to(working) * scale.to(grad.device, working)
 
 
 def coefficient_gradients(
     grad: Tensor,
     moved: Callable[[torch.dtype], Tensor],
     wanted: Sequence[bool],
-    inputs: Sequence[Like],
-    scale: Like,
-    bias: Like,
+    inputs: Sequence[TensorInfo],
+    scale: TensorInfo,
+    bias: TensorInfo,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of `scale` and `bias`, which are the last two arguments of an op and the last two of `wanted`."""
+    if not (wanted[-2] or wanted[-1]):
+        return None, None
     working = working_dtype(grad.dtype, inputs)
     return (
         scale.reduce(grad.to(working) * moved(working).conj()) if wanted[-2] else None,

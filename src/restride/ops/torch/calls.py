@@ -14,8 +14,8 @@ from torch import Tensor
 from restride import arrays
 from restride.arrays.dtypes import to_dtype, to_torch
 from restride.ops.registry import BROADCAST
-from restride.ops.torch import assembled, custom_ops, indexed
-from restride.ops.torch.forms import to_form
+from restride.ops.torch import assembly, indexed, views
+from restride.ops.torch.registration import is_eager, to_form
 from restride.ops.torch.tracing import needs_gradient
 from restride.plan.assembly import Placement, padded
 from restride.runtime.coefficients import read_coefficient
@@ -30,11 +30,13 @@ _SYMBOLS = (torch.SymInt, torch.SymFloat)
 def copy(input: Any, change: Change, arguments: tuple[Any, ...], out: Any, dtype: Any, scale: Any, bias: Any) -> Any:
     if out is not None:
         _refuse_gradients({"input": input, "out": out, "scale": scale, "bias": bias})
+    elif scale is None and bias is None and is_eager(input):
+        return views.copy_eagerly(input, change, arguments, None if dtype is None else _dtype(dtype))
     values: list[int] = []
     form = to_form(arguments, values)
     _require_64_bits(values)
     coefficients = coefficient(scale, "scale"), coefficient(bias, "bias")
-    return _store(custom_ops.copy(input, change.__name__, form, values, _dtype(dtype), *coefficients), out)
+    return _store(views.copy(input, change.__name__, form, values, _dtype(dtype), *coefficients), out)
 
 
 def copyto(dsts: Sequence[Any], srcs: Sequence[Any]) -> None:
@@ -61,7 +63,7 @@ def _source(src: Any, dst: Any) -> Tensor:
 def join(tensors: Sequence[Any], dim: int, new_dim: bool, out: Any, dtype: Any) -> Any:
     _check_list(tensors, "tensors", out)
     _require_64_bits([dim])
-    return _store(custom_ops.join(list(tensors), dim, new_dim, _dtype(dtype)), out)
+    return _store(assembly.join(list(tensors), dim, new_dim, _dtype(dtype)), out)
 
 
 def assemble(
@@ -77,12 +79,16 @@ def assemble(
     _require_64_bits(values)
     fill = None if value is None else _scalar(value, "value")
     coefficients = coefficient(scale, "scale"), coefficient(bias, "bias")
-    return _store(assembled.assemble(list(inputs), *placing, fill, _dtype(dtype), *coefficients), out)
+    return _store(assembly.assemble(list(inputs), *placing, fill, _dtype(dtype), *coefficients), out)
 
 
 def index_select(input: Any, dim: Any, index: Any, out: Any, dtype: Any, scale: Any, bias: Any) -> Any:
     if out is not None:
         _refuse_gradients({"input": input, "out": out, "scale": scale, "bias": bias})
+    elif dtype is None and scale is None and bias is None and type(dim) is int:
+        index = index if type(index) is Tensor else _index(index, "index")
+        if is_eager(input, index):
+            return indexed.select_eagerly(input, dim, index)
     coefficients = coefficient(scale, "scale"), coefficient(bias, "bias")
     return _store(indexed.index_select(input, _dims(dim), _index(index, "index"), _dtype(dtype), *coefficients), out)
 

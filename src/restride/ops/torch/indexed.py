@@ -7,8 +7,18 @@ import torch
 from torch import Tensor
 
 from restride.ops.torch import affine
-from restride.ops.torch.custom_ops import check_result, convert
-from restride.ops.torch.rules import Rules, batch_first, define, refuse_meta, refusing_meta, replace_autograd
+from restride.ops.torch.adjoint import add_natively, scatter_add
+from restride.ops.torch.registration import (
+    OpDefinition,
+    batch_first,
+    define,
+    eager_function,
+    is_eager,
+    refuse_meta,
+    refusing_meta,
+    replace_autograd,
+)
+from restride.ops.torch.views import check_result, convert
 from restride.plan.index import Indexed, scatter_source, select_shape
 from restride.runtime.indexed import index_copyto_now, index_select_now
 
@@ -33,7 +43,7 @@ def _unmerged(items: Tensor, indexed: Indexed) -> Tensor:
     return split.permute([order.index(dim) for dim in range(len(order))])
 
 
-class _IndexSelect(Rules):
+class _IndexSelect(OpDefinition):
     @staticmethod
     def run(
         input: Tensor,
@@ -85,7 +95,7 @@ class _IndexSelect(Rules):
 
     @staticmethod
     def save(ctx: Any, input: Tensor, dims: Any, index: Tensor, dtype: Any, scale: Any, bias: Any) -> None:
-        ctx.dims, (ctx.input, *ctx.coefficients) = dims, map(affine.Like.of, (input, scale, bias))
+        ctx.dims, (ctx.input, *ctx.coefficients) = dims, map(affine.TensorInfo.of, (input, scale, bias))
         ctx.save_for_backward(input if ctx.wanted[-2] else None, index, scale)
 
     @staticmethod
@@ -93,15 +103,8 @@ class _IndexSelect(Rules):
         input, index, scale = ctx.saved_tensors
         for_input = None
         if ctx.wanted[0]:
-            indexed, entries = Indexed.of(ctx.input.shape, tuple(map(int, ctx.dims))), _entries(index, grad)
-            wide = affine.working_dtype(torch.float64 if ctx.input.dtype == torch.float64 else grad.dtype)
-            items = affine.as_dtype(
-                affine.scaled(grad, scale, [ctx.input]), ctx.input.dtype if ctx.input.dtype.is_complex else wide
-            )
-            entries = torch.where(entries < 0, entries + indexed.extent, entries)
-            total = items.new_zeros(indexed.copied_shape(indexed.extent))
-            total = total.index_add(indexed.place, entries, items.reshape(indexed.copied_shape(entries.shape[0])))
-            for_input = _unmerged(total, indexed).reshape(ctx.input.shape).to(ctx.input.dtype)
+            items = affine.scaled(grad, scale, [ctx.input])
+            for_input = _input_gradient(items, tuple(map(int, ctx.dims)), index, ctx.input.shape, ctx.input.dtype)
         for_coefficients = affine.coefficient_gradients(
             grad,
             lambda to: index_select(input, ctx.dims, index, to, None, None),
@@ -113,6 +116,42 @@ class _IndexSelect(Rules):
 
 
 index_select = define("index_select", _IndexSelect)
+
+
+def _select(ctx: Any, input: Tensor, dim: int, index: Tensor) -> Any:
+    result = index_select_now(input, dim, index)
+    ctx.selected = dim, input.shape
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(index)
+    return result
+
+
+def _select_backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+    if grad is None:
+        return None, None, None
+    (index,), (dim, shape) = ctx.saved_tensors, ctx.selected
+    total = add_natively(grad, index, shape, dim) if shape and not grad.requires_grad and is_eager(grad) else None
+    return _input_gradient(grad, (dim,), index, shape, grad.dtype) if total is None else total, None, None
+
+
+# The commonest call with a gradient: one dim, and no cast or scale. The op's other arguments would double its cost.
+select_eagerly = eager_function("index_select", _select, _select_backward)
+
+
+def _input_gradient(
+    grad: Tensor, dims: tuple[int, ...], index: Tensor, shape: Sequence[Any], dtype: torch.dtype
+) -> Tensor:
+    """The gradient of an input of `shape` and `dtype`. Floats of under 32 bits are added up in float32."""
+    wide = dtype if dtype.is_complex else torch.float64 if dtype.itemsize == 8 or grad.itemsize >= 8 else torch.float32
+    items = affine.as_dtype(grad, wide)
+    if len(dims) == 1 and shape:
+        total = scatter_add(items, index, shape, dims[0] % len(shape))
+    else:
+        indexed = Indexed.of(shape, dims)
+        items = items.reshape(indexed.copied_shape(index.numel()))
+        total = scatter_add(items, index, indexed.copied_shape(indexed.extent), indexed.place)
+        total = _unmerged(total, indexed).reshape(shape)
+    return affine.as_dtype(total, dtype)
 
 
 @torch.library.custom_op("restride::index_copyto", mutates_args=["dst"])

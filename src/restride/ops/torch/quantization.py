@@ -9,7 +9,7 @@ from torch import Tensor
 from restride.arrays.dtypes import from_torch, to_torch
 from restride.formats import FORMATS
 from restride.ops.torch.calls import _dtype, _store
-from restride.ops.torch.rules import refuse_meta, refusing_meta
+from restride.ops.torch.registration import refuse_meta, refusing_meta
 from restride.ops.torch.tracing import needs_gradient
 from restride.runtime.quantization import check_dequantize, check_quantize, dequantize_now, quantize_now
 

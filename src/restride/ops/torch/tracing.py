@@ -24,7 +24,7 @@ def must_record(tensor: Any, others: Any) -> bool:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(tensor, torch.Tensor):
         return False
-    return is_traced(tensor) or needs_gradient((tensor, *others))
+    return (tensor.requires_grad and torch.is_grad_enabled()) or is_traced(tensor) or needs_gradient((tensor, *others))
 
 
 def needs_gradient(given: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The custom ops `restride::copy`, `restride::adjoint` and `restride::join`.
+"""The custom ops `restride::copy` and `restride::adjoint`.
 
 Every single-input operation is `copy` with the name of its change of view. A view is linear, so `adjoint` is the
 gradient of them all, and `copy` is the gradient of `adjoint`.
@@ -10,18 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from restride.arrays.dtypes import from_torch, to_torch
+from restride.arrays.dtypes import from_torch
 from restride.ops.registry import CHANGES, Operation
 from restride.ops.torch import affine
-from restride.ops.torch.adjoint import apply_adjoint
-from restride.ops.torch.forms import from_form
-from restride.ops.torch.rules import Rules, batch_first, define
-from restride.ops.torch.sizes import changed_shape
+from restride.ops.torch.adjoint import view_adjoint
+from restride.ops.torch.registration import (
+    OpDefinition,
+    batch_first,
+    define,
+    eager_function,
+    from_form,
+    is_eager,
+    to_form,
+)
+from restride.ops.torch.shapes import changed_shape
 from restride.plan.conversion import find_conversion
 from restride.plan.view import View
 from restride.runtime.coefficients import find_affine
 from restride.runtime.dispatch import copy_now
-from restride.runtime.joins import join_now, joined_dtype
+from restride.runtime.request import Change
 
 
 def for_each(view: View, change: str, arguments: tuple[Any, ...]) -> View:
@@ -50,7 +57,7 @@ def convert(input: Tensor, dtype: torch.dtype | None, scale: Tensor | None, bias
     return copy(input, "unchanged", "()", [], dtype, scale, bias)
 
 
-class _Copy(Rules):
+class _Copy(OpDefinition):
     @staticmethod
     def run(
         input: Tensor,
@@ -87,7 +94,7 @@ class _Copy(Rules):
     @staticmethod
     def save(ctx: Any, input: Tensor, *rest: Any) -> None:
         *ctx.view, _, scale, bias = rest
-        ctx.input, *ctx.coefficients = map(affine.Like.of, (input, scale, bias))
+        ctx.input, *ctx.coefficients = map(affine.TensorInfo.of, (input, scale, bias))
         # Only a gradient for the scale needs the input, which may otherwise be freed or overwritten.
         ctx.save_for_backward(input if ctx.wanted[-2] else None, scale)
 
@@ -103,19 +110,40 @@ class _Copy(Rules):
         return for_input, None, None, None, None, *for_coefficients
 
 
-def adjoint_like(grad: Tensor, view: Sequence[Any], input: affine.Like) -> Tensor:
+def adjoint_like(grad: Tensor, view: Sequence[Any], input: affine.TensorInfo) -> Tensor:
     grad = grad.real if grad.is_complex() and not input.dtype.is_complex else grad
     # torch cannot add in float8, so autograd is left to make that cast.
     return adjoint(grad, *view, input.shape, input.dtype if input.dtype.itemsize > 1 else grad.dtype)
 
 
-class _Adjoint(Rules):
+def _copy(ctx: Any, input: Tensor, change: Change, arguments: tuple[Any, ...], dtype: torch.dtype | None) -> Tensor:
+    ctx.copied = change.__name__, arguments, tuple(input.shape), input.dtype
+    ctx.set_materialize_grads(False)
+    return copy_now(input, change, arguments, None, dtype)
+
+
+def _copy_backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+    if grad is None:
+        return None, None, None, None
+    name, arguments, shape, dtype = ctx.copied
+    if grad.dtype == dtype and dtype.itemsize > 1 and not grad.requires_grad and is_eager(grad):
+        return view_adjoint(grad, name, arguments, shape, dtype), None, None, None
+    values: list[int] = []
+    view = name, to_form(arguments, values), values
+    return adjoint_like(grad, view, affine.TensorInfo(shape, dtype, grad.device)), None, None, None
+
+
+# The commonest call with a gradient: no scale or bias. Its arguments need not be put in the op's form and back.
+copy_eagerly = eager_function("copy", _copy, _copy_backward)
+
+
+class _Adjoint(OpDefinition):
     @staticmethod
     def run(
         grad: Tensor, change: str, form: str, values: Sequence[int], shape: Sequence[int], dtype: torch.dtype
     ) -> Tensor:
         """Add each element of `grad` to the place, in zeros of `shape`, that `copy` would read it from."""
-        return apply_adjoint(grad, CHANGES[change], from_form(form, values), tuple(shape), dtype)
+        return view_adjoint(grad, change, from_form(form, values), tuple(shape), dtype)
 
     @staticmethod
     def fake(grad: Tensor, change: str, form: str, values: Any, shape: Any, dtype: torch.dtype) -> Tensor:
@@ -138,57 +166,4 @@ class _Adjoint(Rules):
         return copy(grad, *ctx.view, ctx.dtype, None, None), None, None, None, None, None
 
 
-class _Join(Rules):
-    @staticmethod
-    def run(tensors: Sequence[Tensor], dim: int, new_dim: bool, dtype: torch.dtype | None) -> Tensor:
-        return join_now(tensors, dim, new_dim, None, dtype)  # type: ignore[no-any-return]
-
-    @staticmethod
-    def fake(tensors: Sequence[Tensor], dim: int, new_dim: bool, dtype: torch.dtype | None) -> Tensor:
-        dtype = to_torch(joined_dtype([from_torch(tensor.dtype) for tensor in tensors], dtype))
-        alike = [tensor.new_empty(tensor.shape, dtype=dtype) for tensor in tensors]
-        return alike[0].new_empty((torch.stack if new_dim else torch.cat)(alike, dim).shape)
-
-    @staticmethod
-    def batch(size: int, dims: Any, tensors: list[Tensor], dim: int, new_dim: bool, dtype: Any) -> Tensor:
-        dtype = to_torch(joined_dtype([from_torch(tensor.dtype) for tensor in tensors], dtype))
-        tensors = [batch_first(*pair, size) for pair in zip(tensors, dims[0])]
-        if not new_dim:
-            # An item of shape (0,) goes with any rank.
-            tensors = [tensor for tensor in tensors if tensor.shape[1:] != (0,)] or tensors
-        rank = tensors[0].ndim - 1 + new_dim
-        if not -rank <= dim < rank:
-            raise IndexError(f"dim={dim} is out of range for a result of {rank} dims: expected {-rank} to {rank - 1}")
-        return join(tensors, dim % rank + 1, new_dim, dtype)
-
-    @staticmethod
-    def tangent(result: Tensor, tangents: Any, tensors: list[Tensor], dim: int, new_dim: bool, dtype: Any) -> Tensor:
-        return join(or_zeros(tangents[0], tensors), dim, new_dim, result.dtype)
-
-    @staticmethod
-    def save(ctx: Any, tensors: list[Tensor], dim: int, new_dim: bool, dtype: Any) -> None:
-        ctx.inputs, ctx.dim, ctx.new_dim = list(map(affine.Like.of, tensors)), dim, new_dim
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Sequence[Any]:
-        if ctx.new_dim:
-            parts = grad.unbind(ctx.dim)
-        else:
-            # A tensor of shape (0,) goes with any rank.
-            lengths = [like.shape[ctx.dim] if len(like.shape) == grad.ndim else 0 for like in ctx.inputs]
-            parts = torch.split(grad, lengths, ctx.dim)
-        grads = [
-            affine.as_dtype(part.reshape(like.shape), like.dtype) if wanted else None
-            for part, like, wanted in zip(parts, ctx.inputs, ctx.wanted[0])
-        ]
-        return grads, None, None, None
-
-
-def or_zeros(tangents: Sequence[Tensor | None], tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [
-        torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape) if tangent is None else tangent
-        for tangent, tensor in zip(tangents, tensors)
-    ]
-
-
-copy, adjoint, join = define("copy", _Copy), define("adjoint", _Adjoint), define("join", _Join)
+copy, adjoint = define("copy", _Copy), define("adjoint", _Adjoint)

@@ -1,20 +1,26 @@
-"""Making a custom op from a class of rules.
+"""Making a custom op from its definition, and calling it.
 
 `torch.library.custom_op` has no forward mode, and `torch.func.grad` rejects its autograd kernel. The kernel here
 behaves as those of torch's own operators do: it records for one level, and sends the call on through the dispatcher.
 So `torch.func` can nest its transforms around an op, and `torch.compile` sees only the op.
+
+Two trips from the dispatcher into Python take longer than a small copy. So where nothing but reverse-mode autograd is
+watching, a call skips the dispatcher, and uses the same definition directly.
 """
 
+import ast
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
 
+from restride.caches import Cache, cached
 from restride.ops.torch.tracing import needs_gradient
 
 _LIBRARY = torch.library.Library("restride", "DEF")  # type: ignore[no-untyped-call]
@@ -22,8 +28,12 @@ _LIBRARY = torch.library.Library("restride", "DEF")  # type: ignore[no-untyped-c
 # Saved programs store the ops' own names for their arguments, so those cannot change.
 _PUBLIC_NAMES = {"inputs": "arrays", "fill": "value"}
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_parse_form = cached(ast.literal_eval)
+_filled_forms = Cache(lambda key: _fill(_parse_form(key[0]), iter(key[1:])))
 
-class Rules:
+
+class OpDefinition:
     """The static methods that define an op with one result. Only its first argument may be a list of tensors.
 
     Below, `arguments` are the arguments of `run`, whose annotations are the op's schema. `tangents`, `dims` and the
@@ -42,33 +52,103 @@ class Rules:
     backward: ClassVar[Callable[..., Sequence[Any]]]
 
 
-def define(name: str, rules: type[Rules]) -> Callable[..., Tensor]:
-    """Register `restride::<name>`."""
-    schema = torch.library.infer_schema(rules.run, mutates_args=(), op_name=name)
+def define(name: str, definition: type[OpDefinition]) -> Callable[..., Tensor]:
+    """Register `restride::<name>`, and give the function that calls it. Dynamo traces that function."""
+    schema = torch.library.infer_schema(definition.run, mutates_args=(), op_name=name)
     _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
     op = getattr(torch.ops.restride, name).default
-    # Named as torch names a `grad_fn`.
-    node: Any = type(f"Restride{name.title().replace('_', '')}", (_Node,), {})
+    node: Any = type(_title(name), (_Node,), {})
+    types = [str(argument.type) for argument in op._schema.arguments]
+    takes_list, positions = types[0] == "List[Tensor]", [at for at, type in enumerate(types) if "Tensor" in type]
+    record_eagerly = _eager_form(name, definition, len(types) - 1 if takes_list else None)
+
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return op(*arguments)
+        tensors = [arguments[at] for at in positions]
+        if not (is_eager(*tensors[0], *tensors[1:]) if takes_list else is_eager(*tensors)):
+            return op(*arguments)
+        if not torch.is_grad_enabled():
+            return definition.run(*arguments)
+        return record_eagerly(*arguments[0], *arguments[1:]) if takes_list else record_eagerly(*arguments)
 
     def run(*arguments: Any) -> Tensor:
         with torch.no_grad(), _set_fwd_grad_enabled(False):
-            return rules.run(*arguments)
+            return definition.run(*arguments)
 
     def record(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
         length = len(arguments[0]) if isinstance(arguments[0], list) else None
         send_on = functools.partial(op.redispatch, keys & torch._C._after_autograd_keyset)
-        call = _Call(rules, send_on, length, torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
+        call = _RecordedCall(definition, send_on, length, torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
         with enable_single_level_autograd_function():
             return node.apply(call, *call.flatten(arguments))
 
     def batch(info: Any, dims: Any, *arguments: Any) -> tuple[Tensor, int]:
-        return rules.batch(info.batch_size, dims, *arguments), 0
+        return definition.batch(info.batch_size, dims, *arguments), 0
 
     _LIBRARY.impl(name, _disable_dynamo(run), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     _LIBRARY.impl(name, record, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
-    torch.library.register_fake(op, refusing_meta(rules.fake, op), lib=_LIBRARY)
+    torch.library.register_fake(op, refusing_meta(definition.fake, op), lib=_LIBRARY)
     torch.library.register_vmap(op, batch, lib=_LIBRARY)
-    return op  # type: ignore[no-any-return]
+    return call
+
+
+def is_eager(*tensors: Any) -> bool:
+    """Whether the dispatcher would do nothing for a call on these, other than reverse-mode autograd."""
+    core = torch._C
+    if (
+        torch.compiler.is_dynamo_compiling()
+        or core._len_torch_dispatch_stack()
+        or core._is_torch_function_mode_enabled()
+        or core._are_functorch_transforms_active()
+        or core._is_tracing()
+        or forward_ad._current_level >= 0
+        or torch.is_inference_mode_enabled()
+    ):
+        return False
+    for tensor in tensors:
+        # A sparse tensor has no storage, and nor has a wrapper for batching or one that has outlived its transform.
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or not core._has_storage(tensor) or tensor.is_meta):
+            return False
+    return True
+
+
+def eager_function(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Tensor]:
+    """The `apply` of an autograd function for calls that are `is_eager`. `backward` may be given None for zeros."""
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(_title(name), (torch.autograd.function._SingleLevelFunction,), methods)
+    # The engine calls this. torch's own only looks for `backward`, at a twentieth of a small call's time.
+    function._backward_cls.apply = backward
+    return function.apply  # type: ignore[no-any-return]
+
+
+def _title(name: str) -> str:
+    """As torch names a `grad_fn`."""
+    return f"Restride{name.title().replace('_', '')}"
+
+
+def _eager_form(name: str, definition: type[OpDefinition], after_list: int | None) -> Callable[..., Tensor]:
+    """An op as an `eager_function`. A list of tensors is spread out, and then `after_list` more arguments follow."""
+
+    def gather(flat: Sequence[Any]) -> Sequence[Any]:
+        return (list(flat[:-after_list]), *flat[-after_list:]) if after_list else flat
+
+    def forward(ctx: Any, *flat: Any) -> Tensor:
+        arguments, wanted = gather(flat), ctx.needs_input_grad
+        result = definition.run(*arguments)
+        if any(wanted):
+            ctx.set_materialize_grads(False)
+            ctx.wanted = gather(wanted)
+            definition.save(ctx, *arguments)
+        return result
+
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        grads = definition.backward(ctx, grad)
+        return (*grads[0], *grads[1:]) if after_list else tuple(grads)
+
+    return eager_function(name, forward, backward)
 
 
 def replace_autograd(op: Any, record: Callable[..., Any]) -> None:
@@ -122,8 +202,8 @@ def is_differentiable(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-class _Call(NamedTuple):
-    rules: type[Rules]
+class _RecordedCall(NamedTuple):
+    definition: type[OpDefinition]
     send_on: Callable[..., Tensor]
     # The length of the first argument if that is a list. Autograd has to be given its tensors one by one.
     length: int | None
@@ -141,7 +221,7 @@ class _Node(torch.autograd.function._SingleLevelFunction):
     """Autograd switches itself off around `forward` and `jvp`, but the transforms further out still have to record."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, *flat: Any) -> Tensor:
+    def forward(ctx: Any, call: _RecordedCall, *flat: Any) -> Tensor:
         with (
             torch.set_grad_enabled(call.is_grad_enabled),
             _set_fwd_grad_enabled(call.is_forward_grad_enabled),
@@ -153,14 +233,14 @@ class _Node(torch.autograd.function._SingleLevelFunction):
         ctx.save_for_forward(result, *[given if isinstance(given, Tensor) else None for given in flat])
         if any(ctx.needs_input_grad):
             ctx.wanted = call.gather(ctx.needs_input_grad[1:])
-            call.rules.save(ctx, *call.gather(flat))
+            call.definition.save(ctx, *call.gather(flat))
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         if grads[0] is None:
             return None, *[None] * len(ctx.constants)
-        return None, *ctx.call.flatten(ctx.call.rules.backward(ctx, *grads))
+        return None, *ctx.call.flatten(ctx.call.definition.backward(ctx, *grads))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
@@ -172,4 +252,30 @@ class _Node(torch.autograd.function._SingleLevelFunction):
                 constant if tensor is None else torch._unpack_dual(tensor, 0)[0]
                 for constant, tensor in zip(ctx.constants, tensors)
             ]
-            return call.rules.tangent(result, call.gather(tangents[1:]), *call.gather(primals))
+            return call.definition.tangent(result, call.gather(tangents[1:]), *call.gather(primals))
+
+
+def to_form(argument: Any, values: list[int]) -> str:
+    """Nested arguments as an op can take them: a string, and integers, which may be symbolic. Dynamo traces this.
+
+    The string is a Python literal with `...` for each integer, such as `('h w -> w h',(('h',...,),),)`. The integers
+    are appended to `values`.
+    """
+    if isinstance(argument, tuple):
+        return "(" + "".join([to_form(part, values) + "," for part in argument]) + ")"
+    if argument is None or isinstance(argument, str):
+        return repr(argument)
+    values.append(argument)
+    return "..."
+
+
+def from_form(form: str, values: Sequence[int]) -> Any:
+    # Symbolic integers cannot be hashed.
+    is_plain = torch.SymInt not in map(type, values)
+    return _filled_forms[form, *values] if is_plain else _fill(_parse_form(form), iter(values))
+
+
+def _fill(form: Any, values: Iterator[int]) -> Any:
+    if isinstance(form, tuple):
+        return tuple([_fill(part, values) for part in form])
+    return next(values) if form is ... else form

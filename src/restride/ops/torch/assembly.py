@@ -1,6 +1,9 @@
-"""The custom op `restride::assemble`, which carries out any placement, and `restride::parts` for its gradients."""
+"""The custom ops whose result has several parts.
 
-import math
+`restride::join` is `cat` and `stack`. `restride::assemble` carries out any placement, and `restride::parts` is its
+gradient.
+"""
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,14 +12,14 @@ from torch import Tensor
 
 from restride.arrays.dtypes import from_torch, to_torch
 from restride.ops.torch import affine
-from restride.ops.torch.custom_ops import check_result, or_zeros
-from restride.ops.torch.forms import from_form
-from restride.ops.torch.rules import Rules, batch_first, define
-from restride.ops.torch.sizes import assembled_shape
+from restride.ops.torch.adjoint import place_alone, placement_adjoint
+from restride.ops.torch.registration import OpDefinition, batch_first, define, from_form, to_form
+from restride.ops.torch.shapes import assembled_shape
+from restride.ops.torch.views import adjoint, check_result
 from restride.plan.assembly import PLACEMENTS, Assembly, Part
 from restride.plan.view import Axis, View
 from restride.runtime.assemblies import assemble_now
-from restride.runtime.joins import joined_dtype
+from restride.runtime.joins import join_now, joined_dtype
 
 
 def for_each(view: View, position: int, count: int, within: Any, placement: str, arguments: Any) -> Assembly:
@@ -45,7 +48,60 @@ def _covered(inputs: Sequence[Any], placing: Sequence[Any]) -> Tensor:
     return assemble(ones, *placing, None, None, None, None)
 
 
-class _Assemble(Rules):
+class _Join(OpDefinition):
+    @staticmethod
+    def run(tensors: Sequence[Tensor], dim: int, new_dim: bool, dtype: torch.dtype | None) -> Tensor:
+        return join_now(tensors, dim, new_dim, None, dtype)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def fake(tensors: Sequence[Tensor], dim: int, new_dim: bool, dtype: torch.dtype | None) -> Tensor:
+        dtype = to_torch(joined_dtype([from_torch(tensor.dtype) for tensor in tensors], dtype))
+        alike = [tensor.new_empty(tensor.shape, dtype=dtype) for tensor in tensors]
+        return alike[0].new_empty((torch.stack if new_dim else torch.cat)(alike, dim).shape)
+
+    @staticmethod
+    def batch(size: int, dims: Any, tensors: list[Tensor], dim: int, new_dim: bool, dtype: Any) -> Tensor:
+        dtype = to_torch(joined_dtype([from_torch(tensor.dtype) for tensor in tensors], dtype))
+        tensors = [batch_first(*pair, size) for pair in zip(tensors, dims[0])]
+        if not new_dim:
+            # An item of shape (0,) goes with any rank.
+            tensors = [tensor for tensor in tensors if tensor.shape[1:] != (0,)] or tensors
+        rank = tensors[0].ndim - 1 + new_dim
+        if not -rank <= dim < rank:
+            raise IndexError(f"dim={dim} is out of range for a result of {rank} dims: expected {-rank} to {rank - 1}")
+        return join(tensors, dim % rank + 1, new_dim, dtype)
+
+    @staticmethod
+    def tangent(result: Tensor, tangents: Any, tensors: list[Tensor], dim: int, new_dim: bool, dtype: Any) -> Tensor:
+        return join(_or_zeros(tangents[0], tensors), dim, new_dim, result.dtype)
+
+    @staticmethod
+    def save(ctx: Any, tensors: list[Tensor], dim: int, new_dim: bool, dtype: Any) -> None:
+        ctx.inputs, ctx.dim, ctx.new_dim = list(map(affine.TensorInfo.of, tensors)), dim, new_dim
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Sequence[Any]:
+        if ctx.new_dim:
+            parts = grad.unbind(ctx.dim)
+        else:
+            # A tensor of shape (0,) goes with any rank.
+            lengths = [like.shape[ctx.dim] if len(like.shape) == grad.ndim else 0 for like in ctx.inputs]
+            parts = torch.split(grad, lengths, ctx.dim)
+        grads = [
+            affine.as_dtype(part if part.ndim == len(like.shape) else part.reshape(0), like.dtype) if wanted else None
+            for part, like, wanted in zip(parts, ctx.inputs, ctx.wanted[0])
+        ]
+        return grads, None, None, None
+
+
+def _or_zeros(tangents: Sequence[Tensor | None], tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [
+        torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape) if tangent is None else tangent
+        for tangent, tensor in zip(tangents, tensors)
+    ]
+
+
+class _Assemble(OpDefinition):
     @staticmethod
     def run(
         inputs: Sequence[Tensor],
@@ -85,7 +141,7 @@ class _Assemble(Rules):
         (*placing, _, _, scale, _), (*_, of_fill, _, of_scale, of_bias) = rest, tangents
         if of_fill is not None:
             raise ValueError("value has a tangent, which would be lost: pass a number")
-        of_inputs = assemble(or_zeros(tangents[0], inputs), *placing, None, result.dtype, scale, None)
+        of_inputs = assemble(_or_zeros(tangents[0], inputs), *placing, None, result.dtype, scale, None)
         of_bias = None if of_bias is None else of_bias.to(result.device) * _covered(inputs, placing)
         return affine.total_tangent(
             result, inputs, of_inputs, lambda to: assemble(inputs, *placing, None, to, None, None), of_scale, of_bias
@@ -94,19 +150,13 @@ class _Assemble(Rules):
     @staticmethod
     def save(ctx: Any, inputs: list[Tensor], *rest: Any) -> None:
         *ctx.placing, _, _, scale, bias = rest
-        *ctx.inputs, ctx.scale, ctx.bias = map(affine.Like.of, (*inputs, scale, bias))
+        *ctx.inputs, ctx.scale, ctx.bias = map(affine.TensorInfo.of, (*inputs, scale, bias))
         ctx.save_for_backward(scale, *(inputs if ctx.wanted[-2] else ()))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Sequence[Any]:
         scale, *inputs = ctx.saved_tensors
-        scaled, count = affine.scaled(grad, scale, ctx.inputs), len(ctx.inputs)
-        for_inputs = [
-            affine.as_dtype(parts(scaled, *ctx.placing, position, count, like.shape, True), like.dtype)
-            if wanted
-            else None
-            for position, (like, wanted) in enumerate(zip(ctx.inputs, ctx.wanted[0]))
-        ]
+        for_inputs = _input_gradients(affine.scaled(grad, scale, ctx.inputs), ctx.placing, ctx.inputs, ctx.wanted[0])
         if any(ctx.wanted[-2:]):
             grad = torch.where(_covered(ctx.inputs, ctx.placing), grad, 0)
         for_coefficients = affine.coefficient_gradients(
@@ -120,7 +170,24 @@ class _Assemble(Rules):
         return for_inputs, None, None, None, None, None, *for_coefficients
 
 
-class _Parts(Rules):
+def _input_gradients(
+    grad: Tensor, placing: Sequence[Any], inputs: Sequence[affine.TensorInfo], wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    count = len(inputs)
+    if placing[0] == "stacked" and all(wanted):
+        # The list is the first dim of a view, so one adjoint of that view serves all of its tensors.
+        _, text, lengths, repeats = from_form(*placing[1:])
+        values: list[int] = []
+        view = "repeat" if repeats else "rearrange", to_form((text, lengths), values), values
+        grads = adjoint(grad, *view, (count, *inputs[0].shape), grad.dtype).unbind()
+        return [affine.as_dtype(each, like.dtype) for each, like in zip(grads, inputs)]
+    return [
+        affine.as_dtype(parts(grad, *placing, position, count, like.shape, True), like.dtype) if is_wanted else None
+        for position, (like, is_wanted) in enumerate(zip(inputs, wanted))
+    ]
+
+
+class _Parts(OpDefinition):
     """Adds the parts of one input to zeros of `shape`: the result's, or with `is_back` the input's.
 
     Each direction is the gradient of the other.
@@ -137,16 +204,8 @@ class _Parts(Rules):
         shape: Sequence[int],
         is_back: bool,
     ) -> Tensor:
-        total = torch.zeros(shape, dtype=affine.working_dtype(tensor.dtype), device=tensor.device)
-        input, result = (total, tensor) if is_back else (tensor, total)
-        arguments = View.whole(input.shape), position, count, tuple(result.shape), *from_form(form, values)
-        for source, destination in PLACEMENTS[placement](*arguments).parts:
-            if source and math.prod(source.extents) and not tensor._is_zerotensor():
-                (read, reversed_axes), (written, _) = _viewed(input, source), _viewed(result, destination)
-                moved, target = (written, read) if is_back else (read, written)
-                moved = moved.to(total.dtype).flip(reversed_axes) if reversed_axes else moved.to(total.dtype)
-                target.add_(moved.sum_to_size(target.shape) if is_back else moved)
-        return total.to(tensor.dtype)
+        move = placement_adjoint if is_back else place_alone
+        return move(tensor, placement, from_form(form, values), position, count, tuple(shape))
 
     @staticmethod
     def fake(tensor: Tensor, *rest: Any) -> Tensor:
@@ -171,16 +230,4 @@ class _Parts(Rules):
         return parts(grad, *ctx.opposite), *[None] * len(ctx.opposite)
 
 
-def _viewed(tensor: Tensor, view: Any) -> tuple[Tensor, list[int]]:
-    """`view` of `tensor`, and the axes that the caller must flip, since torch has no negative strides.
-
-    An axis that only repeats gets extent 1.
-    """
-    offset, *strides = view.addresses(tensor.stride())
-    shape = [extent if steps else 1 for extent, steps in view.axes]
-    reversed_axes = [at for at, stride in enumerate(strides) if stride < 0]
-    offset += sum(strides[at] * (shape[at] - 1) for at in reversed_axes)
-    return tensor.as_strided(shape, list(map(abs, strides)), tensor.storage_offset() + offset), reversed_axes
-
-
-assemble, parts = define("assemble", _Assemble), define("parts", _Parts)
+join, assemble, parts = define("join", _Join), define("assemble", _Assemble), define("parts", _Parts)
