@@ -21,7 +21,7 @@ from restride import CollectiveError
 from restride.collectives.host import segment
 from restride.collectives.host.channel import _channels
 from restride.collectives.signature import KINDS
-from restride.torch.distributed_hosts import partition
+from restride.torch.distributed.shared_memory import partition
 
 ROOT = Path(__file__).parents[2]
 

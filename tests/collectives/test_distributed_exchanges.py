@@ -14,7 +14,7 @@ from collectives.test_faults import die
 from collectives.test_routes import ROUTES, shrink
 
 from restride import CollectiveError
-from restride.torch.distributed_messages import MessageWork
+from restride.torch.distributed.shared_memory import MessageWork
 
 
 def exchanges(me, folder, route):

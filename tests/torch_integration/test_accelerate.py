@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from restride.torch import accelerate, acceleration, strided_copy
+from restride.torch import accelerate, acceleration
+from restride.torch.acceleration import try_copy
 
 from support.processes import run_python
 
@@ -16,7 +17,7 @@ def taken(monkeypatch):
     shapes = []
 
     def spy(destination, source):
-        done = strided_copy.try_copy(destination, source)
+        done = try_copy(destination, source)
         shapes.extend([tuple(destination.shape)] * done)
         return done
 
@@ -38,7 +39,7 @@ def same_bits(first, second):
     return first.stride() == second.stride() and first.dtype == second.dtype and torch.equal(*stored)
 
 
-@pytest.mark.parametrize("dtype", sorted(strided_copy._DTYPES, key=str), ids=str)
+@pytest.mark.parametrize("dtype", sorted(acceleration._DTYPES, key=str), ids=str)
 def test_unchanged_code_gives_torchs_bits(dtype, taken):
     x = noise(2, 64, 64, 33, dtype=dtype).permute(0, 3, 1, 2)
     calls = [
@@ -55,12 +56,12 @@ def test_unchanged_code_gives_torchs_bits(dtype, taken):
             assert same_bits(call(), expected) and taken
 
 
-@pytest.mark.parametrize("source", sorted({source for source, _ in strided_copy._CASTS}, key=str), ids=str)
+@pytest.mark.parametrize("source", sorted({source for source, _ in acceleration._CASTS}, key=str), ids=str)
 def test_casts_give_torchs_bits(source, taken):
     x = noise(3, 301, 293, dtype=source)
     if source.is_floating_point:
         x[0, 0, :5] = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan])
-    for dtype in [dtype for read, dtype in strided_copy._CASTS if read == source]:
+    for dtype in [dtype for read, dtype in acceleration._CASTS if read == source]:
         # Each pair of dtypes compiles code of its own, so those of two integers take only the plainest copy.
         for view in (x, x.permute(1, 2, 0))[: 1 + dtype.is_floating_point]:
             expected = view.to(dtype, memory_format=torch.contiguous_format)
@@ -71,7 +72,6 @@ def test_casts_give_torchs_bits(source, taken):
 
 def test_random_copies_and_their_errors_are_torchs(taken, monkeypatch):
     monkeypatch.setattr(acceleration, "MIN_BYTES", 8)
-    monkeypatch.setattr(strided_copy, "MIN_BYTES", 8)
     draw = random.Random(0)
 
     def outcome(memory, views):
@@ -133,7 +133,7 @@ def test_python_numbers_still_work(number):
 def test_freed_storage_is_not_read():
     x = torch.ones(512, 512).T
     x.untyped_storage().resize_(0)
-    assert not strided_copy.try_copy(torch.empty(512, 512), x)
+    assert not try_copy(torch.empty(512, 512), x)
 
 
 def test_autograd_versions_and_inference_mode(taken):

@@ -1,16 +1,17 @@
-"""PyTorch's front door: `accelerate`, and what this import registers.
+"""`accelerate`, for unchanged PyTorch code.
 
-That is the "restride" backend of torch.distributed, and the operators that a saved program needs in order to load.
+Importing this also registers the "restride" backend of torch.distributed, and the operators that a saved program needs
+in order to load.
 """
 
 import restride.ops.torch.calls
 import restride.ops.torch.quantization
-from restride.torch import distributed_support
+from restride.torch import distributed
 from restride.torch.acceleration import Acceleration, accelerate
 
 __all__ = ["Acceleration", "accelerate"]
 
-if distributed_support.is_supported():
-    import restride.torch.distributed  # noqa: F401
+if distributed.is_supported():
+    import restride.torch.distributed.process_group  # noqa: F401
 else:
-    distributed_support.register_refusal()
+    distributed.register_refusal()

@@ -65,7 +65,7 @@ def main(job: dict[str, Any], identity: str) -> None:
 def _backends(folder: Path, group: Group) -> dict[str, Any]:
     import torch.distributed as dist
 
-    from restride.torch.distributed_support import NAME
+    from restride.torch.distributed import NAME
 
     dist.init_process_group(NAME, init_method=(folder / "store").as_uri(), rank=group.rank, world_size=group.world_size)
     return {"dist": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}

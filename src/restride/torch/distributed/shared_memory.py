@@ -1,12 +1,18 @@
-"""Collectives on tensors as steps: in shared memory within a host, and through gloo between the hosts' first ranks.
+"""Collectives, send and recv on tensors in shared memory, and finding the ranks that share it.
 
-As with gloo, autograd does not see them: they take tensors that require grad, and leave version counters alone.
+A reduction over several hosts also goes through gloo, between the first ranks of the hosts.
+
+As with gloo, autograd sees none of this: the calls take tensors that require grad, and leave version counters alone.
 """
 
+import contextlib
 import functools
+import math
+import os
+import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,10 +27,14 @@ from restride.collectives import CollectiveError, arguments
 from restride.collectives.host import staging
 from restride.collectives.host.channel import Channel
 from restride.collectives.host.kernels import call_spec
+from restride.collectives.host.mailbox import Mailbox, Ticket
+from restride.collectives.host.segment import path_for
+from restride.collectives.host.send_recv import RECEIVES, RECEIVES_FROM_ANY, SENDS
+from restride.collectives.host.structs import MAX_RANKS
 from restride.collectives.reduction import is_reducible
 from restride.ops.assembly import copyto
 from restride.ops.views import contiguous
-from restride.torch.distributed_work import Step
+from restride.torch.distributed.work import Step, Work
 
 OPS = {
     "sum": dist.ReduceOp.SUM,
@@ -34,6 +44,10 @@ OPS = {
     "product": dist.ReduceOp.PRODUCT,
 }
 _NOT_IN_GLOO = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
+
+_MAX_TAG = (1 << 31) - 1
+
+_TOKEN_BYTES = 16
 
 
 def is_ordinary(tensor: object) -> bool:
@@ -48,7 +62,7 @@ def is_ordinary(tensor: object) -> bool:
 
 
 class Steps:
-    """With several hosts, the first rank of each is given `leaders`, their gloo group."""
+    """Makes a `Step` for each collective. With several hosts, `leaders` is the gloo group of their first ranks."""
 
     def __init__(self, channel: Channel, rank: int, size: int, leaders: Any = None) -> None:
         self.channel, self._rank, self._size, self._leaders = channel, rank, size, leaders
@@ -69,12 +83,12 @@ class Steps:
         return self._whole(lambda: _store(tensor, self._reduce_across_hosts(_dense(tensor), op)))
 
     def broadcast(self, tensor: Tensor, root: int) -> Step:
-        call_call_spec = call_spec("broadcast", self._size, from_torch(tensor.dtype), root=root)
-        return self.in_place(call_call_spec, tensor, is_written=self._rank != root)
+        spec = call_spec("broadcast", self._size, from_torch(tensor.dtype), root=root)
+        return self.in_place(spec, tensor, is_written=self._rank != root)
 
     def reduce(self, tensor: Tensor, op: str, root: int) -> Step:
-        call_call_spec = call_spec("reduce", self._size, from_torch(tensor.dtype), op, root=root)
-        return self.in_place(call_call_spec, tensor, is_written=self._rank == root)
+        spec = call_spec("reduce", self._size, from_torch(tensor.dtype), op, root=root)
+        return self.in_place(spec, tensor, is_written=self._rank == root)
 
     def all_gather(self, output: Tensor, input: Tensor) -> Step:
         return self._between(call_spec("all_gather", self._size, from_torch(input.dtype)), output, input)
@@ -96,8 +110,8 @@ class Steps:
 
     def reduce_scatter(self, output: Tensor, input: Tensor, op: str) -> Step:
         if self.is_one_host:
-            call_call_spec = call_spec("reduce_scatter", self._size, from_torch(input.dtype), op)
-            return self._between(call_call_spec, output, input)
+            spec = call_spec("reduce_scatter", self._size, from_torch(input.dtype), op)
+            return self._between(spec, output, input)
         _require_usable(output, write=True)
         _require_usable(input)
 
@@ -117,11 +131,13 @@ class Steps:
         except ValueError as error:
             raise RuntimeError(str(error)) from None  # as on gloo
         dtype, written = from_torch(input.dtype), written_operand(output)
-        call_call_spec = self.channel.remember("all_to_all", dtype, call_spec("all_to_all", self._size, dtype))
+        spec = self.channel.remember("all_to_all", dtype, call_spec("all_to_all", self._size, dtype))
         pieces = arguments.split(values_of(input), sent), arguments.split(written.to_numpy(write=True), received)
-        return _then_settle(staging.prepare_all_to_all(self.channel, call_call_spec, *pieces), [written])
+        return _then_settle(staging.prepare_all_to_all(self.channel, spec, *pieces), [written])
 
-    def deal(self, kind: str, outputs: Mapping[int, Tensor], inputs: Mapping[int, Tensor], root: int = 0) -> Step:
+    def exchange_lists(
+        self, kind: str, outputs: Mapping[int, Tensor], inputs: Mapping[int, Tensor], root: int = 0
+    ) -> Step:
         """The tensors, all of one dtype, are listed under the rank that each comes from or goes to."""
         dtype, ranks = from_torch(next(iter({**inputs, **outputs}.values())).dtype), range(self._size)
         written, nothing = {rank: written_operand(output) for rank, output in outputs.items()}, np.empty(0, dtype)
@@ -130,46 +146,44 @@ class Steps:
         run = staging.prepare_all_to_all(self.channel, call_spec(kind, self._size, dtype, root=root), sources, outs)
         return _then_settle(run, written.values())
 
-    def in_place(self, call_call_spec: np.ndarray, tensor: Tensor, is_written: bool = True) -> Step:
+    def in_place(self, spec: np.ndarray, tensor: Tensor, is_written: bool = True) -> Step:
         _require_usable(tensor, is_written)
         alias = tensor.data
 
         def run_staged() -> None:
             values, written = values_of(alias), written_operand(alias) if is_written else None
-            staging.run_in_place(
-                self.channel, call_call_spec, values.dtype, values, written and written.to_numpy(write=True)
-            )
+            staging.run_in_place(self.channel, spec, values.dtype, values, written and written.to_numpy(write=True))
             if written:
                 settle(written)
 
-        return self._direct_or(run_staged, call_call_spec, alias, alias)
+        return self._direct_or(run_staged, spec, alias, alias)
 
-    def _between(self, call_call_spec: np.ndarray, output: Tensor, input: Tensor) -> Step:
+    def _between(self, spec: np.ndarray, output: Tensor, input: Tensor) -> Step:
         _require_usable(output, write=True)
         _require_usable(input)
         output, input = output.data, input.data
 
         def run_staged() -> None:
             values, written = values_of(input), written_operand(output)
-            staging.run_between(self.channel, call_call_spec, values.dtype, values, written.to_numpy(write=True))
+            staging.run_between(self.channel, spec, values.dtype, values, written.to_numpy(write=True))
             settle(written)
 
-        return self._direct_or(run_staged, call_call_spec, input, output)
+        return self._direct_or(run_staged, spec, input, output)
 
-    def _direct_or(self, run_staged: Callable[[], None], call_call_spec: np.ndarray, *aliases: Tensor) -> Step:
+    def _direct_or(self, run_staged: Callable[[], None], spec: np.ndarray, *aliases: Tensor) -> Step:
         """A step that runs natively on the tensors, or calls `run_staged` if the builtin declines them.
 
         It holds aliases (`.data`), since the caller may point its tensors elsewhere before the step has run.
         """
 
         def step(may_postpone: bool) -> bool:
-            is_done = self.channel.run(call_call_spec, *aliases, may_postpone=may_postpone)
+            is_done = self.channel.run(spec, *aliases, may_postpone=may_postpone)
             return self._whole(run_staged)(may_postpone) if is_done is None else is_done
 
         return step
 
     def _whole(self, action: Callable[[], object]) -> Step:
-        """`action` as a step. It cannot stop halfway, so it is always postponed where that is allowed."""
+        """`action` as a step. It may wait for other ranks, so it is left to the worker thread where that is allowed."""
 
         def step(may_postpone: bool) -> bool:
             if may_postpone:
@@ -258,3 +272,134 @@ def _dense(tensor: Tensor) -> Tensor:
 def _store(tensor: Tensor, dense: Tensor) -> None:
     if dense.data_ptr() != tensor.data_ptr():
         copyto(tensor.data, dense.view(tensor.shape))
+
+
+class MessageWork(Work):
+    """The Work of a send or a recv. As on gloo, it has no future."""
+
+    messages: "Messages"
+    ticket: Ticket
+    # The destination of a recv, until `settle` has been called on it.
+    written: Operand | None = None
+    _error: CollectiveError | None = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self._finish(timeout.total_seconds() if timeout else None):
+            raise RuntimeError(f"the send or recv is still running after the wait's timeout of {timeout}")
+        if self._error:
+            raise self._error
+        return self.handle is None or super().wait()
+
+    def is_completed(self) -> bool:
+        return self._finish(0.0)
+
+    def exception(self) -> Any:
+        return self._error
+
+    def source_rank(self) -> int:
+        self.wait()
+        return self.ticket.peer
+
+    _source_rank = source_rank
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        raise RuntimeError("a send or recv has no future: expected wait() or is_completed()")
+
+    def _finish(self, patience: float | None) -> bool:
+        try:
+            if self.ticket.number > 0 and not self.messages.mailbox.wait(self.ticket, self.messages.timeout, patience):
+                return False
+        except CollectiveError as error:
+            self._error = self._error or error
+        if self.written:
+            written, self.written = self.written, None
+            settle(written)
+        return True
+
+
+class Messages:
+    """Send and recv, which are matched by peer and tag, and keep no order with the collectives.
+
+    The methods take the arguments of ProcessGroup's, and return None to leave the call to gloo.
+    """
+
+    def __init__(self, channel: Channel, timeout: Callable[[], float], is_one_host: bool) -> None:
+        self.mailbox, self.timeout, self._is_one_host = Mailbox(channel), timeout, is_one_host
+        self._peers = set(range(channel.world_size)) - {channel.rank}
+
+    def send(self, tensors: Any, peer: Any, tag: Any) -> Work | None:
+        return self._post(SENDS, tensors, peer, tag) if type(peer) is int and peer in self._peers else None
+
+    def recv(self, tensors: Any, peer: Any, tag: Any) -> Work | None:
+        return self._post(RECEIVES, tensors, peer, tag) if type(peer) is int and peer in self._peers else None
+
+    def recv_anysource(self, tensors: Any, tag: Any) -> Work | None:
+        return self._post(RECEIVES_FROM_ANY, tensors, 0, tag) if self._peers else None
+
+    def _post(self, direction: int, tensors: Any, peer: int, tag: Any) -> Work | None:
+        is_usual = type(tensors) is list and len(tensors) == 1 and type(tag) is int and 0 <= tag <= _MAX_TAG
+        if not (is_usual and self._is_one_host and isinstance(tensor := tensors[0], Tensor)):
+            return None
+        # An alias, because the caller may point the tensor elsewhere before the message has gone.
+        ticket = self.mailbox.start(direction, tensor.data, peer, tag) if type(tensor) is Tensor else None
+        written = None
+        if ticket is None:
+            if not is_ordinary(tensor):
+                return None
+            written = None if direction == SENDS else written_operand(tensor)
+            view = written.to_numpy(write=True) if written else values_of(tensor)
+            ticket = self.mailbox.start(direction, view, peer, tag, is_checked=True)
+            assert ticket is not None
+        work = MessageWork(tensors)
+        work.messages, work.ticket, work.written = self, ticket, written
+        return work
+
+
+class Host(NamedTuple):
+    """Ranks that all see each other's shared memory, and a name that no other group has."""
+
+    name: str
+    ranks: list[int]
+
+
+def find_hosts(gloo: dist.ProcessGroupGloo) -> list[Host]:
+    """Each rank leaves an empty file where segments go, and looks for those of the others.
+
+    Host names would not tell: containers may share a name and no memory, or the reverse.
+    """
+    names = [token.hex() for token in _gather(gloo, secrets.token_bytes(_TOKEN_BYTES))]
+    probes = [path_for(f"probe {name}") for name in names]
+    try:
+        with contextlib.suppress(OSError):  # then this rank is a host of its own
+            probes[gloo.rank()].touch(0o600, exist_ok=False)
+        _gather(gloo, b"\0")
+        sees = _gather(gloo, bytes(map(os.path.exists, probes)))
+    finally:
+        with contextlib.suppress(OSError):
+            probes[gloo.rank()].unlink()
+    return [Host(names[ranks[0]], ranks) for ranks in partition(sees)]
+
+
+def partition(sees: list[bytes]) -> list[list[int]]:
+    """Sets of ranks that all see each other, split evenly where they are too large for one group."""
+    machines: list[list[int]] = []
+    for rank in range(len(sees)):
+        for machine in machines:
+            if all(sees[rank][other] and sees[other][rank] for other in machine):
+                machine.append(rank)
+                break
+        else:
+            machines.append([rank])
+    sizes = [math.ceil(len(machine) / math.ceil(len(machine) / MAX_RANKS)) for machine in machines]
+    return [
+        machine[start : start + size]
+        for machine, size in zip(machines, sizes)
+        for start in range(0, len(machine), size)
+    ]
+
+
+def _gather(gloo: dist.ProcessGroupGloo, message: bytes) -> list[bytes]:
+    own = torch.tensor(list(message), dtype=torch.uint8, device="cpu")
+    gathered = [torch.empty_like(own) for _ in range(gloo.size())]
+    gloo.allgather([gathered], [own]).wait()  # type: ignore[attr-defined]
+    return [bytes(tensor.tolist()) for tensor in gathered]

@@ -1,4 +1,4 @@
-"""The "restride" backend of torch.distributed needs a later torch than the rest of restride does."""
+"""The "restride" backend of torch.distributed. Only this module may be imported with a torch that is too old for it."""
 
 from typing import NoReturn
 
