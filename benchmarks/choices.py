@@ -32,12 +32,12 @@ CONTEXTS = {
 
 def candidates(case: Case) -> Iterator[tuple[str, Callable[[], object]]]:
     """Those that fit the case. Each is checked."""
-    view, copy_view = case.view(make_input(case)), context.load("copy_view")
+    view, run_parts = case.view(make_input(case)), context.load_parts(context.VIEW)
     expected, out = view.copy(), np.empty(view.shape, view.dtype)
     for name, its_context in CONTEXTS.items():
 
         def call(its_context: context.Context = its_context) -> object:
-            return copy_view(its_context, view, out, unchanged, (), None, None, None, None)
+            return run_parts(its_context, context.VIEW, view, out, unchanged, ())
 
         out.fill(0)
         if call() is not None:

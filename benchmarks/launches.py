@@ -86,7 +86,7 @@ def install_stand_ins():
     cuda = SimpleNamespace(runtime=SimpleNamespace(is_hip=False), get_current_stream=lambda: stream)
     sys.modules["cupy"] = SimpleNamespace(ndarray=ndarray, empty=ndarray, cuda=cuda)
 
-    context.load("copy_view")
+    context.load_parts(context.VIEW)
     known, empty = native_arrays._Torch(native_arrays._TORCH), torch.empty
     ctypes.c_void_p.in_dll(driver, "export_from_torch").value = known.export
     known.export = ctypes.cast(driver.export_as_cuda, ctypes.c_void_p).value

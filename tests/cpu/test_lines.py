@@ -81,7 +81,7 @@ def test_casts_in_registers(cpu_level, tuned, name, dtypes):
 
 def test_every_candidate_is_right():
     """The planner's rules may come to prefer any of them."""
-    copy_view = context.load("copy_view")
+    run_parts = context.load_parts(context.VIEW)
     contexts = [
         context.Context(toolbox.host_toolbox(**TUNINGS["lines"], forced=candidate))
         for candidate in range(4 * KERNEL_CHOICES)
@@ -90,8 +90,8 @@ def test_every_candidate_is_right():
         fitted = 0
         for forced in contexts:
             source, out, memory = placed(shape, order, "u2", True, (0, 0))
-            arguments = forced, source, out, unchanged, (), None, None, None, None
-            fitted += expect_copy(source, out, memory, lambda: copy_view(*arguments))  # noqa: B023
+            arguments = forced, context.VIEW, source, out, unchanged, ()
+            fitted += expect_copy(source, out, memory, lambda: run_parts(*arguments))  # noqa: B023
         assert fitted >= 3
 
 

@@ -14,8 +14,8 @@ import restride
 
 from support import crossing
 from support.assemblies import KINDS, random_assembly
-from support.configure import cuda_tuned
-from support.gpu.arrays import declining_builtins, fake_torch_cuda
+from support.configure import cuda_tuned, python_engine
+from support.gpu.arrays import fake_torch_cuda
 from support.guarded import Placement, assert_same_bits
 from support.strategies import generators
 
@@ -40,7 +40,7 @@ def lazy(emulated):
 
 @pytest.fixture(params=["native", "Python"])
 def either_path(request, emulated):
-    with declining_builtins() if request.param == "Python" else contextlib.nullcontext():
+    with python_engine() if request.param == "Python" else contextlib.nullcontext():
         yield
 
 

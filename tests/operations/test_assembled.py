@@ -1,7 +1,7 @@
 """`pad`, `roll`, `collate`, `repeat`, and patterns on lists."""
 
+import contextlib
 import itertools
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,10 +9,9 @@ import torch
 from hypothesis import given
 
 import restride
-from restride.runtime import context
 
 from support.assemblies import KINDS, check_random_assembly, torch_pad
-from support.configure import configured
+from support.configure import configured, python_engine
 from support.guarded import assert_same_bits
 from support.strategies import generators
 
@@ -20,13 +19,7 @@ from support.strategies import generators
 @pytest.fixture(params=["native", "tasks"])
 def route(request):
     """GPUs and nested storage take the second."""
-    load = context.load
-    if request.param == "native":
-        yield
-        return
-    with mock.patch.multiple(
-        context, assemble=context._declining, load=lambda name: context._declining if name == "assemble" else load(name)
-    ):
+    with python_engine() if request.param == "tasks" else contextlib.nullcontext():
         yield
 
 

@@ -198,7 +198,7 @@ def test_a_scatter_leaves_other_items_to_other_threads(layout, dim, index):
     restride.index_copyto(expected, dim, index, src, ignore_index=9)
 
     def write_meanwhile(frame, event, function):
-        if event == "c_return" and function.__name__ == "copy_indexed" and frame.f_code.co_name == "_run_on_cpu":
+        if event == "c_return" and function.__name__ == "run_parts" and frame.f_code.co_name == "copy":
             flat[0] -= 5 * (flat[0] == 0)
 
     sys.setprofile(write_meanwhile)

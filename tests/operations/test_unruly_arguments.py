@@ -73,8 +73,10 @@ def test_no_builtin_reads_a_list():
     array, context = np.ones((2, 3)), restride.runtime.context
     for dims, is_taken in (([1, 0], False), ((1, 0), True)):
         arguments = restride.ops.views._PERMUTE, (dims,), None, None, None, None
-        assert (context.load("copy_view")(context.shared, array, None, *arguments) is not None) == is_taken
-    assert context.load("copy_pairs")(context.shared, (array, array), (array.copy(),), 0) is None
+        assert (
+            context.load_parts(context.VIEW)(context.shared, context.VIEW, array, None, *arguments) is not None
+        ) == is_taken
+    assert context.load_parts(context.PAIRS)(context.shared, context.PAIRS, (array.copy(),), (array, array)) is None
 
 
 ENDLESS = [

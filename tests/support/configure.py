@@ -11,7 +11,7 @@ from restride.backends.cuda import tuning as cuda_tuning
 from restride.backends.cuda.indexed import schedule_gather
 from restride.backends.cuda.queue import queue_for
 from restride.jit.target import host_target
-from restride.runtime import context
+from restride.runtime import context, dispatch
 from restride.runtime.execute import prepared
 from restride.runtime.native import repeat_cache
 
@@ -55,7 +55,7 @@ TUNINGS = {
 }
 
 _repeats = [
-    repeat_cache._RememberedCall(repeat_cache._TABLE + at * repeat_cache._RememberedCall.NBYTES).signature
+    repeat_cache._RememberedCall(repeat_cache._TABLE + at * repeat_cache._RememberedCall.NBYTES).key
     for at in range(1 << repeat_cache._PLACE_BITS)
 ]
 
@@ -121,6 +121,18 @@ def small_cuda_teams():
         mock.patch.dict(cuda_quantization._in_the_values_order.cache, clear=True),
     ):
         yield
+
+
+@contextmanager
+def python_engine():
+    """Within it, Python checks and plans every call. Gives the kinds of the calls that reached it."""
+    kinds, builtin = [], [context.load_parts(kind) for kind in range(context.INDEXED + 1)][-1]
+    # The engine still launches an indexed copy on the CPU through the builtin, once it has checked it.
+    with (
+        mock.patch.multiple(context, run_parts=context._declining, load_parts=lambda kind: builtin),
+        mock.patch.object(dispatch, "_retry", lambda _, kind, *rest: kinds.append(kind)),
+    ):
+        yield kinds
 
 
 def _start_afresh(toolbox):

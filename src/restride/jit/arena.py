@@ -60,7 +60,11 @@ def reserve(arena: Arena, nbytes: int) -> int:
 
 def keep(arena: Arena, item: Object) -> Object:
     """Take over a new reference, which may be 0, until the arena is closed."""
-    link = cast(_ArenaNode, reserve(arena, _ArenaNode.NBYTES) if item else 0)
+    link = cast(_ArenaNode, arena.free)
+    if item and arena.free + _ArenaNode.NBYTES <= arena.end:
+        arena.free += _ArenaNode.NBYTES
+    else:
+        link = cast(_ArenaNode, reserve(arena, _ArenaNode.NBYTES) if item else 0)
     if not link:
         c.Py_DecRef(item)
         return 0

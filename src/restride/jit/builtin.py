@@ -2,11 +2,11 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from restride.caches import cached
 from restride.jit import compiler, native
-from restride.jit.lowering import Function, lower, name_of
+from restride.jit.lowering import Function, lower, lower_library, name_of
 from restride.jit.structs import WORD
 from restride.jit.target import host_target
 
@@ -40,6 +40,29 @@ def load_native_builtin(
     imports = {name_of(callee): _load_native(callee, (), ()) for callee in shared}
     imports |= {name_of(callee): load_native(callee) for callee in optimised}
     return as_builtin(_load_native(function, shared + optimised, tuple(imports.items())), function.__name__)
+
+
+class Library(NamedTuple):
+    """The addresses of native functions that were compiled together, for later ones to call."""
+
+    addresses: dict[Function, int]
+
+    @staticmethod
+    def of(exported: tuple[Function, ...], shared: tuple[Function, ...]) -> "Library":
+        """`shared` is as in `load_native_builtin`."""
+        imports = {callee: _load_native(callee, (), ()) for callee in shared}
+        symbols = native.symbols | {name_of(callee): address for callee, address in imports.items()}
+        identity, table = " ".join(map(name_of, exported)), (ctypes.c_size_t * len(exported))()
+        exports = compiler.load_generated(
+            identity, lambda: lower_library(exported, shared), host_target(), "exports", symbols, speed=_NATIVE_SPEED
+        )
+        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(exports)(table)
+        return Library(imports | dict(zip(exported, table)))
+
+    def link(self, function: Function, optimised: tuple[Function, ...]) -> int:
+        """The address of one more function. `optimised` is as in `load_native_builtin`."""
+        imports = self.addresses | {callee: load_native(callee) for callee in optimised}
+        return _load_native(function, tuple(imports), tuple([(name_of(it), at) for it, at in imports.items()]))
 
 
 def load_native(function: Function) -> int:

@@ -13,6 +13,7 @@ HEADER_WORDS = object.__basicsize__ // WORD
 
 NONE, TRUE, FALSE = (python_object(repr(value), value) for value in (None, True, False))
 INT, FLOAT, STR, TUPLE, LIST = (python_object(kind.__name__, kind) for kind in (int, float, str, tuple, list))
+TYPE_ERROR = python_object("TypeError", TypeError)
 
 
 class ObjectHeader(Struct):
@@ -20,6 +21,15 @@ class ObjectHeader(Struct):
 
     references: Annotated[Array[int], Inline(HEADER_WORDS - 1)]
     type: Object
+
+
+class Tuple(Struct):
+    """From Python 3.14 on, a tuple's hash lies before its items."""
+
+    header: Annotated[ObjectHeader, Inline()]
+    length: int
+    hash: Annotated[Array[int], Inline(tuple.__basicsize__ // WORD - HEADER_WORDS - 1)]
+    items: Annotated[Array[int], Inline(0)]
 
 
 # fmt: off
@@ -51,6 +61,8 @@ def PyErr_ExceptionMatches(kind: Object) -> Int32: ...
 def PyErr_Clear() -> None: ...
 @extern
 def PyErr_NoMemory() -> Object: ...
+@extern
+def PyType_IsSubtype(kind: Object, base: Object) -> Int32: ...
 @extern
 def PyObject_GetItem(container: Object, key: Object) -> Object: ...
 @extern

@@ -6,11 +6,11 @@ import inspect
 import itertools
 import linecache
 import typing
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from restride.jit import native
-from restride.jit.code import BIT, I32, I64, Code, Type, Value, integers
+from restride.jit.code import BIT, I32, I64, POINTER, VOID, Code, Type, Value, integers
 from restride.jit.native import LinkedAddress, Macro, pointer
 from restride.jit.structs import WORD, Array, Int32, item_kind, size_of
 
@@ -37,16 +37,27 @@ def name_of(function: Function) -> str:
 
 def lower(entry: Function, elsewhere: Collection[Function] = ()) -> str:
     """A module with `entry` and all that it calls, except the functions `elsewhere`, which the linker supplies."""
-    code, functions = Code(), [entry]
+    code = Code()
+    _define_all(code, [entry], elsewhere, entry)
+    return str(code)
+
+
+def lower_library(exported: Sequence[Function], elsewhere: Collection[Function]) -> str:
+    """As `lower`, for several functions. The module's entry is `exports(table)`, which writes their addresses."""
+    code = Code()
+    _define_all(code, list(exported), elsewhere, None)
+    with code.function("exports", VOID, POINTER) as (table,):
+        for position, function in enumerate(exported):
+            (table + position * WORD).store(code.symbol(name_of(function)))
+    return str(code)
+
+
+def _define_all(code: Code, functions: list[Function], elsewhere: Collection[Function], entry: Function | None) -> None:
     for function in functions:
-        definition = _definition_of(function)
-        parameters = [I64] * len(definition.args.args)
-        with code.function(
-            name_of(function), I64, *parameters, prefix="" if function is entry else "internal"
-        ) as given:
+        definition, linkage = _definition_of(function), "" if function is entry else "internal"
+        with code.function(name_of(function), I64, *[I64] * len(definition.args.args), prefix=linkage) as given:
             body = _Body(code, function, definition, given)
         functions += [callee for callee in body.callees if callee not in functions and callee not in elsewhere]
-    return str(code)
 
 
 def _definition_of(function: Function) -> ast.FunctionDef:

@@ -77,7 +77,7 @@ def address(pointer: object) -> int:
     raise NotImplementedError
 
 
-def place_of(field: int) -> int:
+def place_of(field: object) -> int:
     """The address of a struct's field."""
     raise NotImplementedError
 

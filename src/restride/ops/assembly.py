@@ -4,7 +4,7 @@ import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from numpy import ndarray
+from numpy import asarray, ndarray
 
 from restride.ops.arguments import array_tuple, integer, integers, pattern_lengths, refuse_ambiguous_keywords
 from restride.ops.routes import dtype_of
@@ -12,9 +12,8 @@ from restride.ops.tensor import Tensor, unwrapped
 from restride.ops.torch.tracing import is_traced, must_record
 from restride.plan.assembly import PAD_MODES, Placement, collated, padded, rolled, rolled_in_memory
 from restride.runtime import context as native
-from restride.runtime.assemblies import assemble_now
-from restride.runtime.dispatch import ArrayT, assign_now
-from restride.runtime.joins import join_now
+from restride.runtime.context import JOIN, PAIRS, shared
+from restride.runtime.dispatch import ArrayT, assemble_now, assign_declined, join_declined
 from restride.runtime.swizzled import assign_swizzled
 
 
@@ -28,13 +27,13 @@ def copyto(dst: Any, src: Any, *, non_blocking: bool = False) -> None:
         from restride.ops.torch import calls
 
         calls.copyto((dst,), (src,))
-    elif not native.copy_pairs(context := native.non_blocking if non_blocking else native.shared, (dst,), (src,), 0):
+    elif not native.run_parts(context := native.non_blocking if non_blocking else shared, PAIRS, (src,), (dst,)):
         if type(dst) is Tensor and (swizzled := dst._swizzled):
             done = native.copy_swizzled(context.toolbox, swizzled.plans[True], swizzled.array, src)
         elif type(src) is Tensor and (swizzled := src._swizzled):
             done = native.copy_swizzled(context.toolbox, swizzled.plans[False], dst, swizzled.array)
         else:
-            return assign_now(context, (dst,), (src,))
+            return assign_declined(context, (dst,), (src,), ("src", "dst"))
         if not done:
             assign_swizzled(context, [unwrapped(dst)], [unwrapped(src)], ("src", "dst"))
 
@@ -50,19 +49,19 @@ def copyto_many(dsts: Sequence[Any], srcs: Sequence[Any], *, non_blocking: bool 
     dsts, srcs = array_tuple(dsts, "dsts"), array_tuple(srcs, "srcs")
     if len(dsts) != len(srcs):
         raise ValueError(f"dsts has {len(dsts)} arrays and srcs has {len(srcs)}: expected one source for each")
-    if dsts and is_traced(dsts[0]):
+    if dsts and type(dsts[0]) is not ndarray and is_traced(dsts[0]):
         from restride.ops.torch import calls
 
         calls.copyto(dsts, srcs)
     elif dsts:
-        context = native.non_blocking if non_blocking else native.shared
-        if native.copy_pairs(context, dsts, srcs, 0):
+        context = native.non_blocking if non_blocking else shared
+        if native.run_parts(context, PAIRS, srcs, dsts):
             return
         names = "srcs[{}]", "dsts[{}]"
         if any(type(side) is Tensor and side._swizzled for side in dsts + srcs):
             assign_swizzled(context, list(map(unwrapped, dsts)), list(map(unwrapped, srcs)), names)
         else:
-            assign_now(context, dsts, srcs, names)
+            assign_declined(context, dsts, srcs, names)
 
 
 def cat(tensors: Sequence[ArrayT], dim: int = 0, *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:
@@ -77,18 +76,18 @@ def stack(tensors: Sequence[ArrayT], dim: int = 0, *, out: ArrayT | None = None,
 
 def _join(tensors: Sequence[ArrayT], dim: int, new_dim: bool, out: ArrayT | None, dtype: Any) -> ArrayT:
     tensors = array_tuple(tensors, "tensors", may_be_empty=False)
-    dim = integer(dim, "dim")
+    dim = dim if type(dim) is int else integer(dim, "dim")
     # Try the builtin before `must_record`: it declines a tensor that needs a gradient, and checks faster than Python.
     result: ArrayT | None = None
-    if not is_traced(tensors[0]):
-        result = native.join(native.shared, tensors, dim, new_dim, out, dtype, None)
+    if type(tensors[0]) is ndarray or not is_traced(tensors[0]):
+        result = native.run_parts(shared, JOIN, tensors, out, None, (dim, new_dim), dtype)
     if result is not None:
         return result
     if must_record(tensors[0], tensors):
         from restride.ops.torch import calls
 
         return calls.join(tensors, dim, new_dim, out, dtype)  # type: ignore[no-any-return]
-    return join_now(tensors, dim, new_dim, out, dtype)  # type: ignore[no-any-return]
+    return join_declined(tensors, dim, new_dim, out, dtype)  # type: ignore[no-any-return]
 
 
 def pad(
@@ -202,8 +201,9 @@ def _one_or_more(given: Any, name: str) -> tuple[int, ...]:
 
 def _is_flat(array: Any) -> bool:
     """Whether `rolled_in_memory` applies: several dims, C order, on the CPU, and neither autograd nor a tracer."""
-    if type(array) is ndarray:
-        return array.ndim > 1 and array.flags.c_contiguous
+    if issubclass(type(array), ndarray):
+        plain = asarray(array)
+        return plain.ndim > 1 and plain.flags.c_contiguous
     torch = sys.modules.get("torch")
     if torch is None or type(array) is not torch.Tensor or must_record(array, ()):
         return False

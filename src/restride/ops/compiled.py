@@ -15,10 +15,11 @@ from restride.ops.tensor import Tensor, from_dlpack, require_unswizzled
 from restride.plan.nesting import TooManyPartsError
 from restride.runtime import context as native
 from restride.runtime.admission import Admission, spread
-from restride.runtime.coefficients import read_coefficients, require_in_range
-from restride.runtime.dispatch import ArrayT, copy_described
+from restride.runtime.coefficients import fit_coefficients, read_coefficients, require_in_range, without_repeats
+from restride.runtime.context import VIEW
+from restride.runtime.dispatch import ArrayT, copy_declined
 from restride.runtime.execute import backend_for
-from restride.runtime.request import Request, check
+from restride.runtime.request import Request, changed_view, check
 
 _NOT_ONE_VIEW = [f"restride.ops.{module}" for module in ("assembly", "indexed", "quantization")]
 
@@ -36,6 +37,8 @@ class Kernel:
             use_32bit_stride = bool(example._marked and example._marked.use_32bit_stride)
             admission = Admission(description, example.layout, use_32bit_stride, example.assumed_align or 1)
         given = read_coefficients(call.scale, call.bias)
+        if given and any(without_repeats(values) is not values for values in given):
+            given = fit_coefficients(given, changed_view(call.change, call.arguments, description).shape)
         scale, bias = (values.astype("float64") for values in given) if given else (None, None)
         dtype = None if call.dtype is None else to_dtype(call.dtype)
         require_in_range(given, description.dtype, description.dtype if dtype is None else dtype)
@@ -55,9 +58,9 @@ class Kernel:
         with contextlib.suppress(TooManyPartsError):
             available = backend_for(device).preload(transfers, device)
         self._request = request._replace(available=available)
-        self._copy_view = None
+        self._run_parts = None
         if available is not None and device.startswith(("cpu", "cuda")):
-            self._copy_view = native.load("copy_view")
+            self._run_parts = native.load_parts(VIEW)
             toolbox, kernels = (available, None) if device == "cpu" else (native.shared.toolbox, available)
             self._context = native.Context(toolbox, admission.require, kernels)
 
@@ -69,15 +72,15 @@ class Kernel:
     def __call__(self, array: ArrayT, out: ArrayT | None = None) -> ArrayT:
         change, arguments, _, dtype, scale, bias = self._call
         result: ArrayT | None = None
-        if self._copy_view:
-            result = self._copy_view(self._context, array, out, change, arguments, dtype, scale, bias, None)
+        if self._run_parts:
+            result = self._run_parts(self._context, VIEW, array, out, change, arguments, dtype, scale, bias)
         if result is not None:
             return result
         require_unswizzled(array, "array", "a compiled kernel")
         source = arrays.operand(array, "array")
         self._admission.require(source.description, source.address if self._admission.alignment > 1 else 0)
-        context = self._context if self._copy_view else native.shared
-        return copy_described(context, source, change, arguments, out, dtype, scale, bias, self._request.available)  # type: ignore[no-any-return]
+        context = self._context if self._run_parts else native.shared
+        return copy_declined(context, source, change, arguments, out, dtype, scale, bias, self._request.available)  # type: ignore[no-any-return]
 
     def export(
         self, folder: str | os.PathLike[str], name: str, target: str = "c", cpu: str | None = None

@@ -11,8 +11,8 @@ from restride.ops.arguments import integer, integer_or_none, integers
 from restride.ops.routes import dtype_of
 from restride.ops.torch.tracing import must_record
 from restride.plan.index import Indexed
-from restride.runtime.dispatch import ArrayT
-from restride.runtime.indexed import index_array, index_copyto_now, index_select_now
+from restride.runtime.dispatch import ArrayT, index_copyto_now, index_select_now
+from restride.runtime.indexed import index_array
 
 # A range of up to this many entries is written out as an array in a few milliseconds, and then checked as one.
 _SHORT_RANGE = 1 << 16
@@ -46,7 +46,9 @@ def index_select(
         from restride.ops.torch import calls
 
         return calls.index_select(input, dims, index, out, dtype, scale, bias)  # type: ignore[no-any-return]
-    return index_select_now(input, dims, _entries(index, "index"), out, dtype, scale, bias)  # type: ignore[no-any-return]
+    return index_select_now(
+        input, dims, index_array(index, "index") if type(index) is list else index, out, dtype, scale, bias
+    )  # type: ignore[no-any-return]
 
 
 def index_copyto(

@@ -10,7 +10,8 @@ from restride.arrays.torch import TORCH
 from restride.ops.registry import Operation
 from restride.ops.torch.tracing import is_traced, must_record
 from restride.runtime import context as native
-from restride.runtime.dispatch import ArrayT, copy_now
+from restride.runtime.context import VIEW, shared
+from restride.runtime.dispatch import ArrayT, copy_declined, copy_now
 from restride.runtime.request import Change
 
 
@@ -33,7 +34,7 @@ class Call(NamedTuple):
 
 def dtype_of(out: Any) -> Any:
     """With `scale=` or `bias=`, this is the default of `dtype=`."""
-    if type(out) is ndarray or TORCH.accepts(out):
+    if isinstance(out, ndarray) or TORCH.accepts(out):
         return out.dtype
     return arrays.operand(out, "out", write=True).description.dtype
 
@@ -51,12 +52,14 @@ def materialize(
 
     The builtin declines a list among `arguments`, which could change while it is read: pass a tuple of its items.
     """
-    is_scaled = scale is not None or bias is not None
-    if is_scaled and out is not None and dtype is None:
-        dtype = dtype_of(out)
-    # An unscaled call skips `must_record`: the builtin declines an input that needs a gradient, and checks faster.
-    if type(input) is ndarray or not (must_record(input, (scale, bias)) if is_scaled else is_traced(input)):
-        result = native.copy_view(native.shared, input, out, operation, arguments, dtype, scale, bias, None)
+    if scale is None and bias is None:
+        # Skip `must_record`: the builtin declines an input that needs a gradient, and checks faster.
+        is_direct = type(input) is ndarray or not is_traced(input)
+    else:
+        dtype = dtype_of(out) if dtype is None and out is not None else dtype
+        is_direct = type(input) is ndarray or not must_record(input, (scale, bias))
+    if is_direct:
+        result = native.run_parts(shared, VIEW, input, out, operation, arguments, dtype, scale, bias)
         if result is not None:
             return result  # type: ignore[no-any-return]
     if type(input) is Probe:
@@ -65,4 +68,13 @@ def materialize(
         from restride.ops.torch import calls
 
         return cast(ArrayT, calls.copy(input, operation.change, operation.read(arguments), out, dtype, scale, bias))
-    return copy_now(input, operation, operation.read(arguments), out, dtype, scale, bias)
+    options = operation, operation.read(arguments), out, dtype, scale, bias
+    if _are_plain(arguments):
+        return cast(ArrayT, copy_declined(shared, arrays.operand(input), *options))
+    return copy_now(input, *options)
+
+
+def _are_plain(arguments: Any) -> bool:
+    """False if the builtin declined them as they were given, as it does NumPy's integers."""
+    kind = type(arguments)
+    return all(map(_are_plain, arguments)) if kind is tuple else kind in (int, str, type(None))

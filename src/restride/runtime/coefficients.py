@@ -51,6 +51,25 @@ def shapes_of(coefficients: Coefficients) -> tuple[tuple[int, ...], tuple[int, .
     return coefficients[0].shape, coefficients[1].shape
 
 
+def without_repeats(given: Any) -> Any:
+    """A scale or a bias, with one index kept of each dim whose stride is 0. Check its shape before this."""
+    shape, strides = given.operand.description[:2] if isinstance(given, OnDevice) else (given.shape, given.strides)
+    if not isinstance(strides, tuple) or not any(extent > 1 and not step for extent, step in zip(shape, strides)):
+        return given
+    kept = tuple([extent if step else min(extent, 1) for extent, step in zip(shape, strides)])
+    if isinstance(given, OnDevice):
+        return OnDevice(given.operand._replace(description=given.operand.description._replace(shape=kept)))
+    return given[tuple(map(slice, kept))]
+
+
+def fit_coefficients(coefficients: Coefficients | None, result: Sequence[Size]) -> Coefficients | None:
+    """Check that the scale and the bias broadcast against the shape `result`, and give them without repeats."""
+    if coefficients is None:
+        return None
+    find_affine(*shapes_of(coefficients), result)
+    return without_repeats(coefficients[0]), without_repeats(coefficients[1])
+
+
 def find_affine(scale_shape: tuple[int, ...], bias_shape: tuple[int, ...], result: Sequence[Size]) -> Affine:
     extents = [1] * len(result)
     for name, shape in (("scale", scale_shape), ("bias", bias_shape)):
@@ -85,9 +104,8 @@ def require_in_range(coefficients: Coefficients | None, source: np.dtype, result
         working = Conversion(source, result).working_dtype
         if isinstance(given, np.ndarray) and given.itemsize > working.itemsize:
             try:
-                # One index of a broadcast dim stands for all.
                 with np.errstate(over="raise", invalid="ignore", under="ignore"):
-                    given[tuple([slice(None if stride else 1) for stride in given.strides])].astype(working)
+                    without_repeats(given).astype(working)
             except FloatingPointError:
                 raise ValueError(
                     f"{name} is too large for {working}, in which {source} is scaled to {result}: expected magnitudes "

@@ -20,6 +20,15 @@ from restride.runtime.request import Change
 
 _LAUNCHER = "restride.backends.cuda.queue"
 
+# The kinds of call that `run_parts` takes, and its `inputs`, `out`, `operation` and `arguments` for each.
+(
+    VIEW,  # the input, an array or None, a change of view, its arguments
+    PAIRS,  # the sources, a tuple of destinations, None, None or (the most threads,)
+    JOIN,  # the inputs, an array or None, None, (dim, whether that is a new dim)
+    PLACEMENT,  # the inputs, an array or None, a placement, its arguments
+    INDEXED,  # the source, an array or None, None, (dims, the source's index, the destination's, the ignored entry)
+) = range(5)
+
 
 class Context:
     """What a builtin looks up, or asks Python for: recipes, conversions and GPU launchers.
@@ -80,11 +89,10 @@ def outline(change: Change, arguments: Any, source: Any) -> list[Any]:
 
 
 def _outline_assembly(assembly: Assembly, strides: Any) -> list[Any]:
-    """The rank and the shape, and the number of parts. Then for each part: whether it is a fill, its offset in the
-    input, its number of axes, where it begins in the result, and each axis."""
+    """An `_AssemblyOutline` of `native/assembly.py`, and a `_PartOutline` for each part."""
     if len(assembly.shape) > MAX_RANK:
         raise ValueError
-    numbers = [len(assembly.shape), *assembly.shape, len(assembly.parts)]
+    numbers = [len(assembly.parts), len(assembly.shape), *assembly.shape]
     for source, destination in assembly.parts:
         offset, *steps = source.addresses(strides) if source else [0] * (1 + destination.rank)
         numbers += [int(source is None), offset, destination.rank, *destination.origin]
@@ -121,35 +129,51 @@ def _declining(*arguments: Any) -> Any:
 
 
 shared, non_blocking = Context(), Context(waits=False)
-# Each builtin starts as a stub that declines every call, until `load` replaces it. So a program compiles only the
-# builtins that it uses.
-copy_view = copy_pairs = join = assemble = copy_indexed = copy_swizzled = _declining
-_MODULES = {
-    "copy_view": "views",
-    "copy_pairs": "lists",
-    "join": "lists",
-    "assemble": "assemble",
-    "copy_indexed": "indexed",
-    "copy_swizzled": "swizzled",
-}
+# A builtin starts as a stub that declines every call, until it is loaded. So a program compiles only what it uses.
+run_parts = copy_swizzled = _declining
+_MODULES = {"copy_swizzled": "swizzled"}
+_loaded_kinds: set[int] = set()
 # Each lets native code read a library's arrays, if the program has imported that by now.
 _connections: list[Callable[[], None]] = []
 
 
+def load_parts(kind: int) -> Callable[..., Any]:
+    """`run_parts`, ready for this kind of call."""
+    if kind not in _loaded_kinds:
+        _load_kind(kind)
+    _connect()
+    return run_parts
+
+
 def load(name: str) -> Callable[..., Any]:
-    """The builtin called `name`, which is compiled if this is its first use."""
+    """The other builtin called `name`."""
     if globals()[name] is _declining:
         _load(name)
-    for connect in _connections:
-        connect()
+    _connect()
     return globals()[name]  # type: ignore[no-any-return]
 
 
 @uninterrupted
+def _load_kind(kind: int) -> None:
+    _prepare_cpu()
+    globals()["run_parts"] = import_late("restride.runtime.native.run_parts").load(kind)
+    _loaded_kinds.add(kind)
+
+
+@uninterrupted
 def _load(name: str) -> None:
-    cpu: Any = backend_for("cpu")
     module = import_late(f"restride.runtime.native.{_MODULES[name]}")
+    globals()[name] = _prepare_cpu().load_builtin(getattr(module, name), *getattr(module, "OPTIMISED", ()))
+
+
+def _prepare_cpu() -> Any:
+    cpu: Any = backend_for("cpu")
     arrays = import_late("restride.runtime.native.arrays")
     _connections[:] = arrays.connect_torch, arrays.connect_cupy
     shared.toolbox = non_blocking.toolbox = cpu.default_toolbox()
-    globals()[name] = cpu.load_builtin(getattr(module, name), *getattr(module, "OPTIMISED", ()))
+    return cpu
+
+
+def _connect() -> None:
+    for connect in _connections:
+        connect()

@@ -1,60 +1,35 @@
-"""Carrying out a call that autograd and tracers need not see.
+"""The way in for every copy that autograd and tracers need not see.
 
-It goes to a native builtin first. If that declines, the arrays are described in full. Strided ones on the CPU then go
-to the builtin once more, as plain NumPy arrays. What is left is checked and planned in Python, which raises any error.
+A call goes to the builtin `run_parts`. If that declines, adapters describe the arrays once, and `_retry` enters the
+builtin once more with NumPy views of them. What is left goes to the Python engine, which raises any error.
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 
 from restride import arrays
 from restride.arrays.dtypes import require_plain_bits, to_dtype
 from restride.arrays.operand import Operand
-from restride.arrays.torch import has_lazy_bit
+from restride.arrays.torch import TorchAdapter, has_lazy_bit
+from restride.caches import Cache
+from restride.plan.assembly import Placement
 from restride.plan.changes import broadcast_to, unchanged
+from restride.plan.conversion import promote
 from restride.runtime import context as native
-from restride.runtime.coefficients import fill_bytes, read_coefficients, require_in_range, shapes_of
-from restride.runtime.context import Context
+from restride.runtime.assembly import check_inputs, run_join, run_placement
+from restride.runtime.coefficients import fill_bytes, read_coefficients, require_in_range, shapes_of, without_repeats
+from restride.runtime.context import INDEXED, JOIN, PAIRS, PLACEMENT, VIEW, Context
 from restride.runtime.execute import Task, allocate_and_run, prepared
 from restride.runtime.host_device import map_to, run_anywhere
-from restride.runtime.request import Change, Request
+from restride.runtime.indexed import Dims, read_index, run_scatter, run_selection
+from restride.runtime.indexed_transfer import find_route
+from restride.runtime.request import Change, Request, check
 
 ArrayT = TypeVar("ArrayT")
 
-
-def as_ndarrays(operands: Sequence[Operand], write: bool = False) -> tuple[np.ndarray, ...] | None:
-    """Views of their memory, if all are on the CPU and have strides."""
-    if all(side.description.device == "cpu" and isinstance(side.description.strides, tuple) for side in operands):
-        return tuple([side.to_numpy(write) for side in operands])
-    return None
-
-
-def load_for_cuda(name: str, *operands: Operand | None) -> None:
-    """If an operand is on a CUDA device, load the builtin `name`, so that the next such call need not come here."""
-    if any(operand and operand.description.device.startswith("cuda") for operand in operands):
-        native.load(name)
-
-
-class Allocator:
-    """Makes a result in the library of `like`, such as torch.
-
-    A builtin that was given NumPy views of that library's arrays calls this, or it would allocate a NumPy array.
-    """
-
-    def __init__(self, like: Operand) -> None:
-        self._like = like
-
-    def __call__(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        return self.allocate(shape, dtype).to_numpy(write=True)
-
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Operand:
-        self.result = self._like.adapter.allocate(self._like, shape, dtype)
-        return self.result
-
-    def publish(self) -> Any:
-        return self._like.adapter.publish(self.result, self._like)
+_checked = Cache(check)
 
 
 def copy_now(
@@ -67,14 +42,13 @@ def copy_now(
     bias: Any = None,
 ) -> ArrayT:
     """Copy `change(view of input, *arguments)` to `out`, or to a new array."""
-    result: ArrayT | None = native.copy_view(native.shared, input, out, change, arguments, dtype, scale, bias, None)
-    if result is not None:
-        return result
-    source = arrays.operand(input)
-    return cast(ArrayT, copy_described(native.shared, source, change, arguments, out, dtype, scale, bias))
+    result = native.run_parts(native.shared, VIEW, input, out, change, arguments, dtype, scale, bias)
+    if result is None:
+        result = copy_declined(native.shared, arrays.operand(input), change, arguments, out, dtype, scale, bias)
+    return result  # type: ignore[no-any-return]
 
 
-def copy_described(
+def copy_declined(
     context: Context,
     source: Operand,
     change: Change,
@@ -85,21 +59,10 @@ def copy_described(
     bias: Any,
     available: Hashable = None,
 ) -> Any:
-    """Carry out a call that the builtin has declined. `available` is as in `Request`."""
-    destination = None if out is None else arrays.operand(out, "out", write=True)
-    read, written = as_ndarrays([source]), as_ndarrays([destination], write=True) if destination else (None,)
-    if read and written:
-        allocator, copy_view = Allocator(source), native.load("copy_view")
-        if copy_view(context, *read, *written, change, arguments, dtype, scale, bias, allocator) is not None:
-            return finish(destination, out) if destination else allocator.publish()
-        if destination and source.adapter.may_overlap(source, destination):
-            whole = copy_view(context, *read, None, change, arguments, dtype, scale, bias, None)
-            wanted = destination.description
-            fits = whole is not None and (whole.shape, whole.dtype) == (wanted.shape, wanted.dtype)
-            if fits and native.load("copy_pairs")(native.shared, written, (whole,), 0):
-                return finish(destination, out)
-
-    load_for_cuda("copy_view", source, destination)
+    """The rest of `copy_now`, after the builtin has declined. `available` is as in `Request`."""
+    destination = _describe_out(out)
+    if result := _retry(context, VIEW, [source], destination, change, arguments, dtype, scale, bias):
+        return _hand_over(result, source, out)
     coefficients = read_coefficients(scale, bias, source.description.device if available is None else "cpu")
     request = Request(
         change,
@@ -111,26 +74,32 @@ def copy_described(
         available=available,
     )
     require_in_range(coefficients, source.description.dtype, request.result_dtype)
-    if destination is None:
-        return source.adapter.publish(allocate_and_run(request, source, coefficients), source)
-    run_anywhere([Task(request, source, destination, coefficients)])
-    return finish(destination, out)
+    if coefficients:
+        _checked[request]  # the shapes must fit as they were given
+        coefficients = without_repeats(coefficients[0]), without_repeats(coefficients[1])
+        request = request._replace(coefficient_shapes=shapes_of(coefficients))
+    if destination:
+        run_anywhere([Task(request, source, destination, coefficients)])
+    return _hand_over(destination or allocate_and_run(request, source, coefficients), source, out)
 
 
 def assign_now(
     context: Context, dsts: tuple[Any, ...], srcs: tuple[Any, ...], names: tuple[str, str] = ("src", "dst")
 ) -> None:
     """`copyto` for each pair in order. `names` may have a `{}` for the pair's position."""
-    if native.copy_pairs(context, dsts, srcs, 0):
-        return
+    if dsts and not native.run_parts(context, PAIRS, srcs, dsts):
+        assign_declined(context, dsts, srcs, names)
+
+
+def assign_declined(context: Context, dsts: tuple[Any, ...], srcs: tuple[Any, ...], names: tuple[str, str]) -> None:
+    """The rest of `assign_now`, after the builtin has declined."""
     destinations = [arrays.operand(dst, names[1].format(position), write=True) for position, dst in enumerate(dsts)]
     writes_host = any(destination.description.device == "cpu" for destination in destinations)
     sources = [source_for(*pair, names[0].format(at), writes_host) for at, pair in enumerate(zip(srcs, destinations))]
     # torch's lazy conjugate or negative bit is resolved into a temporary before a source is read, and applied to a
     # destination after the copy. One launch would then lose the order of the pairs.
     in_turn = len(dsts) > 1 and any(map(has_lazy_bit, dsts + srcs))
-    if in_turn or not _assign_natively(destinations, sources):
-        load_for_cuda("copy_pairs", *destinations, *sources)
+    if in_turn or not _retry(context, PAIRS, sources, destinations):
         tasks = list(map(assignment, destinations, sources))
         for position, task in enumerate(tasks):
             try:
@@ -145,6 +114,162 @@ def assign_now(
         run_anywhere(tasks, waits=context.waits or any(map(has_lazy_bit, dsts)))
     for destination in destinations:
         destination.adapter.written(destination)
+
+
+def join_now(tensors: Sequence[Any], dim: int, new_dim: bool, out: Any, dtype: Any) -> Any:
+    """`cat`, or with `new_dim`, `stack`."""
+    result = native.run_parts(native.shared, JOIN, tuple(tensors), out, None, (dim, new_dim), dtype)
+    return join_declined(tensors, dim, new_dim, out, dtype) if result is None else result
+
+
+def join_declined(tensors: Sequence[Any], dim: int, new_dim: bool, out: Any, dtype: Any) -> Any:
+    """The rest of `join_now`, after the builtin has declined."""
+    sources, dtype = _describe_inputs(tensors, [f"tensors[{position}]" for position in range(len(tensors))], dtype)
+    destination = _describe_out(out)
+    result = _retry(native.shared, JOIN, sources, destination, None, (dim, new_dim), dtype)
+    return _hand_over(result or run_join(sources, destination, dim, new_dim, dtype), sources[0], out)
+
+
+def assemble_now(
+    inputs: Sequence[Any],
+    placement: Placement,
+    arguments: tuple[Hashable, ...],
+    out: Any = None,
+    dtype: Any = None,
+    scale: Any = None,
+    bias: Any = None,
+    value: Any = None,
+) -> Any:
+    """`scale` and `bias` broadcast against the result, and leave alone what is filled with `value`."""
+    made = native.run_parts(
+        native.shared, PLACEMENT, tuple(inputs), out, placement, arguments, dtype, scale, bias, value
+    )
+    if made is not None:
+        return made
+    names = ["input"] if len(inputs) == 1 else [f"arrays[{position}]" for position in range(len(inputs))]
+    (sources, dtype), destination = _describe_inputs(inputs, names, dtype), _describe_out(out)
+    options = placement, arguments, dtype, scale, bias, value
+    result = _retry(native.shared, PLACEMENT, sources, destination, *options)
+    return _hand_over(result or run_placement(sources, destination, *options), sources[0], out)
+
+
+def index_select_now(
+    input: Any, dim: Dims, index: Any, out: Any = None, dtype: Any = None, scale: Any = None, bias: Any = None
+) -> Any:
+    made = native.run_parts(native.shared, INDEXED, input, out, None, (dim, index, None, None), dtype, scale, bias)
+    if made is not None:
+        return made
+    source, destination = arrays.operand(input), _describe_out(out)
+    route = find_route(source, destination or source)
+    entries = read_index(index, "index", route)
+    arguments = dim, _index_on_host(entries), None, None
+    result = _retry(native.shared, INDEXED, [source], destination, None, arguments, dtype, scale, bias)
+    return _hand_over(
+        result or run_selection(source, destination, route, dim, entries, dtype, scale, bias), source, out
+    )
+
+
+def index_copyto_now(
+    dst: Any,
+    dim: Dims,
+    index: Any,
+    src: Any,
+    src_index: Any,
+    ignore_index: int | None,
+    scale: Any,
+    bias: Any,
+    non_blocking: bool = False,
+) -> None:
+    context, arguments = native.non_blocking if non_blocking else native.shared, (dim, src_index, index, ignore_index)
+    # To the builtin, None would mean no index or a result to allocate.
+    is_scatter = dst is not None and index is not None
+    if is_scatter and native.run_parts(context, INDEXED, src, dst, None, arguments, None, scale, bias) is dst:
+        return
+    destination, source = arrays.operand(dst, "dst", write=True), arrays.operand(src, "src")
+    if has_lazy_bit(destination.owner):
+        # `written` conjugates or negates all of a tensor, so all of it has to be written.
+        if destination.owner is not dst:
+            raise ValueError("the buffer of dst is a lazy conjugate or negative: expected a resolved tensor")
+        resolved = dst.resolve_conj().resolve_neg()
+        index_copyto_now(resolved, dim, index, src, src_index, ignore_index, scale, bias)
+        return assign_now(native.shared, (dst,), (resolved,))
+    device = destination.description.device
+    if source.description.device != device and "cpu" not in (source.description.device, device):
+        raise ValueError(f"src is on {source.description.device}: expected {device}, like dst, or the host")
+    route = find_route(source, destination)
+    entries = read_index(index, "index", route)
+    rows = None if src_index is None else read_index(src_index, "src_index", route)
+    arguments = dim, rows and _index_on_host(rows), _index_on_host(entries), ignore_index
+    if not _retry(context, INDEXED, [source], destination, None, arguments, None, scale, bias):
+        run_scatter(source, destination, route, dim, rows, entries, ignore_index, scale, bias, context.waits)
+    destination.adapter.written(destination)
+
+
+def _retry(
+    context: Context,
+    kind: int,
+    sources: list[Operand],
+    destination: Operand | list[Operand] | None,
+    operation: Any = None,
+    arguments: Any = None,
+    dtype: Any = None,
+    scale: Any = None,
+    bias: Any = None,
+    value: Any = None,
+) -> Operand | None:
+    """The one fallback: enter the builtin with NumPy views of the arrays, if all are on the CPU and have strides.
+
+    Gives the array that it wrote, which for pairs is the first, or None if the call is left to the Python engine.
+    """
+    destinations = destination if isinstance(destination, list) else [destination] if destination else []
+    described = [side.description for side in sources + destinations]
+    if not all(device == "cpu" and isinstance(strides, tuple) for _, strides, _, device in described):
+        if any(device.startswith("cuda") for *_, device in described):
+            # The builtin reads torch's and CuPy's arrays itself, so the next such call need not come here.
+            native.load_parts(kind)
+        return None
+    inputs = sources[0].to_numpy() if kind in (VIEW, INDEXED) else tuple([source.to_numpy() for source in sources])
+    outs = tuple([side.to_numpy(write=True) for side in destinations])
+    out, results = outs if kind == PAIRS else outs[0] if outs else None, list(destinations)
+
+    def allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """The result belongs to the first input's library, which the builtin cannot tell from a NumPy view."""
+        results.append(sources[0].adapter.allocate(sources[0], shape, dtype))
+        return results[-1].to_numpy(write=True)
+
+    options = operation, arguments, dtype, scale, bias, value, allocate
+    return None if native.load_parts(kind)(context, kind, inputs, out, *options) is None else results[0]
+
+
+def _describe_inputs(inputs: Sequence[Any], names: list[str], dtype: Any) -> tuple[list[Operand], Any]:
+    """The operands, and the result's dtype. How dtypes are promoted depends on the inputs' library."""
+    sources = list(map(arrays.operand, inputs, names))
+    check_inputs(sources, names)
+    if dtype is None:
+        are_tensors = all(isinstance(source.adapter, TorchAdapter) for source in sources)
+        dtype = promote([source.description.dtype for source in sources], are_tensors)
+    return sources, dtype
+
+
+def _describe_out(out: Any) -> Operand | None:
+    return None if out is None else arrays.operand(out, "out", write=True)
+
+
+def _index_on_host(index: Operand) -> Any:
+    """A NumPy view for `_retry`. An index on a GPU stays an operand, which the builtin declines."""
+    return index.to_numpy() if index.description.device == "cpu" else index
+
+
+def _hand_over(result: Operand, like: Operand, out: Any) -> Any:
+    """What the call returns: `out`, or the new `result` as an array of the library of `like`."""
+    if out is None:
+        return like.adapter.publish(result, like)
+    return finish(result, out)
+
+
+def finish(destination: Operand, out: ArrayT) -> ArrayT:
+    destination.adapter.written(destination)
+    return out
 
 
 def source_for(src: Any, destination: Operand, name: str, writes_host: bool) -> Operand:
@@ -173,25 +298,7 @@ def is_number(given: Any) -> bool:
     return isinstance(given, (int, float, complex)) and not isinstance(given, np.generic)
 
 
-def _assign_natively(destinations: list[Operand], sources: list[Operand]) -> bool:
-    read, written = as_ndarrays(sources), as_ndarrays(destinations, write=True)
-    if read is None or written is None:
-        return False
-    copy_pairs = native.load("copy_pairs")
-    if copy_pairs(native.shared, written, read, 0):
-        return True
-    if len(read) > 1 or not sources[0].adapter.may_overlap(sources[0], destinations[0]):
-        return False
-    whole = native.load("copy_view")(native.shared, *read, None, unchanged, (), None, None, None, None)
-    return whole is not None and bool(copy_pairs(native.shared, written, (whole,), 0))
-
-
 def assignment(destination: Operand, source: Operand) -> Task:
     target = destination.description
     request = Request(broadcast_to, (target.shape,), source.description, target, target.dtype, names=("src", "dst"))
     return Task(request, source, destination)
-
-
-def finish(destination: Operand, out: ArrayT) -> ArrayT:
-    destination.adapter.written(destination)
-    return out

@@ -1,4 +1,4 @@
-"""`index_select` and `index_copyto`, for the calls that the builtin declines: every refusal is raised here."""
+"""The Python engine's checks of `index_select` and `index_copyto`, with their messages."""
 
 from numbers import Integral
 from typing import Any
@@ -9,15 +9,12 @@ from restride import arrays
 from restride.arrays.dtypes import require_plain_bits, to_dtype
 from restride.arrays.numpy import NUMPY
 from restride.arrays.operand import Operand, require_distinct_elements
-from restride.arrays.torch import has_lazy_bit
 from restride.plan.conversion import find_conversion
 from restride.plan.index import Indexed, scatter_source, select_shape
-from restride.runtime import context as native
-from restride.runtime.coefficients import Coefficients, find_affine, read_coefficients, require_in_range, shapes_of
-from restride.runtime.dispatch import Allocator, assign_now, finish, load_for_cuda
+from restride.runtime.coefficients import Coefficients, fit_coefficients, read_coefficients, require_in_range
 from restride.runtime.execute import snapshot
 from restride.runtime.host_device import download
-from restride.runtime.indexed_transfer import IndexedArray, Route, find_route, is_walkable, run_items
+from restride.runtime.indexed_transfer import IndexedArray, Route, is_walkable, run_items
 from restride.runtime.request import check_destination, check_device, check_size
 
 Dims = int | tuple[int, ...]
@@ -25,63 +22,44 @@ Dims = int | tuple[int, ...]
 _LIMIT = 1 << 63
 
 
-def index_select_now(
-    input: Any, dim: Dims, index: Any, out: Any = None, dtype: Any = None, scale: Any = None, bias: Any = None
-) -> Any:
-    result = native.copy_indexed(native.shared, input, out, dim, index, None, None, dtype, scale, bias, None)
-    if result is not None:
-        return result
-    source = arrays.operand(input)
+def run_selection(
+    source: Operand,
+    destination: Operand | None,
+    route: Route,
+    dim: Dims,
+    entries: Operand,
+    dtype: Any,
+    scale: Any,
+    bias: Any,
+) -> Operand:
+    """Gives `destination`, or a new array."""
     shape, _, source_dtype, device = source.description
-    destination = None if out is None else arrays.operand(out, "out", write=True)
-    load_for_cuda("copy_indexed", source, destination)
-    route = find_route(source, destination or source)
-    entries = _read_index(index, "index", route)
     read, count = IndexedArray(source, Indexed.of(shape, dim), entries), _count(entries)
     shape, dtype = select_shape(shape, dim, count), source_dtype if dtype is None else to_dtype(dtype)
     coefficients = _check_elements(source, "input", dtype, scale, bias, shape)
     _check_ranges([(read, "index")], None)
     check_size(shape, dtype)
-    allocator = Allocator(source)
-    destination = destination or allocator.allocate(shape, dtype)
+    destination = destination or source.adapter.allocate(source, shape, dtype)
     check_destination(destination.description, "out", shape, dtype, device)
-    written = IndexedArray(destination, Indexed.of(shape, read.indexed.place), None)
-    run_items(route, read, written, None, coefficients)
-    return allocator.publish() if out is None else finish(destination, out)
+    run_items(route, read, IndexedArray(destination, Indexed.of(shape, read.indexed.place), None), None, coefficients)
+    return destination
 
 
-def index_copyto_now(
-    dst: Any,
+def run_scatter(
+    source: Operand,
+    destination: Operand,
+    route: Route,
     dim: Dims,
-    index: Any,
-    src: Any,
-    src_index: Any,
+    rows: Operand | None,
+    entries: Operand,
     ignore_index: int | None,
     scale: Any,
     bias: Any,
-    non_blocking: bool = False,
+    waits: bool,
 ) -> None:
-    context = native.non_blocking if non_blocking else native.shared
-    arguments = src, dst, dim, src_index, index, ignore_index, None, scale, bias, None
-    # To the builtin, None would mean no index or a result to allocate.
-    if dst is not None and index is not None and native.copy_indexed(context, *arguments) is dst:
-        return
-    destination, source = arrays.operand(dst, "dst", write=True), arrays.operand(src, "src")
-    if has_lazy_bit(destination.owner):
-        # `written` conjugates or negates all of a tensor, so all of it has to be written.
-        if destination.owner is not dst:
-            raise ValueError("the buffer of dst is a lazy conjugate or negative: expected a resolved tensor")
-        resolved = dst.resolve_conj().resolve_neg()
-        index_copyto_now(resolved, dim, index, src, src_index, ignore_index, scale, bias)
-        return assign_now(native.shared, (dst,), (resolved,))
-    shape, _, dtype, device = destination.description
-    if source.description.device != device and "cpu" not in (source.description.device, device):
-        raise ValueError(f"src is on {source.description.device}: expected {device}, like dst, or the host")
-    load_for_cuda("copy_indexed", source, destination)
-    route = find_route(source, destination)
-    entries = _read_index(index, "index", route)
+    """`rows` is the source's index, and `entries` the destination's."""
+    shape, _, dtype, _ = destination.description
     written, count = IndexedArray(destination, Indexed.of(shape, dim), entries), _count(entries)
-    rows = None if src_index is None else _read_index(src_index, "src_index", route)
     if rows and _count(rows) != count:
         raise ValueError(f"src_index has {_count(rows)} entries: expected {count}, like index")
     read = IndexedArray(source, scatter_source(written.indexed, source.description.shape, count, bool(rows)), rows)
@@ -90,8 +68,7 @@ def index_copyto_now(
     if ignore_index is not None and not -_LIMIT < ignore_index < _LIMIT:
         raise ValueError(f"ignore_index={ignore_index} is too large: expected an integer of 64 bits")
     _check_ranges([(written, "index"), (read, "src_index")], ignore_index)
-    run_items(route, read, written, ignore_index, coefficients, context.waits)
-    destination.adapter.written(destination)
+    run_items(route, read, written, ignore_index, coefficients, waits)
 
 
 def index_array(entries: Any, name: str) -> np.ndarray:
@@ -110,7 +87,7 @@ def index_array(entries: Any, name: str) -> np.ndarray:
     return array.astype(np.int64)
 
 
-def _read_index(index: Any, name: str, route: Route) -> Operand:
+def read_index(index: Any, name: str, route: Route) -> Operand:
     """A strided int32 or int64 array, on the CPU or on the route's device. For a relayed copy, always on the CPU."""
     if isinstance(index, int):
         raise TypeError(f"{name} is {index}: expected an array or a list of integers")
@@ -141,9 +118,7 @@ def _check_elements(
     coefficients = read_coefficients(scale, bias, source.description.device)
     find_conversion(source.description.dtype, dtype, coefficients is not None)
     require_in_range(coefficients, source.description.dtype, dtype)
-    if coefficients:
-        find_affine(*shapes_of(coefficients), shape)
-    return coefficients
+    return fit_coefficients(coefficients, shape)
 
 
 def _check_ranges(sides: list[tuple[IndexedArray, str]], ignored: int | None) -> None:

@@ -176,23 +176,49 @@ def _run_in_one_place(
     """Run a copy within one device, through temporaries for any array that is not walkable or that overlaps."""
     destination = written.operand
 
-    def apart(operand: Operand) -> Operand:
+    def overlaps(operand: Operand) -> bool:
         is_near = operand.description.device == destination.description.device
-        is_nested = not is_walkable(operand.description)
-        return (
-            snapshot(operand)
-            if is_nested or (is_near and operand.adapter.may_overlap(operand, destination))
-            else operand
-        )
+        return is_near and operand.adapter.may_overlap(operand, destination)
 
-    read = IndexedArray(apart(read.operand), read.indexed, read.entries and apart(read.entries))
+    def apart(operand: Operand) -> Operand:
+        return operand if is_walkable(operand.description) and not overlaps(operand) else snapshot(operand)
+
+    read = read._replace(entries=read.entries and apart(read.entries))
     written = written._replace(entries=written.entries and apart(written.entries))
+    if read.entries and overlaps(read.operand):
+        read = _gathered(read, written, ignored)
+    read = read._replace(operand=apart(read.operand))
     is_on_cpu = destination.description.device == "cpu"
     if not is_walkable(destination.description) and not (is_on_cpu and written.entries):
         written = written._replace(operand=snapshot(destination))
     (_run_on_cpu if is_on_cpu else run_on_gpu)(read, written, ignored, coefficients)
     if written.operand is not destination:
         copy_between(written.operand, destination)
+
+
+def _gathered(read: IndexedArray, written: IndexedArray, ignored: int | None) -> IndexedArray:
+    """The items that `read` names, in a temporary. Gives `read` as it is if that would save no memory.
+
+    Likewise if an index that decides which items are skipped is on a GPU: the temporary would have gaps.
+    """
+    source, entries = read.operand, cast(Operand, read.entries)
+    count, place = math.prod(entries.description.shape), read.indexed.place
+    deciding = [entries, written.entries] if written.entries and ignored is not None else [entries]
+    if count >= read.indexed.extent or not source.description.shape:
+        return read
+    if any(index.description.device != "cpu" for index in deciding):
+        return read
+    # An item that one index ignores may be out of range in the other.
+    is_skipped = np.logical_or.reduce([index.to_numpy().reshape(-1) == ignored for index in deciding])
+    entries = NUMPY.operand(np.where(is_skipped, 0, entries.to_numpy().reshape(-1)), "src_index", write=False)
+    # Each place has two entries, one of them negative. Take those that cannot be mistaken for `ignored`.
+    places = np.arange(count) - (0 if ignored is None or ignored < 0 else count)
+    positions = NUMPY.operand(np.where(is_skipped, ignored or 0, places), "src_index", write=False)
+    shape = read.indexed.copied_shape(count)
+    temporary = source.adapter.allocate(source, shape, source.description.dtype)
+    items = IndexedArray(temporary, Indexed(shape, (place,)), None)
+    _run_in_one_place(read._replace(entries=entries), items, None, None)
+    return items._replace(entries=positions)
 
 
 def _run_on_cpu(
@@ -212,16 +238,19 @@ def _run_on_cpu(
             if part
         ]
         pairs = [(source.view(part)["part"], destination.view(part)["part"]) for part in parts]
+
+    def copy(source: np.ndarray, out: np.ndarray) -> bool:
+        options = (dims, *indices, ignored), out.dtype, *(coefficients or (None, None))
+        return native.load_parts(native.INDEXED)(native.shared, native.INDEXED, source, out, None, *options) is not None
+
     for source, destination in pairs:
-        options = destination.dtype, *(coefficients or (None, None)), None
-        copy_indexed = native.load("copy_indexed")
-        if is_nested or copy_indexed(native.shared, source, destination, dims, *indices, ignored, *options) is None:
+        if is_nested or not copy(source, destination):
             # The builtin takes no nested destination, nor one whose strides interleave and so might collide.
             dense = np.empty(destination.shape, destination.dtype)
             whole = dense.reshape(written.operand.description.shape or (1,))
             # The entries are read again below, and must be the same then.
             indices = [None if index is None else index.copy() for index in indices]
-            if copy_indexed(native.shared, source, whole, dims, *indices, ignored, *options) is None:
+            if not copy(source, whole):
                 raise IndexError("an index changed during the call, and has an entry that is out of range")
             _write_items(destination, dense, [leaf for dim in dims for leaf in leaves[dim]], indices, ignored)
 

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from restride import system
-from restride.arrays.operand import view_memory
+from restride.arrays.operand import may_share_memory, view_memory
 from restride.arrays.torch import ask_for_huge_pages, describe_cpu_tensor, plain_address, spanned_bytes
 from restride.runtime import context
+from restride.runtime.context import PAIRS
 
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
@@ -156,8 +157,10 @@ def try_copy(destination: Tensor, source: Tensor) -> bool:
         if tensor is destination and spanned_bytes(description) == nbytes:
             ask_for_huge_pages(address, nbytes)
         views.append((view_memory(address, description, write=True),))
-    # The builtin declines if the two sides overlap, or the shapes do not fit.
-    return bool(context.load("copy_pairs")(context.shared, *views, torch.get_num_threads()))
+    if may_share_memory(*views[0], *views[1]):
+        return False
+    # The builtin declines if the shapes do not fit.
+    return bool(context.load_parts(PAIRS)(context.shared, PAIRS, views[1], views[0], None, (torch.get_num_threads(),)))
 
 
 def _row_elements(shape: Strides, strides: Strides, source_strides: list[int]) -> int:

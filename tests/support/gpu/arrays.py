@@ -53,11 +53,6 @@ class _Mirror:
         self._host_span.copy_(whole[self._start : self._stop])
 
 
-def declining_builtins():
-    """Within it, Python checks and plans every call."""
-    return mock.patch.multiple(context, _load=lambda name: None, **dict.fromkeys(context._MODULES, context._declining))
-
-
 @contextmanager
 def fake_cupy(driver=None):
     """Unlike CuPy's, its `ndarray` takes any dtype and strides. Without a mock `driver`, its memory is a real GPU's.
@@ -108,8 +103,8 @@ def fake_cupy(driver=None):
     sys.modules["cupy"] = SimpleNamespace(ndarray=ndarray, empty=empty, cuda=cuda, streams=streams, driver=driver)
     try:
         # So that even a first call can take the native path.
-        for builtin in context._MODULES:
-            context.load(builtin)
+        for kind in (context.VIEW, context.PAIRS, context.JOIN, context.PLACEMENT, context.INDEXED):
+            context.load_parts(kind)
         yield sys.modules["cupy"]
     finally:
         del sys.modules["cupy"]
@@ -150,7 +145,7 @@ def fake_torch_cuda(driver, ordinal=0, stream=0, current=0):
         (ctypes.c_int32 * 2).from_address(place + 8)[:] = 2, ordinal
         return status
 
-    context.load("copy_view")
+    context.load_parts(context.VIEW)
     known, prototype = (
         native_arrays._Torch(native_arrays._TORCH),
         ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p),

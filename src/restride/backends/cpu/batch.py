@@ -2,7 +2,7 @@
 
 from typing import Annotated, cast
 
-from restride.backends.cpu.draft import Draft
+from restride.backends.cpu.draft import MAX_GROUP, Draft
 from restride.backends.cpu.indexing import Indexing
 from restride.backends.cpu.tuning import Tuning
 from restride.backends.nest import FIRST_LOOP, GEOMETRY, Loop, Nest, Span, measure
@@ -11,7 +11,7 @@ from restride.jit.arena import Arena, clear_arena, keep, reserve
 from restride.jit.code import Value
 from restride.jit.externs import Object
 from restride.jit.native import NULL, address, divide_up, python_object
-from restride.jit.structs import Inline, Struct, Table
+from restride.jit.structs import Array, Inline, Struct, Table
 
 _TUNING = python_object("tuning", "tuning")
 
@@ -112,14 +112,31 @@ class Claim(Struct):
     job: int
 
 
+class CopyGroup(Struct):
+    """Copies that differ only in their addresses, and that follow one another at equal steps in the destination."""
+
+    # The address of `interleave_copies.add_to_group`, which only the calls that need it compile.
+    add: int
+    count: int
+    destination_step: int
+    coefficient_step: int
+    # How far each copy's source lies from the first one's.
+    offsets: Annotated[Array[int], Inline(MAX_GROUP)]
+    first: Annotated[Nest, Inline()]
+
+
 class Batch(Arena):
     toolbox: Object
     tuning: Tuning
     # Null without an index. With one, each copy describes a single item, and is repeated for every entry.
     indexing: Indexing
+    # Null unless copies are being grouped.
+    group: CopyGroup
     first: Copy
     last: Copy
     count: int
+    # Whether each copy's spans are worked out, to tell later if the copies can run together.
+    needs_spans: int
     # Into how many shares each copy is cut: see `planner/interleave_copies.py`.
     turns: int
     # The bytes that all copies move, and the largest workspace that one needs.
@@ -132,15 +149,25 @@ class Batch(Arena):
 
 def clear_batch(batch: Batch) -> None:
     clear_arena(batch)
-    batch.first, batch.last, batch.indexing, batch.turns = NULL, NULL, NULL, 1
+    forget_copies(batch)
+    batch.needs_spans = True
+
+
+def forget_copies(batch: Batch) -> None:
+    batch.first, batch.last, batch.indexing, batch.group, batch.turns = NULL, NULL, NULL, NULL, 1
     batch.count = batch.work = batch.workspace = 0
 
 
 def open_batch(batch: Batch, toolbox: Object) -> bool:
     clear_batch(batch)
     c.Py_IncRef(toolbox)
+    return take_toolbox(batch, toolbox)
+
+
+def take_toolbox(batch: Batch, toolbox: Object) -> bool:
+    """Takes over a new reference, which may be 0."""
     batch.toolbox = keep(batch, toolbox)
-    packed = keep(batch, c.PyObject_GetAttr(toolbox, _TUNING)) if toolbox else 0
+    packed = keep(batch, c.PyObject_GetAttr(toolbox, _TUNING)) if batch.toolbox else 0
     if packed:
         batch.tuning = cast(Tuning, c.PyBytes_AsString(packed))
     return packed != 0
@@ -160,7 +187,8 @@ def append(batch: Batch, nest: Nest, schedule: Schedule) -> bool:
     copy = append_scheduled(batch, schedule)
     if not copy:
         return False
-    measure(nest, copy.read, copy.written)
+    if batch.needs_spans:
+        measure(nest, copy.read, copy.written)
     copy.source, copy.destination = nest.source, nest.destination
     copy.coefficient, copy.table = nest.coefficient, nest.table
     return True

@@ -13,6 +13,11 @@ SHUFFLE, TRANSPOSE, ROWS, PLAIN, MEMCPY, GATHER = range(6)
 DIRECT, LINES, STAGED, STREAMED = range(4)
 # In a shuffle's pattern, the stride of a dim whose indices are read from separate streams.
 FAR = 1 << 62
+# The source stride of a loop over separate arrays, which steps through a table of offsets. No real stride is this long,
+# so the planner treats the arrays as far apart. Large arrays begin on pages, and so does this.
+TABLED = (1 << 52) + 4096
+# The most steps of such a loop: enough for one-byte elements to fill a line.
+MAX_GROUP = 64
 
 
 class ShortDim(Struct):
@@ -68,6 +73,9 @@ class Draft(Struct):
     indexing: Indexing
     destination: int
     turns: int
+    # The dim whose stride is `TABLED`, or -1, and its offsets. A piece always has all of that dim.
+    tabled: int
+    offsets: Array[int]
     # How many dims, from the innermost, walk through the destination without a gap.
     contiguous: int
     # The dims that move through the source, in order of their strides there.
@@ -100,7 +108,7 @@ def start_fit(draft: Draft, kind: int) -> None:
     key.step = key.rows = key.columns = key.vector_bytes = key.indices = key.inner = key.short_count = 0
     draft.long, draft.reads.count, draft.writes.count, draft.handled = -1, 0, 0, draft.folded
     for dim in range(draft.rank):
-        draft.piece[dim] = 1
+        draft.piece[dim] = draft.loops[dim].extent if dim == draft.tabled else 1
 
 
 def take_whole(draft: Draft, group: DimGroup, dim: int) -> None:

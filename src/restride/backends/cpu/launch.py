@@ -28,6 +28,8 @@ from restride.jit.native import address, local
 from restride.jit.structs import Array
 from restride.plan.plan import Plan, Transfer
 
+# All builtins share one planner and one pool.
+SHARED_FUNCTIONS = add_copy, run_batch
 _SCHEDULE_START = Draft.NBYTES + Copy.NBYTES
 
 
@@ -127,8 +129,8 @@ def _address(handle: np.ndarray | int | None) -> int:
 
 @cached
 def load_builtin(function: Callable[..., Object], *optimised: Callable[..., int]) -> Callable[..., Any]:
-    """Compile a native `function(self, arguments, count)`. All of them share one planner and one pool."""
-    return load_native_builtin(function, shared=(add_copy, run_batch), optimised=optimised)
+    """Compile a native `function(self, arguments, count)`."""
+    return load_native_builtin(function, shared=SHARED_FUNCTIONS, optimised=optimised)
 
 
 def launch_nests(_: Object, arguments: Array[int], count: int) -> Object:

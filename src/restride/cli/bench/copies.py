@@ -187,8 +187,9 @@ def bytes_read(view: np.ndarray) -> int:
 
 def _streamed_copy(source: np.ndarray, destination: np.ndarray) -> Timed:
     """A plain copy with streaming stores. For an array that outgrows the caches, this is the machine's limit."""
-    streaming, copy_pairs = context.Context(host_toolbox(stream_bytes=0, stream_rows=1)), context.load("copy_pairs")
-    return lambda: copy_pairs(streaming, (destination,), (source,), 1)
+    streaming = context.Context(host_toolbox(stream_bytes=0, stream_rows=1))
+    run_parts = context.load_parts(context.PAIRS)
+    return lambda: run_parts(streaming, context.PAIRS, (source,), (destination,), None, (1,))
 
 
 def memcpy_operands(nbytes: int) -> tuple[np.ndarray, np.ndarray]:

@@ -22,8 +22,7 @@ from restride.ops.torch.registration import is_eager
 from restride.plan.assembly import PLACEMENTS, Assembly, Part, Placement
 from restride.plan.changes import unchanged
 from restride.plan.view import Axis, View
-from restride.runtime.assemblies import assemble_now
-from restride.runtime.dispatch import copy_now
+from restride.runtime.dispatch import assemble_now, copy_now
 from restride.runtime.request import Change
 
 # The changes of view that read each element exactly once, and those that read it once at most. Any other change gets

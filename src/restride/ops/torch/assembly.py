@@ -18,8 +18,8 @@ from restride.ops.torch.shapes import assembled_shape
 from restride.ops.torch.views import adjoint, check_result
 from restride.plan.assembly import PLACEMENTS, Assembly, Part
 from restride.plan.view import Axis, View
-from restride.runtime.assemblies import assemble_now
-from restride.runtime.joins import join_now, joined_dtype
+from restride.runtime.assembly import joined_dtype
+from restride.runtime.dispatch import assemble_now, join_now
 
 
 def for_each(view: View, position: int, count: int, within: Any, placement: str, arguments: Any) -> Assembly:

@@ -20,7 +20,7 @@ from restride.ops.torch.registration import (
 )
 from restride.ops.torch.views import check_result, convert
 from restride.plan.index import Indexed, scatter_source, select_shape
-from restride.runtime.indexed import index_copyto_now, index_select_now
+from restride.runtime.dispatch import index_copyto_now, index_select_now
 
 
 def _count(index: Tensor, name: str = "index") -> Any:

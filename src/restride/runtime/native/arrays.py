@@ -13,6 +13,7 @@ from restride.arrays.dtypes import from_torch, to_torch
 from restride.arrays.operand import MAX_RANK
 from restride.arrays.torch import HUGE_PAGE_BYTES, empty_tensor
 from restride.backends.cpu.batch import Batch
+from restride.caches import Cache
 from restride.jit import externs as c
 from restride.jit.arena import keep, reserve
 from restride.jit.builtin import WRITEABLE, allocate_forever
@@ -99,10 +100,22 @@ def _plain_dtype(dtype: Any) -> np.dtype | None:
     return None if from_torch(dtype).names else from_torch(dtype)
 
 
+def _holds_plain_values(kind: Any) -> bool:
+    """False for a masked array, and for a tensor whose class takes over torch's functions."""
+    if issubclass(kind, np.ndarray):
+        masked = sys.modules.get("numpy.ma")
+        return not (masked and issubclass(kind, masked.MaskedArray))
+    tensor = sys.modules["torch"].Tensor
+    hook = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+    defaults = tensor.__torch_function__.__func__, sys.modules["torch"].nn.Parameter.__torch_function__
+    return hook in defaults and kind.__torch_dispatch__ is tensor.__torch_dispatch__
+
+
 def _empty_beside(like: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
     return sys.modules["torch"].empty(shape, dtype=dtype, device=like.device)
 
 
+_PLAIN_SUBCLASSES = python_object("plain_subclasses", Cache(_holds_plain_values))
 _TORCH = symbol("torch", allocate_forever(_Torch.NBYTES))
 _PLAIN_DTYPE, _TO_TORCH, _EMPTY_TENSOR = (python_object(f.__name__, f) for f in (_plain_dtype, to_torch, empty_tensor))
 _DTYPE, _CURRENT_LEVEL = (python_object(name, name) for name in ("dtype", "_current_level"))
@@ -167,12 +180,27 @@ def read(batch: Batch, item: Object, write: bool) -> Strided:
 def read_numpy_or_torch(batch: Batch, item: Object, write: bool) -> Strided:
     """Null for any other kind of array. The shape is copied, because Python code may run before the call is over."""
     torch, kind = cast(_Torch, _TORCH), type_of(item)
-    if kind == NDARRAY:
+    if kind == torch.tensor_type or kind == torch.parameter_type:
+        return _read_tensor(batch, torch, item)
+    if kind == NDARRAY or is_plain_subclass(kind, NDARRAY):
         array = cast(NumPyArray, item)
         if write and not array.flags & WRITEABLE:
             return NULL
         return describe(batch, item, array.data, array.dtype, array.rank, array.shape, array.strides, 1)
-    return _read_tensor(batch, torch, item) if kind == torch.tensor_type or kind == torch.parameter_type else NULL
+    return (
+        _read_tensor(batch, torch, item) if torch.tensor_type and is_plain_subclass(kind, torch.tensor_type) else NULL
+    )
+
+
+def is_plain_subclass(kind: Object, base: Object) -> bool:
+    """Whether `kind` derives from `base`, which is NumPy's array or torch's, and can be read as that."""
+    if not c.PyType_IsSubtype(kind, base):
+        return False
+    verdict = c.PyObject_GetItem(_PLAIN_SUBCLASSES, kind)
+    if not verdict and c.PyErr_ExceptionMatches(c.TYPE_ERROR):  # a class that cannot be hashed
+        c.PyErr_Clear()
+    c.Py_DecRef(verdict)
+    return verdict == c.TRUE
 
 
 def describe(

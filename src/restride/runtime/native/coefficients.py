@@ -13,9 +13,9 @@ from restride.jit.code import Code, Type, Value, Variable
 from restride.jit.externs import Object
 from restride.jit.native import local, macro, place_of, pointer, python_object
 from restride.jit.structs import Array, Struct
-from restride.runtime.coefficients import coefficient_table, read_coefficient, read_coefficients
+from restride.runtime.coefficients import coefficient_table, read_coefficient, read_coefficients, without_repeats
 from restride.runtime.native.arrays import DType, Strided, call_with, read, type_of
-from restride.runtime.native.devices import DeviceBatch
+from restride.runtime.native.call_state import CallState
 
 
 class _Factor(Struct):
@@ -29,14 +29,19 @@ class _Factor(Struct):
 
 def _as_doubles(given: Any, name: str) -> np.ndarray:
     values = read_coefficient(given, name)
-    # NumPy makes a large table, from the array as it was given. Only the shape is read then.
-    return np.broadcast_to(0.0, values.shape) if values.size > _FEW_ROWS else values.astype(_DOUBLE_DTYPE)
+    distinct = without_repeats(values)
+    if distinct.size > _FEW_ROWS:
+        # NumPy makes a large table, from the array as it was given. Only the shape and the strides are read then.
+        return values
+    doubles = distinct.astype(_DOUBLE_DTYPE)
+    return doubles if distinct is values else np.broadcast_to(doubles, values.shape)
 
 
 def _large_table(working: np.dtype, scale: Any, bias: Any) -> np.ndarray | None:
     try:
         with np.errstate(over="raise", under="ignore"):
-            return coefficient_table(cast(Any, read_coefficients(scale, bias)), working)
+            scales, biases = map(without_repeats, cast(Any, read_coefficients(scale, bias)))
+            return coefficient_table((scales, biases), working)
     except FloatingPointError:
         return None
 
@@ -83,27 +88,18 @@ def _needs_double(dtype: DType) -> bool:
     return dtype.itemsize == 8 or (dtype.itemsize == 4 and dtype.characters & 255 != _FLOAT_KIND)
 
 
-def read_factors(
-    batch: DeviceBatch,
-    scale: Object,
-    bias: Object,
-    is_double: bool,
-    rank: int,
-    shape: Array[int],
-    row_steps: Array[int],
-) -> int:
+def read_factors(state: CallState, is_double: bool, rank: int, shape: Array[int], row_steps: Array[int]) -> int:
     """The table for a result of `shape`, and in `row_steps` how many rows a step along each dim moves in it.
 
-    The table is 0 if `scale` or `bias` is declined, and 1, which must not be read, if both are None.
+    The table is 0 if `scale` or `bias` is declined.
     """
+    scale, bias = state.given.scale, state.given.bias
     for dim in range(rank):
         row_steps[dim] = 0
-    if scale == c.NONE and bias == c.NONE:
-        return 1
     scales, biases = local(_Factor), local(_Factor)
     if not (
-        _read_factor(batch, scales, _ONE if scale == c.NONE else scale, _SCALE, rank, shape, row_steps)
-        and _read_factor(batch, biases, _MINUS_ZERO if bias == c.NONE else bias, _BIAS, rank, shape, row_steps)
+        _read_factor(state, scales, _ONE if scale == c.NONE else scale, _SCALE, rank, shape, row_steps)
+        and _read_factor(state, biases, _MINUS_ZERO if bias == c.NONE else bias, _BIAS, rank, shape, row_steps)
     ):
         return 0
     rows, varying_dims = 1, 0
@@ -112,17 +108,17 @@ def read_factors(
             row_steps[dim] = rows
             rows, varying_dims = rows * shape[dim], varying_dims + 1
     if varying_dims <= 1 and rows <= _FEW_ROWS:
-        return _make_table(batch, scales, biases, rows, is_double)
-    if batch.gpu and varying_dims > 1:  # Python may rather spread the table out on the device
+        return _make_table(state, scales, biases, rows, is_double)
+    if state.gpu and varying_dims > 1:  # Python may rather spread the table out on the device
         return 0
-    table = call_with(batch, _DOUBLE_TABLE if is_double else _FLOAT_TABLE, scale, bias)
-    array = read(batch, table, False) if table else cast(Strided, 0)
+    table = call_with(state, _DOUBLE_TABLE if is_double else _FLOAT_TABLE, scale, bias)
+    array = read(state, table, False) if table else cast(Strided, 0)
     # The table has another length if a list was changed since its shape was read.
     return array.data if array and array.shape[0] == rows else 0
 
 
 def _read_factor(
-    batch: DeviceBatch, factor: _Factor, item: Object, name: Object, rank: int, shape: Array[int], varies: Array[int]
+    state: CallState, factor: _Factor, item: Object, name: Object, rank: int, shape: Array[int], varies: Array[int]
 ) -> bool:
     """Fill in `factor` from `item`, and set `varies` for each dim of the result along which the factor varies."""
     factor.is_double, factor.stride = True, 0
@@ -132,12 +128,12 @@ def _read_factor(
         is_too_large = c.PyErr_Occurred() != 0
         c.PyErr_Clear()
         return not is_too_large
-    array = read(batch, item, False)
-    if batch.gpu and not array and type_of(item) != c.LIST and type_of(item) != c.TUPLE:  # it may be on the device
+    array = read(state, item, False)
+    if state.gpu and not array and type_of(item) != c.LIST and type_of(item) != c.TUPLE:  # it may be on the device
         return False
     if not array or (array.dtype != _FLOAT32 and array.dtype != _FLOAT64):
-        doubles = 0 if c.PyErr_Occurred() else call_with(batch, _AS_DOUBLES, item, name)
-        array = read(batch, doubles, False) if doubles else cast(Strided, 0)
+        doubles = 0 if c.PyErr_Occurred() else call_with(state, _AS_DOUBLES, item, name)
+        array = read(state, doubles, False) if doubles else cast(Strided, 0)
     if not array or array.rank > rank:
         return False
     factor.data, factor.is_double = array.data, array.dtype != _FLOAT32
@@ -145,7 +141,8 @@ def _read_factor(
         if array.shape[dim] != 1:
             if array.shape[dim] != shape[rank - array.rank + dim]:
                 return False
-            varies[rank - array.rank + dim], factor.stride = True, array.strides[dim]
+            if array.strides[dim] or not array.shape[dim]:
+                varies[rank - array.rank + dim], factor.stride = True, array.strides[dim]
     return True
 
 

@@ -1,4 +1,4 @@
-"""The builtin behind `index_select` and `index_copyto`."""
+"""The lister of `index_select` and `index_copyto`."""
 
 from typing import cast
 
@@ -18,100 +18,124 @@ from restride.backends.cpu.indexing import (
 )
 from restride.backends.cpu.planner.schedule import add_copy
 from restride.backends.cpu.pool import count_threads
-from restride.backends.nest import Element, Nest, add_loop, merge_loops, start_nest
+from restride.backends.cuda import tuning
+from restride.backends.cuda.work import ITEMS, UPLOAD, add_job
+from restride.backends.nest import Element, Nest, Span, add_loop, merge_loops, start_nest
 from restride.jit import externs as c
-from restride.jit.arena import close_arena
+from restride.jit.arena import reserve
 from restride.jit.externs import Object
-from restride.jit.native import NULL, address, local, local_words, python_object
-from restride.jit.structs import Array
-from restride.runtime.native.arrays import DType, Strided, mark_written, type_of
-from restride.runtime.native.checks import are_equal, find_element, find_result, is_apart, is_empty
-from restride.runtime.native.coefficients import read_factors, works_in_double
-from restride.runtime.native.devices import DeviceBatch, open_for, read_anywhere, run_anywhere
-from restride.runtime.native.items import add_items
+from restride.jit.native import NULL, address, divide_up, local, local_words, python_object
+from restride.jit.structs import WORD, Array, Struct
+from restride.runtime.native.arrays import Strided, type_of
+from restride.runtime.native.call_state import CallState, add_between, allocate_beside, read_anywhere
+from restride.runtime.native.checker import (
+    are_equal,
+    check_apart,
+    find_span,
+    is_empty,
+    open_result,
+    prepare_elements,
+    start_part,
+    write_into,
+)
 
 OPTIMISED = (find_offsets, find_progression, first_out_of_range, mark_overwritten, pack_entries)
 
 _INT32, _INT64 = (python_object(name, np.dtype(name)) for name in ("int32", "int64"))
 
 
-def copy_indexed(_: Object, arguments: Array[int], count: int) -> Object:
-    """`copy_indexed(context, src, out, dim, src_index, dst_index, ignored, dtype, scale, bias, allocator)`.
+class _IndexedArguments(Struct):
+    """Without a `destination_index` the call selects, into `out` or a new array. With one it scatters into `out`."""
 
-    It gives the result. Without `dst_index` it selects, into `out` or a new array; with one it scatters into `out`.
-    """
-    batch = local(DeviceBatch)
-    return close_arena(batch, _copy_indexed(batch, arguments) if open_for(batch, arguments[0]) else 0)
+    dims: Object
+    source_index: Object
+    destination_index: Object
+    ignored: Object
 
 
-def _copy_indexed(batch: DeviceBatch, given: Array[int]) -> Object:
-    indexing, element, scatters = local(Indexing), local(Element), given[5] != c.NONE
-    # The arrays that are read: the source, and one index or two.
-    inputs, source = local_words(3), read_anywhere(batch, given[1], False)
-    result = read_anywhere(batch, given[2], True) if source and scatters else cast(Strided, 0)
-    indexed = result if scatters else source
-    if not indexed:
-        return 0
-    inputs[0], indexing.count, indexing.ignores = address(source), -1, given[6] != c.NONE
-    inputs[1] = _read_index(batch, indexing, indexing.source, given[4], address(source))
-    inputs[2] = _read_index(batch, indexing, indexing.destination, given[5], address(source)) if inputs[1] else 0
-    indexing.ignored = _integer(given[6]) if indexing.ignores else 0
+class _IndexArrays(Struct):
+    """Null where a side has no index."""
+
+    source: Strided
+    destination: Strided
+
+
+def list_indexed(state: CallState) -> bool:
+    """One part: the nest of a single item, which is repeated for each entry."""
+    given, source = cast(_IndexedArguments, state.given.arguments.items), cast(Strided, state.sources[0])
+    indexing, indices, scatters = state.indexing_in_place, local(_IndexArrays), given.destination_index != c.NONE
+    indexed = read_anywhere(state, state.given.out, True) if scatters else source
+    # A temporary for all of `out` would be far larger than a few items, so Python scatters from an overlap.
+    if not indexed or (scatters and state.uses_temporary):
+        return False
+    indexing.count, indexing.ignores = -1, given.ignored != c.NONE
+    indices.source = _read_index(state, indexing, indexing.source, given.source_index)
+    if not indices.source and given.source_index != c.NONE:
+        return False
+    indices.destination = _read_index(state, indexing, indexing.destination, given.destination_index)
+    if not indices.destination and scatters:
+        return False
+    indexing.ignored = _integer(given.ignored) if indexing.ignores else 0
     # The copy has a dim for the items, at `place`, and the `kept` dims of the indexed array.
     kept, shape, dims = local_words(MAX_RANK), local_words(MAX_RANK), local_words(MAX_RANK)
-    dim_count = _read_dims(given[3], indexed.rank, dims) if inputs[2] and indexing.ignored != -1 << 63 else 0
+    dim_count = _read_dims(given.dims, indexed.rank, dims) if indexing.ignored != -1 << 63 else 0
     if not dim_count or indexing.count < 0:
-        return 0
+        return False
     rank, place = _keep_others(indexed.rank, dims, dim_count, kept), 0
     for dim in range(rank):
         shape[dim], place = indexed.shape[kept[dim]], dim if kept[dim] == dims[0] else place
     shape[place] = indexing.count
 
-    affine = given[8] != c.NONE or given[9] != c.NONE
-    dtype = find_element(batch, given[0], element, source.dtype, result.dtype if scatters else given[7], affine)
-    row_steps, is_double = local_words(MAX_RANK), dtype != 0 and works_in_double(source.dtype, dtype)
-    table = read_factors(batch, given[8], given[9], is_double, rank, shape, row_steps) if dtype else 0
-    if table and not scatters:
-        result = find_result(batch, source, given[2], given[10], rank, shape, dtype)
-    if not table or not result or (given[2] != c.NONE and not is_apart(batch, result, inputs, 3)):
-        return 0
+    if not scatters:
+        is_open = open_result(state, rank, shape, True)
+    else:
+        is_open = prepare_elements(state, source.dtype, indexed.dtype, rank, shape) != 0
+        is_open = is_open and write_into(state, indexed, True)
+    if not (is_open and _is_apart(state, source) and _is_apart(state, indices.source)):
+        return False
+    result = state.result
     source_merges = not scatters or (indexing.source.entries != 0 and source.rank == result.rank)
-    if not source_merges and source.rank != rank:
-        return 0
+    if not _is_apart(state, indices.destination) or (not source_merges and source.rank != rank):
+        return False
     here = local_words(1)
     here[0] = place
     _describe(indexing.source, source, dims if source_merges else here, dim_count if source_merges else 1)
     _describe(indexing.destination, result, dims if scatters else here, dim_count if scatters else 1)
 
-    nest, size = local(Nest), element.source_size
-    start_nest(nest, element, source.data, result.data)
-    nest.table, indexing.row_step, is_hollow = table, row_steps[place], is_empty(source) or is_empty(result)
+    nest, row_steps, is_hollow = local(Nest), state.factors.row_steps, is_empty(source) or is_empty(result)
+    start_part(state, nest, source, result)
+    indexing.row_step = row_steps[place]
     for dim in range(rank - 1, -1, -1):
         read_dim, written_dim = kept[dim] if source_merges else dim, kept[dim] if scatters else dim
         if source.shape[read_dim] != shape[dim] and (dim != place or not indexing.source.entries):
-            return 0
+            return False
         if dim != place and not is_hollow:
             add_loop(nest, shape[dim], source.strides[read_dim], result.strides[written_dim], row_steps[dim])
-    if batch.gpu:
-        add_loop(nest, cast(DType, source.dtype).itemsize // size, size, element.destination_size, 0)
-        is_taken = indexing.count and not (is_hollow or affine) and add_items(batch, indexing, nest, inputs, result)
-        return result.object if is_taken and run_anywhere(batch, 0, True) and mark_written(batch, result) else 0
-    if (
-        min(
-            first_out_of_range(indexing, indexing.source, indexing.destination),
-            first_out_of_range(indexing, indexing.destination, indexing.source),
-        )
-        < indexing.count
-    ):
-        return 0
-    if indexing.count and not is_hollow:
-        add_loop(nest, cast(DType, source.dtype).itemsize // size, size, element.destination_size, 0)
-        if not _add_as_slice(indexing, nest):
-            indexing.find_offsets, indexing.overwritten, batch.indexing = address(find_offsets), NULL, indexing
-        merge_loops(nest)
-        thread_count = count_threads(batch) if add_copy(batch, nest) else 0
-        if not (thread_count and _drop_overwritten(batch, thread_count) and run_anywhere(batch, thread_count, True)):
-            return 0
-    return result.object if mark_written(batch, result) else 0
+    if state.gpu:
+        is_scaled = state.given.scale != c.NONE or state.given.bias != c.NONE
+        return indexing.count > 0 and not (is_hollow or is_scaled) and _add_on_gpu(state, indexing, nest, indices)
+    if first_out_of_range(indexing, indexing.source, indexing.destination) < indexing.count:
+        return False
+    if first_out_of_range(indexing, indexing.destination, indexing.source) < indexing.count:
+        return False
+    return not indexing.count or is_hollow or _add_on_cpu(state, indexing, nest)
+
+
+def _is_apart(state: CallState, array: Strided) -> bool:
+    """Whether an array that is read, or null, shares no memory with the result."""
+    if not array or state.result != state.out or is_empty(array):
+        return True
+    span = local(Span)
+    find_span(array, span)
+    return span.low >= state.out_span.high or state.out_span.low >= span.high or check_apart(state, array, state.out)
+
+
+def _add_on_cpu(state: CallState, indexing: Indexing, nest: Nest) -> bool:
+    if not _add_as_slice(indexing, nest):
+        indexing.find_offsets, indexing.overwritten, state.indexing = address(find_offsets), NULL, indexing
+    merge_loops(nest)
+    state.most_threads = count_threads(state) if add_copy(state, nest) else 0
+    return state.most_threads > 0 and _drop_overwritten(state, state.most_threads)
 
 
 def _add_as_slice(indexing: Indexing, nest: Nest) -> bool:
@@ -135,20 +159,20 @@ def _integer(item: Object) -> int:
     return number
 
 
-def _read_index(batch: DeviceBatch, indexing: Indexing, index: Index, item: Object, otherwise: int) -> int:
-    """Fill in `index` from `item`. Gives the address of its `Strided`, `otherwise` for None, or 0 to decline."""
+def _read_index(state: CallState, indexing: Indexing, index: Index, item: Object) -> Strided:
+    """Fill in `index` from `item`. Null for None, and for an index that is declined."""
     index.entries = index.step = 0
     if item == c.NONE:
-        return otherwise
-    array = read_anywhere(batch, item, False)
+        return NULL
+    array = read_anywhere(state, item, False)
     if not array or array.rank > 1:
-        return 0
+        return NULL
     index.is_wide, count = are_equal(array.dtype, _INT64), array.shape[0] if array.rank else 1
     if not (index.is_wide or are_equal(array.dtype, _INT32)) or (indexing.count >= 0 and count != indexing.count):
-        return 0
+        return NULL
     # An empty tensor has no address.
     index.entries, index.step, indexing.count = array.data if count else 1, array.strides[0] if array.rank else 0, count
-    return address(array)
+    return array
 
 
 def _read_dims(given: Object, rank: int, dims: Array[int]) -> int:
@@ -185,8 +209,78 @@ def _describe(index: Index, array: Strided, dims: Array[int], count: int) -> Non
             index.extents[index.rank], index.strides[index.rank], index.rank = extent, stride, index.rank + 1
 
 
-def _drop_overwritten(batch: DeviceBatch, thread_count: int) -> bool:
+def _drop_overwritten(state: CallState, thread_count: int) -> bool:
     """The last of a repeated entry must win, where threads or streaming could reorder the items."""
-    indexing, stores = batch.indexing, batch.draft.key.stores
+    indexing, stores = state.indexing, state.draft.key.stores
     is_in_order = thread_count == 1 and stores != LINES and stores != STREAMED
-    return not indexing or not indexing.destination.entries or is_in_order or find_overwritten(batch, indexing)
+    return not indexing or not indexing.destination.entries or is_in_order or find_overwritten(state, indexing)
+
+
+def _add_on_gpu(state: CallState, indexing: Indexing, nest: Nest, indices: _IndexArrays) -> bool:
+    """One job for the items, after those that upload an index. `recipes.read_items` reads the job's numbers."""
+    source, result = cast(Strided, state.sources[0]), state.result
+    numbers = cast(Array[int], reserve(state, (7 + 2 * (indexing.source.rank + indexing.destination.rank)) * WORD))
+    merge_loops(nest)
+    if not (numbers and source.gpu | result.gpu):
+        return False
+    if not _move_indices(state, indexing, indices, source if source.gpu else result):
+        return False
+    if not add_between(state, nest, source, result, ITEMS):
+        return False
+    job, count = state.work_on_gpu.last, 3
+    numbers[0], numbers[1], numbers[2] = indexing.count, indexing.ignores, indexing.ignored
+    for side in range(2):
+        index = indexing.destination if side else indexing.source
+        job.forms[side].entry_bytes, job.forms[side].rank = 4 << index.is_wide if index.entries else 0, index.rank
+        numbers[count], numbers[count + 1], count = index.entries, index.step, count + 2
+        for digit in range(index.rank):
+            numbers[count], numbers[count + 1], count = index.extents[digit], index.strides[digit], count + 2
+    job.numbers, job.number_count = numbers, count
+    return True
+
+
+def _move_indices(state: CallState, indexing: Indexing, indices: _IndexArrays, like: Strided) -> bool:
+    """Check and upload each index that is on the host. Python deals with a bad entry, or a place named twice."""
+    read, written = indexing.source, indexing.destination
+    moves_read = read.entries != 0 and not indices.source.gpu
+    moves_written = written.entries != 0 and not indices.destination.gpu
+    # Whether an item is ignored depends on both entries, so the host must be able to read both or neither.
+    if indexing.ignores and read.entries and moves_read != moves_written:
+        return False
+    if moves_read and first_out_of_range(indexing, read, written) < indexing.count:
+        return False
+    if moves_written:
+        if first_out_of_range(indexing, written, read) < indexing.count or not find_overwritten(state, indexing):
+            return False
+        for word in range(divide_up(indexing.count, 64)):
+            if indexing.overwritten[word]:
+                return False
+    return (not moves_read or _upload(state, indexing, read, like)) and (
+        not moves_written or _upload(state, indexing, written, like)
+    )
+
+
+def _upload(state: CallState, indexing: Indexing, index: Index, like: Strided) -> bool:
+    """Point `index` at a copy on the device, whose memory its library reuses only for later work on the stream."""
+    is_wide = index.is_wide != 0 and (indexing.ignores != 0 or index.extent > 1 << 31)
+    shape, nest, no_element = local_words(1), local(Nest), local(Element)
+    shape[0] = indexing.count if is_wide else divide_up(indexing.count, 2)
+    nbytes = shape[0] * WORD
+    packed = reserve(state, nbytes) if nbytes <= tuning.MAX_UPLOAD_LAUNCHES * tuning.UPLOAD_BYTES else 0
+    if not packed:
+        return False
+    scratch = allocate_beside(state, like, c.NONE, 1, shape, _INT64, nbytes)
+    if not scratch:
+        return False
+    pack_entries(index, indexing.count, is_wide, packed)
+    index.entries, index.step, index.is_wide = scratch.data, 4 << is_wide, is_wide
+    c.memset(address(no_element), 0, Element.NBYTES)
+    for piece in range(divide_up(nbytes, tuning.UPLOAD_BYTES)):
+        start = piece * tuning.UPLOAD_BYTES
+        start_nest(nest, no_element, 0, scratch.data + start)
+        nest.table, numbers = packed + start, cast(Array[int], reserve(state, WORD))
+        job = add_job(state, state.work_on_gpu, UPLOAD, nest)
+        if not job or not numbers:
+            return False
+        numbers[0], job.numbers, job.number_count = min(nbytes - start, tuning.UPLOAD_BYTES), numbers, 1
+    return True

@@ -1,11 +1,11 @@
 """Finding the recipe for a call's change of view, and following it."""
 
-from typing import Annotated
+from typing import Annotated, cast
 
 from restride.backends.cpu.batch import Batch
 from restride.jit import externs as c
 from restride.jit.arena import keep
-from restride.jit.externs import Object
+from restride.jit.externs import Object, Tuple
 from restride.jit.following import follow
 from restride.jit.native import (
     NULL,
@@ -70,8 +70,8 @@ def outline_of(batch: Batch, context: Object, change: Object, arguments: Object,
 
 
 def _take_apart(batch: Batch, call: _RecipeCall, items: Object, depth: int) -> bool:
-    for position in range(c.PyTuple_Size(items)):
-        item = c.PyTuple_GetItem(items, position)
+    for position in range(cast(Tuple, items).length):
+        item = cast(Tuple, items).items[position]
         kind = type_of(item)
         if call.input_count == _MAX_INPUTS or call.key_length > _MAX_KEY - 4:
             return False

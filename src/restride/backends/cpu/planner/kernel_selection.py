@@ -115,8 +115,8 @@ def _cut_group(draft: Draft, group: DimGroup, length: int, wanted: int, widest: 
     overlaps_much = length <= wanted and tile > square and 5 * round_up(length, tile >> 1) < 4 * round_up(length, tile)
     if overlaps_much and draft.key.stores != LINES:
         tile >>= 1
-    if length > wanted:
-        last = group.dims[group.count - 1]
+    last = group.dims[group.count - 1]
+    if length > wanted and last != draft.tabled:
         inner = length // draft.piece[last]
         draft.piece[last] = cut(draft.piece[last], divide_up(wanted, inner), inner, tile)
     return tile

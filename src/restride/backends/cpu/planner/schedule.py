@@ -15,6 +15,7 @@ from restride.backends.cpu.draft import (
     ROWS,
     STAGED,
     STREAMED,
+    TABLED,
     TRANSPOSE,
     Draft,
     Key,
@@ -100,8 +101,11 @@ def _survey(draft: Draft, batch: Batch, nest: Nest) -> None:
     draft.tuning, draft.loops, draft.rank, draft.key.conversion = batch.tuning, loops, nest.rank, element.conversion
     draft.source_size, draft.destination_size = element.source_size, element.destination_size
     draft.elements, draft.destination, draft.turns, order.count = 1, nest.destination, batch.turns, 0
+    draft.tabled = -1
     for dim in range(nest.rank):
         draft.elements *= loops[dim].extent
+        if loops[dim].source == TABLED and batch.group:
+            draft.tabled, draft.offsets = dim, batch.group.offsets
         if loops[dim].source:
             position = order.count
             while position and abs(loops[order.dims[position - 1]].source) > abs(loops[dim].source):
@@ -298,7 +302,8 @@ def add_copy(batch: Batch, nest: Nest) -> bool:
         nbytes *= nest.loops[dim].extent
         across = dim if nest.loops[dim].source == size else across
     is_transposition = across and nest.loops[0].destination == written_size and lowest_bit(size) == size <= LANE
-    if is_transposition and nbytes >= tuning.far_bytes:
+    # The arrays of a group do not share one misalignment.
+    if is_transposition and nbytes >= tuning.far_bytes and not (batch.group and batch.group.count > 1):
         # Or-ed together, the pitches have a low bit set if any of them has.
         source_pitches, destination_pitches = 0, 0
         for dim in range(nest.rank):

@@ -21,6 +21,8 @@ def pack_schedule(batch: Batch, draft: Draft) -> Schedule:
     # loop, because scale and bias are looked up for each step of the outer loops.
     if draft.key.kind >= ROWS and not casts:
         for dim in range(draft.folded, min(draft.rank, 2) if draft.key.stores == LINES else draft.rank):
+            if dim == draft.tabled:
+                continue
             if draft.long < 0 or min(piece[dim], _LONG_LOOP) > min(piece[draft.long], _LONG_LOOP):
                 draft.long = dim
     pieces, outer = 1, 1
@@ -75,6 +77,13 @@ def _repeat(schedule: Schedule, table: Offsets, columns: int, count: int, stride
         words[position] = words[position - length] + (second_stride if position & columns - 1 else stride)
     table.length *= count
     schedule.nbytes += length * (count - 1) * WORD
+
+
+def _use_offsets(table: Offsets, columns: int, count: int, offsets: Array[int]) -> None:
+    """After `_repeat` for the tabled dim: make its `count` steps in the first column go to `offsets`."""
+    words, length = cast(Array[int], address(table) + table.distance), table.length // count
+    for row in range(length, table.length):
+        words[row * columns] = words[row % length * columns] + offsets[row // length]
 
 
 def _pack_blocks(schedule: Schedule, draft: Draft) -> None:
@@ -156,6 +165,8 @@ def _pack_piece(schedule: Schedule, draft: Draft, written: Array[int]) -> None:
     for position in range(draft.reads.count):
         dim = draft.reads.dims[position]
         _repeat(schedule, packed.reads, 1, piece[dim], loops[dim].source, 0)
+        if dim == draft.tabled:
+            _use_offsets(packed.reads, 1, piece[dim], draft.offsets)
     _start_table(schedule, packed.writes, 1)
     for position in range(draft.writes.count):
         dim = draft.writes.dims[position]
@@ -164,6 +175,8 @@ def _pack_piece(schedule: Schedule, draft: Draft, written: Array[int]) -> None:
     for dim in range(draft.rank):
         if _is_outer(draft, dim):
             _repeat(schedule, packed.outer, 2, piece[dim], loops[dim].source, written[dim])
+            if dim == draft.tabled:
+                _use_offsets(packed.outer, 2, piece[dim], draft.offsets)
 
 
 def _pack_rows(schedule: Schedule, draft: Draft) -> None:

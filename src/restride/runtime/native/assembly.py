@@ -1,0 +1,255 @@
+"""The listers of the calls that have a part for each of many inputs, or many parts for each."""
+
+from typing import Annotated, cast
+
+from restride.arrays.operand import MAX_RANK
+from restride.backends.cpu.planner.interleave_copies import finish_interleaving, plan_turns, start_grouping
+from restride.backends.cuda.work import FILL
+from restride.backends.nest import Element, Nest, add_loop, merge_loops, start_nest
+from restride.jit import externs as c
+from restride.jit.arena import keep, reserve
+from restride.jit.externs import Object, Tuple
+from restride.jit.native import NULL, address, local, local_words, python_object, sum_overflows
+from restride.jit.structs import WORD, Array, Inline, Struct
+from restride.runtime.coefficients import fill_bytes
+from restride.runtime.native.arrays import DType, Strided, call_with, new_integers, new_tuple
+from restride.runtime.native.call_state import CallState, add_between, read_anywhere
+from restride.runtime.native.checker import (
+    add_part,
+    copy_whole,
+    is_empty,
+    new_temporary,
+    open_result,
+    prepare_elements,
+    size_of,
+    start_part,
+)
+from restride.runtime.native.recipe_lookup import OutlineAxis, outline_of
+
+_FILL_BYTES, _EMPTY = python_object("fill_bytes", fill_bytes), python_object("empty_tuple", ())
+# Inputs whose runs in the result are shorter than this share many of its lines.
+_SHORT_RUN_BYTES = 1024
+_MAX_OWN_ARGUMENTS = 5
+
+
+class _JoinArguments(Struct):
+    dim: Object
+    # True for `stack`.
+    new_dim: Object
+
+
+class _PlacementArguments(Struct):
+    """What a `Placement` is called with, after the view."""
+
+    position: Object
+    count: Object
+    within: Object
+    own: Annotated[Array[int], Inline(_MAX_OWN_ARGUMENTS)]
+
+
+class _AssemblyOutline(Struct):
+    """What `context.outline` gives for an assembly. The shape is followed by the parts."""
+
+    part_count: int
+    rank: int
+    shape: Annotated[Array[int], Inline(0)]
+
+
+class _PartOutline(Struct):
+    """`origin` is where the part begins in the result. It is followed by the axes."""
+
+    is_fill: int
+    offset: int
+    axis_count: int
+    origin: Annotated[Array[int], Inline(0)]
+
+
+def list_pairs(state: CallState) -> bool:
+    """A part for each input, which is broadcast to its own destination in the tuple `out`."""
+    given, nest, count = state.given, local(Nest), state.source_count
+    outs = cast(Tuple, given.out)
+    state.destinations = cast(Array[int], reserve(state, count * WORD) if outs.length == count else 0)
+    if not state.destinations:
+        return False
+    state.destination_count, state.most_threads = count, _most_threads(state)
+    for position in range(count):
+        source, destination = cast(Strided, state.sources[position]), read_anywhere(state, outs.items[position], True)
+        if state.uses_temporary:
+            source = _snapshot(state, source) if count == 1 else NULL
+        if not (source and destination and prepare_elements(state, source.dtype, destination.dtype, 0, NULL)):
+            return False
+        state.destinations[position], empty = address(destination), is_empty(destination)
+        start_part(state, nest, source, destination)
+        for from_end in range(1, max(source.rank, destination.rank) + 1):
+            extent = destination.shape[destination.rank - from_end] if from_end <= destination.rank else 1
+            available = source.shape[source.rank - from_end] if from_end <= source.rank else 1
+            if available != extent and available != 1:
+                return False
+            if extent != 1 and not empty:
+                stride = 0 if available == 1 else source.strides[source.rank - from_end]
+                add_loop(nest, extent, stride, destination.strides[destination.rank - from_end], 0)
+        if not empty and not add_part(state, nest, source, destination):
+            return False
+    return True
+
+
+def _most_threads(state: CallState) -> int:
+    arguments = state.given.arguments
+    return 0 if address(arguments) == c.NONE else c.PyLong_AsSsize_t(arguments.items[0])
+
+
+def _snapshot(state: CallState, source: Strided) -> Strided:
+    copy = new_temporary(state, source)
+    return copy if copy and copy_whole(state, source, copy) else NULL
+
+
+def list_join(state: CallState) -> bool:
+    """A part for each input of `cat` or `stack`. Following a recipe for each would take longer than a small copy."""
+    join, count, nest, shape = (
+        cast(_JoinArguments, state.given.arguments.items),
+        state.source_count,
+        local(Nest),
+        local_words(MAX_RANK),
+    )
+    dim, new_dim = c.PyLong_AsSsize_t(join.dim), join.new_dim == c.TRUE
+    if c.PyErr_Occurred():
+        c.PyErr_Clear()
+        return False
+    first = cast(Strided, state.sources[0])
+    rank = first.rank + new_dim
+    if rank > MAX_RANK or not -rank <= dim < rank:
+        return False
+    dim += rank if dim < 0 else 0
+
+    total = 0
+    for position in range(count):
+        source = cast(Strided, state.sources[position])
+        if source.rank != first.rank:
+            return False
+        for other in range(first.rank):
+            if source.shape[other] != first.shape[other] and (new_dim or other != dim):
+                return False
+        length = 1 if new_dim else source.shape[dim]
+        if sum_overflows(total, length):
+            return False
+        total += length
+    for other in range(rank):
+        shape[other] = total if other == dim else first.shape[other - (new_dim and other > dim)]
+    if not open_result(state, rank, shape, True):
+        return False
+
+    result, offset = state.result, 0
+    nbytes, row_bytes = size_of(result), abs(result.strides[dim]) * total
+    if row_bytes < min(nbytes, count * _SHORT_RUN_BYTES):
+        plan_turns(state, nbytes, count)
+        if not start_grouping(state):
+            return False
+    for position in range(count):
+        source = cast(Strided, state.sources[position])
+        if source.dtype != state.source_dtype and not prepare_elements(state, source.dtype, result.dtype, rank, shape):
+            return False
+        if not is_empty(source):
+            start_part(state, nest, source, result)
+            nest.destination += offset
+            for other in range(source.rank - 1, -1, -1):
+                written = result.strides[other + (new_dim and other >= dim)]
+                add_loop(nest, source.shape[other], source.strides[other], written, 0)
+            if not add_part(state, nest, source, result):
+                return False
+        offset += (1 if new_dim else source.shape[dim]) * result.strides[dim]
+    return finish_interleaving(state)
+
+
+def list_placement(state: CallState) -> bool:
+    """The parts that the placement `operation`, as in `plan/assembly.py`, gives for each input."""
+    count, shape = state.source_count, local_words(MAX_RANK)
+    outlines = cast(Array[int], reserve(state, count * WORD))
+    if not outlines or not _outline_all(state, outlines, _EMPTY):
+        return False
+    rank, is_ragged = cast(_AssemblyOutline, outlines[0]).rank, False
+    for position in range(count):
+        outline = cast(_AssemblyOutline, outlines[position])
+        if outline.rank != rank:
+            return False
+        for dim in range(rank):
+            is_ragged |= position > 0 and shape[dim] != outline.shape[dim]
+            shape[dim] = max(shape[dim], outline.shape[dim]) if position else outline.shape[dim]
+    if is_ragged and not _outline_all(state, outlines, new_integers(state, shape, rank)):
+        return False
+    if not open_result(state, rank, shape, True):
+        return False
+    result = state.result
+    fill = _find_fill(state, result.dtype)
+    if not fill:
+        return False
+    if count == 1:
+        plan_turns(state, size_of(result), count)
+    elif not start_grouping(state):
+        return False
+    for position in range(count):
+        source = cast(Strided, state.sources[position])
+        if source.dtype != state.source_dtype and not prepare_elements(state, source.dtype, result.dtype, rank, shape):
+            return False
+        part = cast(_PartOutline, outlines[position] + _AssemblyOutline.NBYTES + rank * WORD)
+        for _ in range(cast(_AssemblyOutline, outlines[position]).part_count):
+            axes = cast(Array[OutlineAxis], address(part.origin) + rank * WORD)
+            if not _add_outlined(state, source, fill, part, axes):
+                return False
+            part = cast(_PartOutline, axes[part.axis_count])
+    return finish_interleaving(state)
+
+
+def _outline_all(state: CallState, outlines: Array[int], within: Object) -> bool:
+    given, placed, own_count = state.given, local(_PlacementArguments), state.given.arguments.length
+    placed.count, placed.within = keep(state, c.PyLong_FromSsize_t(state.source_count)) if within else 0, within
+    if own_count > _MAX_OWN_ARGUMENTS or not placed.count:
+        return False
+    c.memcpy(address(placed.own), address(given.arguments.items), own_count * WORD)
+    length = _PlacementArguments.NBYTES // WORD - _MAX_OWN_ARGUMENTS + own_count
+    for position in range(state.source_count):
+        placed.position, source = keep(state, c.PyLong_FromSsize_t(position)), cast(Strided, state.sources[position])
+        arguments = new_tuple(state, cast(Array[int], placed), length) if placed.position else 0
+        outline = outline_of(state, given.context, given.operation, arguments, source) if arguments else NULL
+        outlines[position] = address(outline)
+        if not outline:
+            return False
+    return True
+
+
+def _find_fill(state: CallState, dtype: Object) -> int:
+    """The address of the constant that fills the gaps of a result of `dtype`."""
+    if state.given.value != c.NONE:
+        packed = call_with(state, _FILL_BYTES, state.given.value, dtype)
+        return c.PyBytes_AsString(packed) if packed else 0
+    zero = reserve(state, cast(DType, dtype).itemsize)
+    if zero:
+        c.memset(zero, 0, cast(DType, dtype).itemsize)
+    return zero
+
+
+def _add_outlined(state: CallState, source: Strided, fill: int, part: _PartOutline, axes: Array[OutlineAxis]) -> bool:
+    result, nest, row_steps = state.result, local(Nest), state.factors.row_steps
+    if part.is_fill:
+        # Python finds out whether the host or the GPU should fill in a result on the host.
+        if source.gpu and not result.gpu:
+            return False
+        plain = local(Element)
+        plain.source_size, plain.conversion = cast(DType, result.dtype).itemsize, 0
+        plain.destination_size = plain.source_size
+        start_nest(nest, plain, fill, result.data)
+    else:
+        start_part(state, nest, source, result)
+        nest.source += part.offset
+    for dim in range(result.rank):
+        nest.destination += part.origin[dim] * result.strides[dim]
+        nest.coefficient += part.origin[dim] * row_steps[dim]
+    for position in range(part.axis_count - 1, -1, -1):
+        axis = axes[position]
+        if axis.extent == 0:
+            return True
+        row_step = 0 if part.is_fill else axis.step * row_steps[axis.dim]
+        add_loop(nest, axis.extent, axis.source, axis.step * result.strides[axis.dim], row_step)
+    if not part.is_fill:
+        return add_part(state, nest, source, result)
+    merge_loops(nest)
+    return add_between(state, nest, source, result, FILL)
