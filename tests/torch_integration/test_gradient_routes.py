@@ -163,6 +163,14 @@ def test_a_gradient_of_another_shape_is_refused():
         torch.ops.restride.adjoint(torch.ones(2, 2), "unchanged", "()", [], [300, 2], torch.float32)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_short_floats_are_rounded_once(dtype, route):
+    x, index = torch.zeros(3, 9, 21, dtype=dtype, requires_grad=True), torch.randint(8, (50,))
+    grad = torch.randint(-200, 200, (3, 50, 21)).to(dtype)
+    expected = torch.zeros(x.shape).index_add(1, index, grad.float()).to(dtype)
+    assert torch.equal(torch.autograd.grad(restride.index_select(x, 1, index), x, grad)[0], expected)
+
+
 def test_many_repeats_keep_their_digits():
     x = torch.ones(1, requires_grad=True)
     (grad,) = torch.autograd.grad(restride.expand_copy(x, (10000,)), x, torch.full((10000,), 0.1))

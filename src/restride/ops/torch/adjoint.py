@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from restride.arrays.dtypes import from_torch
 from restride.arrays.torch import HUGE_PAGE_BYTES, empty_tensor
 from restride.caches import Cache, cached
 from restride.layout.expression import product
@@ -34,8 +35,11 @@ _FEW_FOR_A_VIEW, _FEW_FOR_A_PAD = 1 << 14, 1 << 18
 # From this many elements on, torch's threads add faster than the one thread of our kernel.
 _THREADED_ELEMENTS = 1 << 20
 
-_FLOAT_BYTES, _ENTRY_BYTES = {torch.float32: 4, torch.float64: 8}, {torch.int32: 4, torch.int64: 8}
-_kernels = Cache(lambda sizes: import_late("restride.backends.cpu.scatter_add").load_scatter_add(*sizes))
+_FLOAT_BYTES = {torch.float16: 2, torch.bfloat16: 2, torch.float32: 4, torch.float64: 8}
+_ENTRY_BYTES = {torch.int32: 4, torch.int64: 8}
+_kernels = Cache(
+    lambda key: import_late("restride.backends.cpu.scatter_add").load_scatter_add(from_torch(key[0]), key[1])
+)
 # What the code that torch.compile generates calls. `torch.empty` takes three times as long.
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
@@ -121,11 +125,12 @@ def add_natively(items: Tensor, index: Tensor, shape: Sequence[int], dim: int) -
         length *= each
     strides.reverse()
     width = strides[dim]
-    if size * extent != length * count or (size >= _THREADED_ELEMENTS and torch.get_num_threads() > 1):
+    # torch would need two more passes for 16-bit floats, to and from float32.
+    if size * extent != length * count or (size >= _THREADED_ELEMENTS and step > 2 and torch.get_num_threads() > 1):
         return None
     if index.dtype not in _ENTRY_BYTES or not index.is_contiguous() or index.is_neg():
         index = copy_now(index, unchanged, (), None, torch.int64)
-    kernel, is_small = _kernels[step, _ENTRY_BYTES[index.dtype]], length * step < HUGE_PAGE_BYTES
+    kernel, is_small = _kernels[dtype, _ENTRY_BYTES[index.dtype]], length * step < HUGE_PAGE_BYTES
     if not items.is_contiguous():
         # The gradient of a sum is one number, with strides of 0.
         items, step = (copy_now(items, unchanged, ()), step) if any(items.stride()) else (items, 0)
