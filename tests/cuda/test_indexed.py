@@ -109,6 +109,45 @@ def test_a_bad_entry_is_skipped_and_reported_by_the_next_call(gpu, item, bad, dt
     assert_same_bits(restride.index_select(on_gpu, 0, [0]).get(), expected[:1])
 
 
+@pytest.mark.parametrize("options", [{}, {"dtype": "f4", "scale": 2, "bias": 1}], ids=["plain", "bias"])
+@pytest.mark.parametrize(
+    ("shape", "order", "dim", "kernel"),
+    [
+        ((4,), (0,), 0, "items"),
+        ((5, 4, 37), (0, 1, 2), 1, "items"),
+        ((4, 16, 16, 3), (0, 3, 1, 2), 0, "items"),
+        ((3, 4, 8200), (0, 1, 2), 1, "each_item"),
+        ((4, 72, 40), (0, 2, 1), 0, "each_item"),
+    ],
+    ids=["elements", "short rows", "pixels", "long rows", "transposed"],
+)
+def test_a_bad_entry_gives_zeros_in_a_new_result(emulated, shape, order, dim, kernel, options):
+    source = noise(shape, "u2").transpose(order)
+    expected = source.take([3, 0, 1, 0], dim)
+    expected = expected * np.float32(2) + np.float32(1) if options else expected
+    expected[(slice(None),) * dim + ([1, 3],)] = 0
+    index = emulated.ndarray(np.array([-1, 4, 1, -5]))
+    assert_same_bits(restride.index_select(emulated.ndarray(source), dim, index, **options).get(), expected)
+    assert set(kernels(emulated)) == {kernel}
+    with pytest.raises(IndexError, match="earlier"):
+        restride.index_select(index, 0, [])
+
+
+@pytest.mark.parametrize("dims", [0, 1, (0, 1)])
+@pytest.mark.parametrize("on_device", [False, True])
+def test_only_the_listed_items_of_a_nested_destination_are_written(emulated, dims, on_device):
+    layout = restride.Layout(((4, 3), (8, 2)), ((8, 64), (1, 32)))
+    places = np.array([[layout(row, column) for column in range(16)] for row in range(12)])
+    index, memory = np.array([9, -1, 2]), noise((192,), "u4")
+    written = places.ravel()[index] if dims == (0, 1) else places.take(index, dims)
+    src, expected = noise(written.shape, "u4", 1), memory.copy()
+    expected[written] = src
+    tiled = restride.view(flat := emulated.ndarray(memory), layout)
+    restride.index_copyto(tiled, dims, emulated.ndarray(index) if on_device else index, emulated.ndarray(src))
+    assert_same_bits(flat.get(), expected)
+    assert [name for name in kernels(emulated) if name != "upload"] == ["items"]
+
+
 @pytest.mark.parametrize("on_device", [False, True])
 @pytest.mark.parametrize("scale_shape", [(), (7, 1, 1), (3, 1), (7, 3, 48)])
 def test_scale_and_bias(gpu, scale_shape, on_device):

@@ -149,7 +149,8 @@ def test_copies_through_an_index(assemble, shape, order, dims, result, capabilit
         (Storage(shape, restride.Layout(shape, strides), compact.dtype), read, Entries.of(np.zeros(1000, "i8"))),
         (Storage.compact(copied, np.dtype(result)), Indexed.of(copied, read.place), None),
     ]
-    (launch,) = schedule_gather(make_gather(sides, 1000, Affine((0,) * 4) if result == "f4" else None), 0, 0)
+    job = make_gather(sides, 1000, Affine((0,) * 4) if result == "f4" else None)
+    (launch,) = schedule_gather(job._replace(clears=True), 0, 0)
     source = kernel_source(launch.kernel, capability)
     assert assemble(source, capability) <= 64
     assert not re.search(r"\b(div|rem)\.|\.local", source)

@@ -111,6 +111,10 @@ def test_a_bad_entry_is_skipped_and_reported_by_the_next_download(packed_dim, ba
         out.numpy()
     restride.index_copyto(dst, 0, index, out, src_index=upload(np.array([7, 7, 7])), ignore_index=7)
     assert (out.numpy().tolist(), dst.numpy().tolist()) == ([4, 6, 2], [1, 7, 3, 5])
+    new = restride.index_select(dst, 0, index)
+    with pytest.raises(IndexError, match="earlier"):
+        new.numpy()
+    assert new.numpy().tolist() == [5, 0, 7]
 
 
 @pytest.mark.parametrize("packed_dim", [None, -1])

@@ -47,7 +47,7 @@ class Backend(Protocol):
 class GatheringBackend(Protocol):
     """The module `restride.backends.<kind>.gather` of a GPU: copies through an index."""
 
-    def walks(self, layout: Layout) -> bool:
+    def walks(self, layout: Layout, is_indexed: bool) -> bool:
         """Whether `run` takes an array with this nested layout. Any other goes through a temporary."""
 
     def run(
@@ -62,8 +62,9 @@ class GatheringBackend(Protocol):
         """Queue the copy. `handles` and `indices` are the source's and the destination's.
 
         `table` is as in `PreparedCopy`.
-        An index is None, a handle, or a C-ordered NumPy array. An item with an entry out of range is skipped, and a
-        later call reports it. `allocate(nbytes)` gives memory from the arrays' library, or None if it cannot.
+        An index is None, a handle, or a C-ordered NumPy array. An item with an entry out of range is skipped, or
+        zeros if the job `clears`, and a later call reports it. `allocate(nbytes)` gives memory from the arrays'
+        library, or None if it cannot.
         """
 
 

@@ -105,6 +105,8 @@ class Gather(NamedTuple):
     items: int
     walks: tuple[Walk, Walk]
     row_step: int
+    # Whether the destination is new memory, so that an item whose entry is out of range must be written as zeros.
+    clears: bool = False
 
     def extent(self, side: int) -> int:
         """The product of the indexed dims' extents in the source (`side` 0) or the destination (1)."""
@@ -117,13 +119,18 @@ class Gather(NamedTuple):
         """
         storage = storage or (self.item.source, self.item.destination)[side].storage
         digits: list[Digit] = []
-        for dim in reversed(self.walks[side].dims):
-            extent, stride = cast(int, storage.shape[dim]), cast(int, storage.leaves_by_dim()[dim][0][1])
+        for extent, stride in (leaf for dim in reversed(self.walks[side].dims) for leaf in _leaves_of(storage, dim)):
             if digits and stride == digits[-1].extent * digits[-1].stride:
                 digits[-1] = Digit(digits[-1].extent * extent, digits[-1].stride)
             elif extent != 1:
                 digits.append(Digit(extent, stride))
         return digits or [Digit(1, 0)]
+
+
+def _leaves_of(storage: Storage, dim: int) -> list[tuple[int, int]]:
+    """The extents and strides that make a dim, fastest first. A padded dim counts as one, with its first stride."""
+    extent, leaves = cast(int, storage.shape[dim]), cast(list[tuple[int, int]], storage.leaves_by_dim()[dim])
+    return leaves if math.prod(leaf[0] for leaf in leaves) == extent else [(extent, leaves[0][1])]
 
 
 def make_gather(

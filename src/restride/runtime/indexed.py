@@ -39,9 +39,10 @@ def run_selection(
     coefficients = _check_elements(source, "input", dtype, scale, bias, shape)
     _check_ranges([(read, "index")], None)
     check_size(shape, dtype)
-    destination = destination or source.adapter.allocate(source, shape, dtype)
+    is_new, destination = destination is None, destination or source.adapter.allocate(source, shape, dtype)
     check_destination(destination.description, "out", shape, dtype, device)
-    run_items(route, read, IndexedArray(destination, Indexed.of(shape, read.indexed.place), None), None, coefficients)
+    written = IndexedArray(destination, Indexed.of(shape, read.indexed.place), None, is_new)
+    run_items(route, read, written, None, coefficients)
     return destination
 
 

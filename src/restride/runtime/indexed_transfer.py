@@ -34,12 +34,14 @@ class IndexedArray(NamedTuple):
     operand: Operand
     indexed: Indexed
     entries: Operand | None
+    # Whether it is a result that has only just been allocated.
+    is_new: bool = False
 
 
-def is_walkable(description: Description) -> bool:
+def is_walkable(description: Description, is_indexed: bool = False) -> bool:
     """Whether a copy through an index can use the array where it is."""
     _, strides, _, device = description
-    return isinstance(strides, tuple) or (device != "cpu" and _backend_for(device).walks(strides))
+    return isinstance(strides, tuple) or (device != "cpu" and _backend_for(device).walks(strides, is_indexed))
 
 
 def run_on_gpu(
@@ -71,6 +73,7 @@ def run_on_gpu(
     for pair in fields if has_gaps(dtype) else [operands]:
         described = (operand.description for operand in pair)
         job = _gather(*zip(described, (read.indexed, written.indexed), entries), count=count, affine=affine)
+        job = job._replace(clears=written.is_new)
         handles = [operand.handle for operand in pair]
         _backend_for(device).run(job, handles, indices, table, device, lambda nbytes: _scratch(operands, nbytes))
 
@@ -189,7 +192,7 @@ def _run_in_one_place(
         read = _gathered(read, written, ignored)
     read = read._replace(operand=apart(read.operand))
     is_on_cpu = destination.description.device == "cpu"
-    if not is_walkable(destination.description) and not (is_on_cpu and written.entries):
+    if not is_walkable(destination.description, bool(written.entries)) and not (is_on_cpu and written.entries):
         written = written._replace(operand=snapshot(destination))
     (_run_on_cpu if is_on_cpu else run_on_gpu)(read, written, ignored, coefficients)
     if written.operand is not destination:
@@ -346,7 +349,7 @@ class _RelayedItems(NamedTuple):
     def _as_task(self, item: int) -> Task:
         """One item as a plain copy."""
         views = []
-        for (_, (shape, dims), _), entries in zip((self.read, self.written), self.entries):
+        for (shape, dims), entries in zip((self.read.indexed, self.written.indexed), self.entries):
             extents = [shape[dim] for dim in dims]
             digits = np.unravel_index(entries[item] % math.prod(extents), extents)
             view = View.whole(shape)

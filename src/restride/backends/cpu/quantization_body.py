@@ -76,7 +76,8 @@ class _BodyWriter:
         self._values_type = integers(body.dtype.itemsize, self._lanes)
 
         given = QuantizeArguments.load(tile.arguments)
-        self._run, self._count = given.run, given.count
+        self._run: Value = given.run
+        self._count: Value = given.count
         self._steps = Table(pointer(given.steps), self._code.word(1), body.operand_count).row(0)
         self._rows = Table(pointer(given.rows), given.row_count, 2)
         self._groups = Table(pointer(given.groups), given.group_count, body.operand_count)

@@ -10,7 +10,7 @@ so little with the period that no such tile fits, the body swizzles each offset 
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -141,7 +141,7 @@ class _SwizzlePlanner:
         into_period = self._nest.offsets[BUFFER] % period(copy.swizzle) if self._is_periodic else 0
         tiling = self._in_bytes(into_period)
         body, moves = self._moves(within, into_period, tiling)
-        arguments = _SwizzleArguments, {"moves": moves, "moves_bytes": moves.nbytes, "step": copy.step}
+        fields: dict[str, Any] = {"moves": moves, "moves_bytes": moves.nbytes, "step": copy.step}
         staging = None
         if self._is_staged:
             in_scratch = dense_strides(self.extents[::-1], copy.itemsize)[::-1]
@@ -149,6 +149,7 @@ class _SwizzlePlanner:
             # The body prefetches a staged input itself.
             staging = ScratchCopy(loops, copy.dtypes, self._is_large and not copy.writes_buffer)
         stage_in, stage_out = (staging, None) if copy.writes_buffer else (None, staging)
+        arguments = _SwizzleArguments, fields
         return TiledPass(body, tiling, arguments, stage_in, stage_out, copy.widest, streams=body.streams)
 
     def _find_unit(self) -> int:

@@ -20,7 +20,7 @@ from restride.backends.cuda import registers, tuning
 from restride.backends.cuda.kernel import Block, locate, loop_words
 from restride.backends.cuda.problem import ElementKind, Launch, Problem, alignment_of, make_launch
 from restride.backends.cuda.registers import Byte
-from restride.jit.code import Value, integers
+from restride.jit.code import I32, Value, integers
 from restride.layout.rounding import ceil_div
 from restride.plan.nest import COEFFICIENT, DESTINATION, ONCE, SOURCE, Loop
 
@@ -122,6 +122,14 @@ class Direct:
             with block.code.when(is_live if is_copied is None else is_live & is_copied):
                 for span, piece in zip(spans, pieces):
                     registers.store(block.destination + start + span.start, piece)
+
+    def clear(self, block: Block, origin: Value) -> None:
+        """Write zeros where `store` would write this thread's box."""
+        zeros = registers.split(block.code.constant(I32, 0)) * (tuning.VECTOR // 4)
+        for run, spans in self._accesses(DESTINATION).items():
+            start = block.destination + self._offset(block, DESTINATION, origin, run)
+            for span in spans:
+                registers.store(start + span.start, zeros[: len(span)])
 
     def _offset(self, block: Block, operand: int, origin: Value, run: _Coordinates) -> Value:
         for position, coordinate in enumerate(run):

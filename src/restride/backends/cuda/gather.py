@@ -18,8 +18,9 @@ from restride.layout.rounding import round_up
 from restride.plan.index import Gather
 
 
-def walks(layout: Layout) -> bool:
-    return False
+def walks(layout: Layout, is_indexed: bool) -> bool:
+    """An entry is split into a digit for each leaf of a nested dim. Items without an index need a single stride."""
+    return is_indexed
 
 
 def run(

@@ -20,7 +20,7 @@ from restride.caches import cached
 from restride.jit.code import BIT, I32, I64, Value, integers
 from restride.jit.structs import WORD
 from restride.plan.index import Digit, Gather, bad_entry_error
-from restride.plan.nest import COEFFICIENT, DESTINATION, SOURCE, Loop
+from restride.plan.nest import COEFFICIENT, DESTINATION, ONCE, SOURCE, Loop
 from restride.plan.plan import Plan
 
 # The operand of `ManyItems`' loops that counts the items.
@@ -44,6 +44,8 @@ Lookups = tuple[Lookup | None, Lookup | None]
 class ManyItems:
     direct: Direct
     lookups: Lookups
+    # Whether an item whose entry is out of range is written as zeros, and not skipped.
+    clears: bool
     name = "restride_items"
 
     @property
@@ -66,6 +68,9 @@ class ManyItems:
                 )
                 direct.store(block, start, box, count - first, place.is_copied)
                 _report(block, place)
+                if self.clears:
+                    with block.code.when(place.is_bad & (first + block.thread.resize(direct.bits) < count)):
+                        direct.clear(block, start)
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,8 @@ class EachItem:
 
     kernel: KernelSpec
     lookups: Lookups
+    # If not 0, an item whose entry is out of range is written as zeros, by this many loops.
+    clearing_rank: int
     name = "restride_each_item"
 
     @property
@@ -90,6 +97,23 @@ class EachItem:
         # All of a block's threads take the same branch, so they still meet at the kernel's barriers.
         with block.code.when(place.is_copied):
             self.kernel.generate(block)
+        if self.clearing_rank:
+            with block.code.when(place.is_bad):
+                self._clear(block, block.destination + block.word("clear.start"), self.clearing_rank - 1)
+
+    def _clear(self, block: Block, start: Value, loop: int) -> None:
+        """Byte by byte, since this is rare. The item's threads share the innermost loop."""
+        code, first, step = block.code, block.code.word(0), block.code.word(1)
+        if loop == 0:
+            first = block.index.resize(64) * tuning.THREADS + block.thread.resize(64)
+            step = block.count.resize(64) * tuning.THREADS
+        with code.loop(block.word(f"clear{loop}.extent"), start=first, step=step) as index:
+            place = start + index * block.word(f"clear{loop}.stride")
+            if loop:
+                self._clear(block, place, loop - 1)
+                return
+            with code.loop(block.word("clear.itemsize")) as byte:
+                (place + byte).store(code.constant(integers(1), 0))
 
 
 class _ItemPlace(NamedTuple):
@@ -155,18 +179,22 @@ class ItemCopies(NamedTuple):
     items: int
     sides: Sequence[Places]
     row_step: int = 0
+    # As in `Gather`.
+    clears: bool = False
 
 
 @cached
 def schedule_gather(job: Gather, source: int, destination: int) -> list[Launch]:
-    (plan,), sides = job.item.plans(), []
+    sides = []
     for side, (_, entries) in enumerate(job.walks):
         index = (entries.storage.dtype.itemsize, entries.stride) if entries else ()
         ignoring = (1, entries.ignored) if entries and entries.ignored is not None else ()
         sides.append(Places(job.digits(side), *index, *ignoring))
-    if not (plan.nest.size and job.items and all(side.extent for side in sides)):
+    if not (job.items and all(side.extent for side in sides)):
         return []
-    return schedule_items(ItemCopies(plan, job.items, sides, job.row_step), source, destination)
+    plans = (plan for plan in job.item.plans() if plan.nest.size)
+    parts = (ItemCopies(plan, job.items, sides, job.row_step, job.clears) for plan in plans)
+    return [launch for part in parts for launch in schedule_items(part, source, destination)]
 
 
 def schedule_items(job: ItemCopies, source: int = 0, destination: int = 0) -> list[Launch]:
@@ -178,7 +206,7 @@ def schedule_items(job: ItemCopies, source: int = 0, destination: int = 0) -> li
         own = make_schedule(plan, source, destination)
         is_worth_it = nbytes >= tuning.OWN_BLOCKS_BYTES or not isinstance(own[0].kernel, Direct)
         if is_worth_it and all(job.items * launch.blocks <= tuning.MAX_32_BIT_COUNT for launch in own):
-            launches = [_each_item(job, launch) for launch in own]
+            launches = [_each_item(job, launch, destination) for launch in own]
     problem = as_problem(plan, source, destination).in_units(min(alignments))
     return [
         launch._replace(words=launch.words | {"row": launch.words["row"] + launch.first_row}, first_row=0)
@@ -186,10 +214,17 @@ def schedule_items(job: ItemCopies, source: int = 0, destination: int = 0) -> li
     ]
 
 
-def _each_item(job: ItemCopies, launch: Launch) -> Launch:
+def _each_item(job: ItemCopies, launch: Launch, destination: int) -> Launch:
     words = launch.words | divisor_words("blocks", launch.blocks, 32) | _index_words(job, 64)
     words |= {f"item.{side}": _item_loop(job).strides[side] for side in _SIDES}
-    return launch._replace(kernel=EachItem(launch.kernel, _lookups(job)), blocks=job.items * launch.blocks, words=words)
+    cleared = (job.plan.loops or (ONCE,)) if job.clears else ()
+    if cleared:
+        start = destination + job.plan.nest.offsets[DESTINATION] - launch.destination
+        words |= {"clear.start": start, "clear.itemsize": job.plan.destination_itemsize}
+    for at, loop in enumerate(cleared):
+        words |= {f"clear{at}.extent": loop.extent, f"clear{at}.stride": loop.destination}
+    kernel = EachItem(launch.kernel, _lookups(job), len(cleared))
+    return launch._replace(kernel=kernel, blocks=job.items * launch.blocks, words=words)
 
 
 def _items(job: ItemCopies, problem: Problem, alignments: list[int]) -> Iterator[Launch]:
@@ -208,7 +243,8 @@ def _items(job: ItemCopies, problem: Problem, alignments: list[int]) -> Iterator
     bits = reach.index_bits(math.prod(loop.extent for loop in outer), *(side.extent for side in job.sides))
     direct = replace(boxes.kernel, rank=len(outer), bits=bits)
     launch = boxes._replace(kernel=direct, outer=outer).launch()
-    yield launch._replace(kernel=ManyItems(direct, _lookups(job)), words=launch.words | _index_words(job, bits))
+    kernel = ManyItems(direct, _lookups(job), job.clears)
+    yield launch._replace(kernel=kernel, words=launch.words | _index_words(job, bits))
     for end in ends:
         yield from _items(job, end, alignments)
 

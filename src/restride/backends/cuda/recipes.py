@@ -103,7 +103,7 @@ def read_items(plan: Plan, key: RecipeKey, numbers: Iterator[int]) -> tuple[Item
         digits = [Digit(next(numbers), next(numbers)) for _ in range(form.rank)]
         digits = [digit for digit in digits if digit.extent != 1] or [Digit(1, 0)]
         sides.append(Places(digits, form.entry_bytes, step, ignores, ignored))
-    return ItemCopies(plan, count, sides), addresses
+    return ItemCopies(plan, count, sides, clears=bool(key.forms[DESTINATION].clears)), addresses
 
 
 def _signed(word: int) -> int:

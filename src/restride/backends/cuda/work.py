@@ -20,6 +20,8 @@ class IndexForm(Struct):
 
     entry_bytes: int
     rank: int
+    # For the destination: `Gather.clears`.
+    clears: int
 
 
 class Job(Struct):

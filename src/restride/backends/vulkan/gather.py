@@ -203,7 +203,7 @@ class GatherSchedule:
 # --- Launching.
 
 
-def walks(layout: Layout) -> bool:
+def walks(layout: Layout, is_indexed: bool) -> bool:
     return packed_dim_of(layout) is not None
 
 

@@ -235,7 +235,7 @@ def _add_on_gpu(state: CallState, indexing: Indexing, nest: Nest, indices: _Inde
         numbers[count], numbers[count + 1], count = index.entries, index.step, count + 2
         for digit in range(index.rank):
             numbers[count], numbers[count + 1], count = index.extents[digit], index.strides[digit], count + 2
-    job.numbers, job.number_count = numbers, count
+    job.numbers, job.number_count, job.forms[1].clears = numbers, count, not state.out
     return True
 
 
