@@ -66,8 +66,8 @@ def forget_plans():
         queue_for.cache,
         bridge._buffers_of.cache,
         schedule_gather.cache,
-        context.shared.launchers,
-        context.non_blocking.launchers,
+        context.shared.queues,
+        context.non_blocking.queues,
     ):
         cache.clear()
 

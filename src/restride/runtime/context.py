@@ -18,7 +18,7 @@ from restride.plan.view import View
 from restride.runtime.execute import backend_for
 from restride.runtime.request import Change
 
-_LAUNCHER = "restride.backends.cuda.queue"
+_CUDA_QUEUE = "restride.backends.cuda.queue"
 
 # The kinds of call that `run_parts` takes, and its `inputs`, `out`, `operation` and `arguments` for each.
 (
@@ -31,7 +31,7 @@ _LAUNCHER = "restride.backends.cuda.queue"
 
 
 class Context:
-    """What a builtin looks up, or asks Python for: recipes, conversions and GPU launchers.
+    """What a builtin looks up, or asks Python for: recipes, conversions and GPU queues.
 
     A compiled `Kernel` has a context of its own. Its `toolbox` has the CPU kernels that it may use, and `kernels` the
     GPU's. Its `admit(description, address)` raises to refuse an input, and is traced into the recipe.
@@ -48,7 +48,7 @@ class Context:
     ) -> None:
         self.toolbox, self._admit, self.waits = toolbox, admit, waits
         self.recipes, self.elements = Cache(lambda key: b""), Cache(_find_element)
-        self.launchers = Cache(lambda ordinal: import_late(_LAUNCHER).queue_for(f"cuda:{ordinal}", kernels))
+        self.queues = Cache(lambda ordinal: import_late(_CUDA_QUEUE).queue_for(f"cuda:{ordinal}", kernels))
 
     def learn(self, key: tuple[Any, ...], arguments: tuple[Hashable, ...], rank: int, gpu: int, inputs: bytes) -> bytes:
         """The recipe under `key`, extended to a call that it does not cover, or empty if that call is refused.

@@ -11,11 +11,11 @@ import numpy as np
 from restride.arrays.cuda import DevicePointer
 from restride.arrays.operand import numpy_address
 from restride.backends.cuda import driver, tuning
+from restride.backends.cuda.jobs import COPY, FILL
 from restride.backends.cuda.kernel import ARCHITECTURES, KernelSpec, compile_ptx, generate, target_for
 from restride.backends.cuda.planner import fallback_kernels, make_schedule
 from restride.backends.cuda.problem import Launch
 from restride.backends.cuda.queue import address_of_bytes, queue_for
-from restride.backends.cuda.work import COPY, FILL
 from restride.backends.nest import pack_nest
 from restride.backends.protocol import PreparedCopy
 from restride.jit.target import Target

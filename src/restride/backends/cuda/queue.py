@@ -1,6 +1,6 @@
 """The queue that every kernel launch goes through. It is native code, and calls the driver directly.
 
-A `Work` is a list of jobs, from a builtin or from Python. A job is a nest, whose launches come from a recipe of the
+A `JobList` is a list of jobs, from a builtin or from Python. A job is a nest, whose launches come from a recipe of the
 planner, or else launches that Python has planned. Native code calls back into the GPU's `Queue` only for a new kind of
 job, for copies that touch host memory, and to raise an error.
 """
@@ -22,10 +22,10 @@ from restride.backends.cuda.batch import (
     FormHead,
     FormLoop,
 )
+from restride.backends.cuda.jobs import COPY, FILL, MEMBER, PLANNED, Driver, Job, JobList, add_job, start_work
 from restride.backends.cuda.kernel import KernelSpec
 from restride.backends.cuda.problem import ElementKind, Launch
 from restride.backends.cuda.recipes import LaunchRecord, MisalignedIndexError, RecipeKey, record_of, records_for
-from restride.backends.cuda.work import COPY, FILL, MEMBER, PLANNED, Driver, Job, Work, add_job, start_work
 from restride.backends.nest import FIRST_LOOP, MAX_LOOPS, Loop, Nest, Span, Stretch, are_untangled, conversions, measure
 from restride.caches import Cache, cached
 from restride.jit import externs as c
@@ -80,7 +80,7 @@ def queue_jobs(_: Object, arguments: Array[int], count: int) -> Object:
     Each job's bytes are its kind and then its `Nest`. A `PLANNED` job is the only one, and has in place of a nest what
     a recipe would give.
     """
-    arena, work, no_nest = local(Arena), local(Work), local(Nest)
+    arena, work, no_nest = local(Arena), local(JobList), local(Nest)
     clear_arena(arena)
     start_work(work)
     work.stream, position = c.PyLong_AsSsize_t(arguments[1]), c.PyBytes_AsString(arguments[2])
@@ -95,7 +95,7 @@ def queue_jobs(_: Object, arguments: Array[int], count: int) -> Object:
     return close_arena(arena, c.TRUE if position == end and queue_work(arena, work, arguments[0], True) else 0)
 
 
-def queue_work(arena: Arena, work: Work, queue: Object, known_apart: bool) -> bool:
+def queue_work(arena: Arena, work: JobList, queue: Object, known_apart: bool) -> bool:
     """Give the effect of each job in turn. Unless the driver fails, False means that nothing was queued."""
     state, packed = local(_QueueState), keep(arena, c.PyObject_GetAttr(queue, _DRIVER))
     hosts = _map_hosts(arena, work, queue) if packed else 0
@@ -134,7 +134,7 @@ def _ask(arena: Arena, queue: Object, method: Object, first: Object, second: Obj
     return keep(arena, c.PyObject_VectorcallMethod(method, given, 2 + (second != 0) + (third != 0), NULL))
 
 
-def _map_hosts(arena: Arena, work: Work, queue: Object) -> Object:
+def _map_hosts(arena: Arena, work: JobList, queue: Object) -> Object:
     """Change the jobs' host addresses to the device's.
 
     Gives a list of the host arrays, None if there are none, or 0 if one is not pinned.
@@ -172,7 +172,7 @@ def _reach_items(job: Job, span: Span, side: int) -> None:
         span.low, span.high = span.low + min(reach, 0), span.high + max(reach, 0)
 
 
-def _are_apart(arena: Arena, work: Work) -> bool:
+def _are_apart(arena: Arena, work: JobList) -> bool:
     job, stretches = work.first, cast(Array[Stretch], reserve(arena, 2 * work.count * Stretch.NBYTES))
     if not stretches:
         return False
@@ -182,7 +182,7 @@ def _are_apart(arena: Arena, work: Work) -> bool:
     return are_untangled(stretches, 2 * work.count)
 
 
-def _plan(arena: Arena, state: _QueueState, work: Work, queue: Object, together: bool) -> bool:
+def _plan(arena: Arena, state: _QueueState, work: JobList, queue: Object, together: bool) -> bool:
     """Find every job's launches, which loads their kernels."""
     job, key, earlier, inputs = work.first, local(RecipeKey), local(RecipeKey), local_words(_MAX_INPUTS)
     earlier.kind, packed_key, recipe, has_members, state.cast_count = -1, 0, 0, False, 0
@@ -238,7 +238,7 @@ def _place_of_cast(state: _QueueState, conversion: int) -> int:
     return position
 
 
-def _launch_all(state: _QueueState, work: Work) -> None:
+def _launch_all(state: _QueueState, work: JobList) -> None:
     job, rows = work.first, local_words(_TABLE_WORDS)
     state.entry_count, state.block_count, state.forms_start = 0, 0, tuning.BATCH_TABLE_BYTES
     while job:
@@ -341,7 +341,7 @@ class Queue(Cache):
 
     def submit_planned(self, stream: int, launches: Sequence[Launch], table: bytes | int = b"") -> None:
         """Each launch gets the same `table`: its bytes, or its address on the device."""
-        place = (table, -1) if isinstance(table, int) else (address_of_bytes(table), len(table))
+        place = (table, -1) if isinstance(table, int) else (address_of_bytes(table) if table else 0, len(table))
         records = (word for launch in launches for word in record_of(self._gpu, launch, *place))
         self.submit(stream, array.array("q", [PLANNED, 0, len(launches), *records]).tobytes())
 

@@ -6,10 +6,10 @@ from typing import Annotated
 from restride.backends.cuda import batch
 from restride.backends.cuda.driver import CudaDevice
 from restride.backends.cuda.indexed import ItemCopies, Places, Upload, report_of, schedule_items
+from restride.backends.cuda.jobs import FILL, ITEMS, MEMBER, UPLOAD, IndexForm
 from restride.backends.cuda.kernel import KernelSpec, generate, multiplier_and_shift
 from restride.backends.cuda.planner import as_problem, make_schedule
 from restride.backends.cuda.problem import Launch
-from restride.backends.cuda.work import FILL, ITEMS, MEMBER, UPLOAD, IndexForm
 from restride.backends.nest import Element, conversions
 from restride.jit.structs import Array, Inline, Struct
 from restride.plan.index import Digit

@@ -4,7 +4,7 @@ from typing import Annotated, cast
 
 from restride.arrays.operand import MAX_RANK
 from restride.backends.cpu.planner.interleave_copies import finish_interleaving, plan_turns, start_grouping
-from restride.backends.cuda.work import FILL
+from restride.backends.cuda.jobs import FILL
 from restride.backends.nest import Element, Nest, add_loop, merge_loops, start_nest
 from restride.jit import externs as c
 from restride.jit.arena import keep, reserve

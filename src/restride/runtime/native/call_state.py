@@ -10,7 +10,7 @@ from restride.backends.cpu.batch import Batch, take_toolbox
 from restride.backends.cpu.indexing import Indexing
 from restride.backends.cpu.planner.schedule import add_copy
 from restride.backends.cpu.pool import run_batch
-from restride.backends.cuda.work import FILL, Driver, Work, add_job, start_work
+from restride.backends.cuda.jobs import FILL, Driver, JobList, add_job, start_work
 from restride.backends.nest import Element, Nest, Span
 from restride.jit import externs as c
 from restride.jit.arena import keep, reserve
@@ -33,9 +33,7 @@ from restride.runtime.native.arrays import (
 )
 from restride.runtime.native.numpy_allocator import NDARRAY
 
-_TOOLBOX, _LAUNCHERS, _WAITS, _DRIVER = (
-    python_object(name, name) for name in ("toolbox", "launchers", "waits", "driver")
-)
+_TOOLBOX, _QUEUES, _WAITS, _DRIVER = (python_object(name, name) for name in ("toolbox", "queues", "waits", "driver"))
 _FEW_SOURCES = 8
 
 
@@ -94,7 +92,7 @@ class CallState(Batch):
     # Once an array on a GPU has been read: its ordinal plus 1, and a bit for each library whose stream is known.
     gpu: int
     libraries: int
-    work_on_gpu: Annotated[Work, Inline()]
+    work_on_gpu: Annotated[JobList, Inline()]
 
 
 def open_call(state: CallState) -> bool:
@@ -167,8 +165,8 @@ def run_anywhere(state: CallState, most_threads: int, known_apart: bool) -> bool
     if state.count:
         return False
     work.waits = keep(state, c.PyObject_GetAttr(state.given.context, _WAITS)) == c.TRUE
-    launchers = keep(state, c.PyObject_GetAttr(state.given.context, _LAUNCHERS))
-    ordinal = keep(state, c.PyLong_FromSsize_t(state.gpu - 1)) if launchers else 0
-    launcher = keep(state, c.PyObject_GetItem(launchers, ordinal)) if ordinal else 0
-    packed = keep(state, c.PyObject_GetAttr(launcher, _DRIVER)) if launcher else 0
-    return packed != 0 and call(cast(Driver, c.PyBytes_AsString(packed)).queue, state, work, launcher, known_apart) != 0
+    queues = keep(state, c.PyObject_GetAttr(state.given.context, _QUEUES))
+    ordinal = keep(state, c.PyLong_FromSsize_t(state.gpu - 1)) if queues else 0
+    queue = keep(state, c.PyObject_GetItem(queues, ordinal)) if ordinal else 0
+    packed = keep(state, c.PyObject_GetAttr(queue, _DRIVER)) if queue else 0
+    return packed != 0 and call(cast(Driver, c.PyBytes_AsString(packed)).queue, state, work, queue, known_apart) != 0

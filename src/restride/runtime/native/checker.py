@@ -6,7 +6,7 @@ from restride import arrays
 from restride.backends.cpu.batch import Batch, forget_copies
 from restride.backends.cpu.planner.schedule import add_copy
 from restride.backends.cpu.pool import run_batch
-from restride.backends.cuda.work import COPY
+from restride.backends.cuda.jobs import COPY
 from restride.backends.nest import Element, Nest, Span, add_loop, measure, merge_loops, start_nest
 from restride.jit import externs as c
 from restride.jit.arena import keep, reserve

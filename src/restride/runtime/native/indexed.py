@@ -19,7 +19,7 @@ from restride.backends.cpu.indexing import (
 from restride.backends.cpu.planner.schedule import add_copy
 from restride.backends.cpu.pool import count_threads
 from restride.backends.cuda import tuning
-from restride.backends.cuda.work import ITEMS, UPLOAD, add_job
+from restride.backends.cuda.jobs import ITEMS, UPLOAD, add_job
 from restride.backends.nest import Element, Nest, Span, add_loop, merge_loops, start_nest
 from restride.jit import externs as c
 from restride.jit.arena import reserve

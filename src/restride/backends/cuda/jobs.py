@@ -42,7 +42,7 @@ class Job(Struct):
     nest: Annotated[Nest, Inline()]
 
 
-class Work(Struct):
+class JobList(Struct):
     stream: int
     # Whether the host waits for copies that touch its memory.
     waits: int
@@ -65,11 +65,11 @@ class Driver(Struct):
 _NEST = Job.FIELDS["nest"].offset
 
 
-def start_work(work: Work) -> None:
+def start_work(work: JobList) -> None:
     work.stream, work.waits, work.first, work.last, work.count = 0, True, NULL, NULL, 0
 
 
-def add_job(arena: Arena, work: Work, kind: int, nest: Nest) -> Job:
+def add_job(arena: Arena, work: JobList, kind: int, nest: Nest) -> Job:
     """Append a job with a copy of `nest`, which must be normalised and not empty. NULL if memory runs out."""
     nbytes = FIRST_LOOP + nest.rank * Loop.NBYTES
     job = cast(Job, reserve(arena, _NEST + nbytes))
