@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import math
 import sys
 import tracemalloc
@@ -106,9 +107,11 @@ def test_interleaving_inputs_of_any_strides(tuned):
 
 
 def test_interleaving_with_each_instruction_set(cpu_level):
-    for dtype, count in (("u1", 3), ("u1", 16), ("u2", 9), ("f4", 2), ("f4", 11), ("f8", 5)):
-        planes = [Placement((1001,), (np.dtype(dtype).itemsize,)).build(dtype, seed)[0] for seed in range(count)]
-        assert_same_bits(restride.stack(planes, 1), np.stack(planes, 1))
+    for itemsize, count in itertools.product((1, 2, 4, 8, 16), (3, 7, 8, 9, 13, 16)):
+        dtype, at_end = f"V{itemsize}", count % 4 != 0
+        planes = [Placement((333,), (itemsize,), at_end).build(dtype, seed)[0] for seed in range(count)]
+        out, _ = Placement((333, count), (count * itemsize, itemsize), at_end).build(dtype)
+        assert_same_bits(restride.stack(planes, 1, out=out), np.stack(planes, 1))
 
 
 def test_each_interleaved_plane_gets_its_own_scale():

@@ -42,7 +42,7 @@ class Key(Struct):
     kind: int
     width: int
     step: int
-    # A transposition's tile.
+    # A transposition's tile. A shuffle that has `rows` is the `Interleave` kernel.
     rows: int
     columns: int
     # A shuffle's vectors, and how many indices of its long dim one iteration takes: 0 if there is no such dim.

@@ -10,7 +10,7 @@ from restride.backends.cpu.flush import Flush
 from restride.backends.cpu.kernels.moves import Plain, Rows, StreamedRows
 from restride.backends.cpu.kernels.shuffle import Shuffle, make_shuffle
 from restride.backends.cpu.kernels.stores import Arguments, Hints, Stores
-from restride.backends.cpu.kernels.transpose import Transpose
+from restride.backends.cpu.kernels.transpose import Interleave, Transpose
 from restride.backends.cpu.tuning import LINE, Tuning, tuning_for
 from restride.backends.cpu.vectors import previous_power_of_two
 from restride.backends.nest import conversions
@@ -19,7 +19,7 @@ from restride.jit import cache, compiler
 from restride.jit.code import I64, POINTER, VOID, Code
 from restride.jit.target import Target, host_target
 
-AnyKernel: TypeAlias = Shuffle | Transpose | Rows | StreamedRows | Plain
+AnyKernel: TypeAlias = Shuffle | Transpose | Interleave | Rows | StreamedRows | Plain
 
 # Code is never unloaded.
 _kernels: dict[tuple[AnyKernel, Hints, Target], int] = {}
@@ -47,7 +47,10 @@ class Toolbox(Cache):
         if self._drivers is not None and flush not in self._drivers:
             return None
         # Code is never unloaded, so past `max_kernels` a new pattern takes the nearest loaded kernel.
-        is_full = isinstance(kernel, Shuffle | Transpose) and len(_kernels) >= Tuning.unpack(self.tuning).max_kernels
+        is_full = (
+            isinstance(kernel, Shuffle | Transpose | Interleave)
+            and len(_kernels) >= Tuning.unpack(self.tuning).max_kernels
+        )
         find = _nearest_loaded if is_full or self._drivers is not None else load_kernel
         address = find(kernel, hints, self.target)
         driver = IndexedDriver(flush, key.indexed == 2) if key.indexed else flush
@@ -67,6 +70,8 @@ def read_key(key: draft.Key) -> tuple[AnyKernel, Hints, Flush | None]:
     stores = Stores() if staged else Stores(conversion, key.stores == draft.LINES)
     kernel: AnyKernel
     match key.kind:
+        case draft.SHUFFLE if key.rows:
+            kernel = Interleave(key.width, key.rows, key.vector_bytes)
         case draft.SHUFFLE:
             kernel = make_shuffle(key, stores)
         case draft.TRANSPOSE:

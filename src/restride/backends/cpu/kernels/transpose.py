@@ -222,3 +222,59 @@ class Transpose:
         between: list[int | None] = [at // unit for at in range(0, size, unit) if at % LANE < used]
         between += [None] * (size // unit - len(between))
         return vector.as_units(1).shuffle(in_lane).fenced().as_units(unit).shuffle(between)
+
+
+@dataclass(frozen=True)
+class Interleave:
+    """Transposes `count` rows of `width`-byte elements into one run without gaps, a line of each row at a time.
+
+    With the number of rows compiled in, a column needs no table, and takes one store for each 16 bytes. A shorter
+    column is stored with whatever follows it in the vector, and the next store overwrites that.
+    """
+
+    width: int
+    count: int
+    vector_bytes: int
+    kind = "transpose"
+
+    def __str__(self) -> str:
+        return f"{self.count} rows of {self.width}-byte elements, interleaved"
+
+    def generate(self, given: Arguments, target: Target) -> None:
+        piece, period, step = given.piece, self.count * self.width, LINE // self.width
+        offsets = [table_at(piece.reads, 1).row(row)[0] for row in range(self.count)]
+        # The rows of one square. The last square moves back to fit.
+        height = min(LANE // self.width, next_power_of_two(self.count))
+        firsts = sorted({max(0, min(first, self.count - height)) for first in range(0, self.count, height)})
+        with (
+            table_at(piece.outer, 2).each() as (read, written),
+            given.source.code.overlapping_loop(piece.count, step) as column,
+        ):
+            corner, run = given.source + read + column * self.width, given.destination + written + column * period
+            for offset in offsets:
+                given.prefetch(corner + offset)
+            given.prefetch_for_writing(run, step * period)
+            for first in firsts:
+                for start in range(0, LINE, self.vector_bytes):
+                    places = [corner + offset + start for offset in offsets[first : first + height]]
+                    rows = [place.load(integers(1, self.vector_bytes)) for place in places]
+                    rows += [Value(corner.code, rows[0].type, "poison")] * (height - len(rows))
+                    self._store_squares(rows, run + start * self.count + first * self.width, target)
+
+    def _store_squares(self, rows: list[Value], start: Value, target: Target) -> None:
+        half, period = len(rows) // 2, self.count * self.width
+        for _ in range(half.bit_length()):
+            rows = [mixed for pair in zip(rows[:half], rows[half:]) for mixed in interleave(*pair, self.width, LANE)]
+        # Each lane now has this many columns, each padded to the square's height.
+        columns, padded = LANE // (len(rows) * self.width), len(rows) * self.width
+        nbytes = columns * min(period, padded)
+        if columns > 1 and period < padded:
+            kept: list[int | None] = [
+                at // period * padded + at % period if at < nbytes else None for at in range(LANE)
+            ]
+            order = [None if at is None else lane + at for lane in range(0, self.vector_bytes, LANE) for at in kept]
+            rows = [row.as_units(1).fenced().shuffle(order).fenced() for row in rows]
+        lanes = [byte_range(row.fenced(), lane, LANE) for lane in range(0, self.vector_bytes, LANE) for row in rows]
+        for position, lane in enumerate(lanes):
+            # Nothing follows the last store, so it must be exact.
+            store_bytes(start + position * columns * period, lane, nbytes if lane is lanes[-1] else LANE, target)

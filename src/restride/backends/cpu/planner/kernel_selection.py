@@ -10,6 +10,7 @@ from restride.backends.cpu.draft import (
     PLAIN,
     ROWS,
     SHUFFLE,
+    STAGED,
     STREAMED,
     TRANSPOSE,
     DimGroup,
@@ -31,6 +32,8 @@ _MAX_WIDTH = 8
 # Result vectors per iteration. Each adds a few milliseconds of compiling.
 _MAX_VECTORS = 16
 _LEAST_ITERATIONS = 8
+# With fewer planes, a shuffle from each takes less time than transposing squares.
+_LEAST_INTERLEAVED = 7
 # Past this size a small permutation has sides long enough for the transpose kernel.
 _MAX_BATCHED_BYTES = 4 * LINE
 # `_fit_box` compiles a box's exact shape in, which only a copy of this many boxes repays.
@@ -123,6 +126,8 @@ def _cut_group(draft: Draft, group: DimGroup, length: int, wanted: int, widest: 
 
 
 def fit_shuffle(draft: Draft) -> bool:
+    if draft.tabled == draft.folded and _fit_interleave(draft):
+        return True
     long, period_bytes, fits = draft.folded, draft.width, False
     while draft.width <= _MAX_WIDTH and long < draft.contiguous and period_bytes <= 2 * LINE and not fits:
         fits = _fit_along(draft, long, period_bytes)
@@ -135,6 +140,24 @@ def fit_shuffle(draft: Draft) -> bool:
     while draft.width <= _MAX_WIDTH and far < draft.contiguous and not fits:
         far, fits = far + 1, _fit_batched(draft, far)
     return fits
+
+
+def _fit_interleave(draft: Draft) -> bool:
+    """Take the planes of a group as the rows of squares, where they are too many for one shuffle from each."""
+    width, long, key = draft.width, draft.tabled + 1, draft.key
+    count = draft.loops[draft.tabled].extent
+    if not _LEAST_INTERLEAVED <= count <= _MAX_VECTORS or width > LANE or lowest_bit(width) != width:
+        return False
+    # The kernel's stores overlap, so it can neither stream nor cast.
+    if key.stores == LINES or (key.conversion and key.stores < STAGED) or _has_wide_permutes(draft):
+        return False
+    if long >= draft.contiguous or draft.loops[long].source != width or draft.loops[long].extent * width < LINE:
+        return False
+    start_fit(draft, SHUFFLE)
+    take_whole(draft, draft.reads, draft.tabled)
+    key.rows, key.step, key.vector_bytes = count, width, min(draft.tuning.vector_bytes, _DIRECT_BYTES)
+    draft.long, draft.piece[long] = long, LINE // width
+    return True
 
 
 def _max_windows(draft: Draft) -> int:
