@@ -1,5 +1,7 @@
 """The kernels, driver and schedule that the JIT makes on an ARM host, linked into a program for qemu-aarch64."""
 
+import ctypes
+
 import numpy as np
 import pytest
 from embedded.exports import BLANK, span_of
@@ -9,6 +11,8 @@ from restride import arrays
 from restride.backends.cpu import launch, toolbox
 from restride.backends.cpu.batch import Claim, Copy, Schedule
 from restride.backends.cpu.copy_driver import generate_driver
+from restride.backends.cpu.kernels.stores import Hints
+from restride.backends.cpu.kernels.transpose import Interleave
 from restride.jit import compiler
 from restride.jit.target import Target
 from restride.plan.changes import unchanged
@@ -62,6 +66,10 @@ def copy_on_arm(folder, view, memory, tuned, dtype=None):
     (plan,) = check(Request(unchanged, (), arrays.operand(view).description, dtype=dtype)).plans()
     draft, schedule = launch.schedule_of(plan, toolbox.host_toolbox(NEON, **TUNINGS[tuned]))
     kernel, hints, flush = toolbox.read_key(draft.key)
+    return kernel.kind, run_on_arm(folder, view, memory, schedule, kernel, hints, flush, dtype)
+
+
+def run_on_arm(folder, view, memory, schedule, kernel, hints, flush=None, dtype=None):
     code, blocks = toolbox.kernel_code(kernel, hints, NEON), Schedule.unpack(schedule).block_count
     generate_driver(code, flush, NEON)
     contents = {"schedule": schedule, "copy": Copy.pack(end_block=blocks), "claim": Claim.pack(end_block=blocks)}
@@ -80,7 +88,7 @@ def copy_on_arm(folder, view, memory, tuned, dtype=None):
             reply = runner.call(0, [span_of(view, memory, 0), blank], at_end)
             assert reply.status == 1
             results.append(np.frombuffer(reply.written, result_dtype).reshape(view.shape))
-    return kernel.kind, results
+    return results
 
 
 @pytest.mark.parametrize("tuned", ["direct", "streamed"])
@@ -93,6 +101,24 @@ def test_each_kernel_kind(tmp_path, pattern, tuned):
     for result in results:
         assert_same_bits(result, view)
     assert used == kind
+
+
+@pytest.mark.parametrize(("width", "count"), [(1, 7), (1, 9), (2, 13), (3, 7), (4, 16), (6, 5), (12, 3), (16, 7)])
+def test_interleaving(tmp_path, width, count):
+    view, memory = Placement((99, count), (width, 101 * width)).build(f"V{width}")
+    # One block with one piece. The tables are a row of zeros, and then the offsets of the planes.
+    tables = np.int64([0, 0, 0, 0, *range(0, count * 101 * width, 101 * width)]).tobytes()
+    schedule = Schedule.unpack(Schedule.pack(block_count=1) + tables)
+    schedule.piece.count, zeros = len(view), schedule.address + Schedule.NBYTES
+    for table, start, length in (
+        (schedule.pieces, 0, 1),
+        (schedule.piece.outer, 0, 1),
+        (schedule.piece.reads, 32, count),
+    ):
+        table.update(distance=zeros + start - table.address, length=length)
+    packed = ctypes.string_at(schedule.address, Schedule.NBYTES + len(tables))
+    for result in run_on_arm(tmp_path, view, memory, packed, Interleave(width, count, NEON.vector_bytes), Hints()):
+        assert_same_bits(result, view)
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def test_interleaving_inputs_of_any_strides(tuned):
 
 
 def test_interleaving_with_each_instruction_set(cpu_level):
-    for itemsize, count in itertools.product((1, 2, 4, 8, 16), (3, 7, 8, 9, 13, 16)):
+    for itemsize, count in itertools.product((1, 2, 3, 4, 6, 8, 13, 16), (3, 7, 9, 16)):
         dtype, at_end = f"V{itemsize}", count % 4 != 0
         planes = [Placement((333,), (itemsize,), at_end).build(dtype, seed)[0] for seed in range(count)]
         out, _ = Placement((333, count), (count * itemsize, itemsize), at_end).build(dtype)

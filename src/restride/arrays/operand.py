@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from restride.layout.core import Layout, flatten, leaves
+from restride.layout.core import Layout, flatten, leaves, span
 from restride.layout.expression import evaluate
 
 MAX_RANK = 64
@@ -141,11 +141,8 @@ class Adapter(ABC):
     def span(self, operand: Operand) -> tuple[int, int]:
         """The addresses from the operand's first byte to past its last. Disjoint spans rule out an overlap."""
         shape, strides = operand.description.flat
-        low = operand.address
-        high = low + operand.description.dtype.itemsize
-        for extent, stride in zip(shape, strides):
-            low, high = (low + (extent - 1) * stride, high) if stride < 0 else (low, high + (extent - 1) * stride)
-        return (0, 0) if 0 in shape else (low, high)
+        (low, high), first = span(zip(shape, strides)), operand.address
+        return (0, 0) if 0 in shape else (first + low, first + high + operand.description.dtype.itemsize)
 
     def may_overlap(self, first: Operand, second: Operand) -> bool:
         return may_share_memory(first.to_numpy(), second.to_numpy())
@@ -163,9 +160,9 @@ def require_distinct_elements(description: Description, name: str) -> None:
     if description.dtype.itemsize == 0 or any(extent == 0 for _, extent in dims):
         return
     dims = [(stride, extent) for stride, extent in dims if extent > 1]
-    span = description.dtype.itemsize
+    covered = description.dtype.itemsize
     for count, (stride, extent) in enumerate(dims, start=1):
-        if stride < span:
+        if stride < covered:
             # Strides that interleave. Only addresses are compared, so the view needs no memory behind it.
             strides, shape = zip(*reversed(dims[:count]))
             part = view_memory(1, Description(shape, strides, description.dtype))
@@ -173,4 +170,4 @@ def require_distinct_elements(description: Description, name: str) -> None:
                 raise ValueError(
                     f"{name} ({description}) has elements that share memory: expected a separate place for each"
                 )
-        span += (extent - 1) * stride
+        covered += (extent - 1) * stride

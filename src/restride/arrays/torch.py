@@ -12,6 +12,7 @@ from restride.arrays.cuda import CudaAdapter, DevicePointer
 from restride.arrays.dtypes import from_torch, to_torch
 from restride.arrays.operand import Adapter, Description, Operand
 from restride.caches import Cache
+from restride.layout.core import span
 
 # NumPy's threshold for the same advice. Without huge pages, faulting a result in takes several times the copy.
 HUGE_PAGE_BYTES = 4 << 20
@@ -95,7 +96,7 @@ def describe_cpu_tensor(shape: Sequence[int], strides: Sequence[int], dtype: Any
 def spanned_bytes(description: Description) -> int:
     """From a tensor's first element to the end of its last."""
     shape, strides, dtype, _ = description
-    return sum((extent - 1) * stride for extent, stride in zip(shape, cast(tuple[int, ...], strides))) + dtype.itemsize
+    return int(span(zip(shape, cast(tuple[int, ...], strides)))[1]) + dtype.itemsize
 
 
 def plain_address(tensor: Any, nbytes: int) -> int:
@@ -131,7 +132,7 @@ def _checked_address(tensor: Any, name: str) -> int:
             return 0
         storage = tensor.untyped_storage()
         held = storage.nbytes() if not tensor._is_zerotensor() and storage.data_ptr() else 0
-    last = tensor.storage_offset() + sum([(size - 1) * step for size, step in zip(tensor.shape, tensor.stride())])
+    last = tensor.storage_offset() + span(zip(tensor.shape, tensor.stride()))[1]
     if held <= 0 or held < (last + 1) * tensor.itemsize:
         raise TypeError(
             f"{name} is a {type(tensor).__name__} of shape {tuple(tensor.shape)} without storage of its own for its "

@@ -24,6 +24,7 @@ from restride.layout.core import (
     nested,
     plain_layout,
     require_layout,
+    span,
     static_leaves,
     static_offset,
 )
@@ -59,7 +60,7 @@ def cosize(layout: Layout | SwizzledLayout) -> int | Any:
     start, pairs = static_offset(layout, "cosize under a swizzle"), static_leaves(layout.layout)
     if size(layout) == 0:
         return 0
-    if start + sum(min(0, (extent - 1) * stride) for extent, stride in pairs) < 0:
+    if start + span(pairs)[0] < 0:
         raise ValueError(f"{layout} reaches negative offsets, which no buffer holds")
     return highest_offset(layout.swizzle, start, pairs) + 1
 

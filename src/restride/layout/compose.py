@@ -16,7 +16,7 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias, cast
 
-from restride.layout.core import Layout, Nested, leaves, static_leaves
+from restride.layout.core import Layout, Nested, leaves, span, static_leaves
 from restride.layout.expression import Size, at_most, below, product, quotient, same
 from restride.layout.rounding import ceil_div
 
@@ -55,8 +55,7 @@ def compose(outer: Layout, inner: Layout, extend: bool) -> Layout:
         return replace_leaves(inner.shape, ([(extent, 0)] for extent, _ in leaves))
     digits = _Digits(cast(list[Leaf], merge(static_leaves(outer))))
     refusal = f"cannot compose {outer} with {inner}"
-    lowest = sum(min(0, (extent - 1) * stride) for extent, stride in leaves)
-    highest = sum(max(0, (extent - 1) * stride) for extent, stride in leaves)
+    lowest, highest = span(leaves)
     if lowest < 0 or digits.size == 0 or (highest >= digits.size and not extend):
         extensible = lowest == 0 and digits.size > 0
         raise ValueError(

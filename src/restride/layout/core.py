@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, runtime_checkable
 
@@ -221,6 +221,14 @@ def _not_a_layout(given: object) -> TypeError:
 def static_leaves(layout: Layout) -> list[tuple[int, int]]:
     """`leaves`, for a layout that has passed `require_static`."""
     return leaves(layout)  # type: ignore[return-value]
+
+
+def span(dims: Iterable[tuple[Any, Any]]) -> tuple[Any, Any]:
+    """The lowest and the highest offset that dims, each an extent of 1 or more and a stride, reach from offset 0."""
+    low = high = 0
+    for extent, stride in dims:
+        low, high = (low + (extent - 1) * stride, high) if stride < 0 else (low, high + (extent - 1) * stride)
+    return low, high
 
 
 def row_major(shape: Sequence[Size], unit: int = 1) -> Layout:

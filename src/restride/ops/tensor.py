@@ -14,7 +14,7 @@ from restride.arrays.operand import MAX_RANK, Adapter, Description, Operand
 from restride.arrays.torch import has_lazy_bit
 from restride.caches import cached
 from restride.layout.algebra import cosize
-from restride.layout.core import Layout, Nested, SwizzledLayout, flatten, is_static, modes, static_leaves
+from restride.layout.core import Layout, Nested, SwizzledLayout, flatten, is_static, modes, span, static_leaves
 from restride.layout.expression import Size, product
 from restride.layout.marks import Marked
 from restride.ops.arguments import integer
@@ -136,8 +136,7 @@ def view(buffer: Any, layout: Layout | SwizzledLayout | str) -> Tensor:
         return Tensor(layout, buffer, original, storage.unswizzled, None, _swizzled=Swizzled(buffer, storage))
     length, step = _flat(original)
     _require_static(layout)
-    reaches = [(extent - 1) * stride for extent, stride in static_leaves(layout)]
-    low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+    low, high = span(static_leaves(layout))
     if 0 not in flatten(layout.shape) and (low < 0 or high >= length):
         raise ValueError(f"layout {layout} reaches offsets {low} to {high}: buffer has only 0 to {length - 1}")
     return Tensor(layout, buffer, original, _describe(layout, step, original), None, None, step)

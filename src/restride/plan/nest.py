@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
+from restride.layout.core import span
 from restride.layout.expression import evaluate, product
 
 # An int, or an `Expression` in the plan of an exported kernel.
@@ -62,9 +63,8 @@ class Nest(NamedTuple):
 
     def span(self, operand: int) -> tuple[int, int]:
         """The lowest and the highest offset of an operand's elements."""
-        reaches = [(loop.extent - 1) * loop.strides[operand] for loop in self.loops]
-        first = self.offsets[operand]
-        return first + sum(min(reach, 0) for reach in reaches), first + sum(max(reach, 0) for reach in reaches)
+        low, high = span((loop.extent, loop.strides[operand]) for loop in self.loops)
+        return self.offsets[operand] + low, self.offsets[operand] + high
 
     def replace(self, position: int, loops: Iterable[Loop], start: Number = 0) -> Nest:
         """Move `start` steps along one loop, then put `loops` in its place, less those that run once."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from restride.arrays.operand import Description
-from restride.layout.core import Layout, leaves
+from restride.layout.core import Layout, leaves, span
 from restride.layout.expression import Size, evaluate, known_divisor
 from restride.layout.rounding import ceil_div
 
@@ -55,9 +55,9 @@ def _require_admitted(found: Description, example: Description, layout: Layout, 
         if (expected := _mismatch(stride, wanted_stride)) and extent > 1 and 0 not in found.shape:
             raise refuse(f"dim {dim}: expected stride {expected}, found {stride}")
     if use_32bit_stride and 0 not in found.shape:
-        span = 1 + sum((extent - 1) * abs(stride) for extent, stride in zip(found.shape, strides))
-        if span > _INT32_MAX:
-            raise refuse(f"expected at most 2^31 - 1 elements spanned with use_32bit_stride, found {span}")
+        low, high = span(zip(found.shape, strides))
+        if (count := high - low + 1) > _INT32_MAX:
+            raise refuse(f"expected at most 2^31 - 1 elements spanned with use_32bit_stride, found {count}")
 
 
 def require_alignment(description: Description, address: int, alignment: int) -> None:
@@ -90,13 +90,13 @@ def spread(example: Description, layout: Layout) -> Iterator[Description]:
             shape[dim] = (1 << ceil_div(room.bit_length(), len(free))) + extra
         for dim in dynamic:
             shape[dim] += -shape[dim] % known_divisor(extents[dim])
-        steps, span = [0] * len(shape), 1
+        steps, inner = [0] * len(shape), 1
         for dim in inner_first:
             stride = strides[dim]
             if not isinstance(stride, int):
                 # The innermost stride is part of a kernel's pattern. The others follow the extents inside them.
-                stride = evaluate(stride) if span == 1 else span if evaluate(stride) >= 0 else -span
-            steps[dim], span = stride * itemsize, max(span, abs(stride) * shape[dim])
+                stride = evaluate(stride) if inner == 1 else inner if evaluate(stride) >= 0 else -inner
+            steps[dim], inner = stride * itemsize, max(inner, abs(stride) * shape[dim])
         return example._replace(shape=tuple(shape), strides=tuple(steps))
 
     if dynamic:

@@ -15,6 +15,7 @@ from restride.arrays.operand import Description, Operand, numpy_address, require
 from restride.arrays.torch import has_lazy_bit
 from restride.backends.cpu.tuning import LANE
 from restride.caches import Cache, cached
+from restride.layout.core import span
 from restride.layout.swizzle import Swizzle
 from restride.locks import import_late
 from restride.plan.swizzled import SwizzledCopy
@@ -159,8 +160,7 @@ def _copy_if_apart(swizzled: Swizzled, buffer: Operand, array: Operand, writes_b
 
 
 def _span(shape: Any, strides: Any, dtype: np.dtype) -> tuple[int, int]:
-    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides)]
-    low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+    low, high = span(zip(shape, strides))
     return (0, 0) if 0 in shape else (low, high + dtype.itemsize)
 
 

@@ -226,7 +226,7 @@ class Transpose:
 
 @dataclass(frozen=True)
 class Interleave:
-    """Transposes `count` rows of `width`-byte elements into one run without gaps, a line of each row at a time.
+    """Transposes `count` rows of `width`-byte elements into one run without gaps, about a line of each row at a time.
 
     With the number of rows compiled in, a column needs no table, and takes one store for each 16 bytes. A shorter
     column is stored with whatever follows it in the vector, and the next store overwrites that.
@@ -240,11 +240,15 @@ class Interleave:
     def __str__(self) -> str:
         return f"{self.count} rows of {self.width}-byte elements, interleaved"
 
+    @property
+    def padded(self) -> int:
+        return next_power_of_two(self.width)
+
     def generate(self, given: Arguments, target: Target) -> None:
-        piece, period, step = given.piece, self.count * self.width, LINE // self.width
+        piece, period, step = given.piece, self.count * self.width, LINE // self.padded
         offsets = [table_at(piece.reads, 1).row(row)[0] for row in range(self.count)]
         # The rows of one square. The last square moves back to fit.
-        height = min(LANE // self.width, next_power_of_two(self.count))
+        height = min(LANE // self.padded, next_power_of_two(self.count))
         firsts = sorted({max(0, min(first, self.count - height)) for first in range(0, self.count, height)})
         with (
             table_at(piece.outer, 2).each() as (read, written),
@@ -254,27 +258,48 @@ class Interleave:
             for offset in offsets:
                 given.prefetch(corner + offset)
             given.prefetch_for_writing(run, step * period)
-            for first in firsts:
-                for start in range(0, LINE, self.vector_bytes):
-                    places = [corner + offset + start for offset in offsets[first : first + height]]
-                    rows = [place.load(integers(1, self.vector_bytes)) for place in places]
-                    rows += [Value(corner.code, rows[0].type, "poison")] * (height - len(rows))
-                    self._store_squares(rows, run + start * self.count + first * self.width, target)
+            picker = Picker([corner + at for at in offsets], range(step * self.width), math.gcd(8, self.width), target)
+            lanes = (
+                (start * period + first * self.width + offset, lane, nbytes)
+                for first in firsts
+                for start in range(0, step, self.vector_bytes // self.padded)
+                for offset, lane, nbytes in self._transposed(picker, range(first, first + height), start)
+            )
+            # Where a lane has bytes to spare, the stores must go in order of address, and the last ones be exact.
+            if self.width != self.padded:
+                lanes = (lane for lane in sorted(lanes, key=lambda lane: lane[0]))
+            for offset, lane, nbytes in lanes:
+                store_bytes(run + offset, lane, LANE if offset + LANE <= step * period else nbytes, target)
 
-    def _store_squares(self, rows: list[Value], start: Value, target: Target) -> None:
-        half, period = len(rows) // 2, self.count * self.width
+    def _transposed(self, picker: Picker, square: range, start: int) -> Iterator[tuple[int, Value, int]]:
+        """Transposes one vector of each row, from column `start` on. Gives each lane with its offset and length."""
+        width, padded, size, unit = self.width, self.padded, self.vector_bytes, math.gcd(8, self.width)
+        rows = [
+            picker.pick(
+                [
+                    Tap(row, column * width + part) if part < width else None
+                    for column in range(start, start + size // padded)
+                    for part in range(0, padded, unit)
+                ]
+            ).as_units(1)
+            for row in square
+            if row < self.count
+        ]
+        used, half = len(rows), len(square) // 2
+        rows += [Value(rows[0].code, rows[0].type, "poison")] * (len(square) - used)
         for _ in range(half.bit_length()):
-            rows = [mixed for pair in zip(rows[:half], rows[half:]) for mixed in interleave(*pair, self.width, LANE)]
-        # Each lane now has this many columns, each padded to the square's height.
-        columns, padded = LANE // (len(rows) * self.width), len(rows) * self.width
-        nbytes = columns * min(period, padded)
-        if columns > 1 and period < padded:
-            kept: list[int | None] = [
-                at // period * padded + at % period if at < nbytes else None for at in range(LANE)
-            ]
-            order = [None if at is None else lane + at for lane in range(0, self.vector_bytes, LANE) for at in kept]
-            rows = [row.as_units(1).fenced().shuffle(order).fenced() for row in rows]
-        lanes = [byte_range(row.fenced(), lane, LANE) for lane in range(0, self.vector_bytes, LANE) for row in rows]
+            rows = [mixed for pair in zip(rows[:half], rows[half:]) for mixed in interleave(*pair, padded, LANE)]
+        columns = LANE // (len(square) * padded)
+        kept: list[int | None] = [
+            (column * len(square) + row) * padded + byte
+            for column in range(columns)
+            for row in range(used)
+            for byte in range(width)
+        ]
+        if kept != list(range(len(kept))):
+            spare = [None] * (LANE - len(kept))
+            order = [at if at is None else lane + at for lane in range(0, size, LANE) for at in kept + spare]
+            rows = [row.as_units(1).fenced().shuffle(order) for row in rows]
+        lanes = (byte_range(row.fenced(), lane, LANE) for lane in range(0, size, LANE) for row in rows)
         for position, lane in enumerate(lanes):
-            # Nothing follows the last store, so it must be exact.
-            store_bytes(start + position * columns * period, lane, nbytes if lane is lanes[-1] else LANE, target)
+            yield position * columns * self.count * width, lane, len(kept)

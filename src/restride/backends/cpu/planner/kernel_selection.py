@@ -32,8 +32,8 @@ _MAX_WIDTH = 8
 # Result vectors per iteration. Each adds a few milliseconds of compiling.
 _MAX_VECTORS = 16
 _LEAST_ITERATIONS = 8
-# With fewer planes, a shuffle from each takes less time than transposing squares.
-_LEAST_INTERLEAVED = 7
+# For fewer planes than this, with at most this many bytes in a column, a shuffle from each beats transposing squares.
+_LEAST_INTERLEAVED, _SHUFFLED_PERIOD_BYTES = 7, 12
 # Past this size a small permutation has sides long enough for the transpose kernel.
 _MAX_BATCHED_BYTES = 4 * LINE
 # `_fit_box` compiles a box's exact shape in, which only a copy of this many boxes repays.
@@ -145,18 +145,22 @@ def fit_shuffle(draft: Draft) -> bool:
 def _fit_interleave(draft: Draft) -> bool:
     """Take the planes of a group as the rows of squares, where they are too many for one shuffle from each."""
     width, long, key = draft.width, draft.tabled + 1, draft.key
-    count = draft.loops[draft.tabled].extent
-    if not _LEAST_INTERLEAVED <= count <= _MAX_VECTORS or width > LANE or lowest_bit(width) != width:
+    count, padded = draft.loops[draft.tabled].extent, floor_power_of_two(2 * width - 1)
+    # AVX-512 permutes whole lines, which is faster for few planes or narrow elements.
+    has_lines, is_few = _has_wide_permutes(draft), count < _LEAST_INTERLEAVED
+    if width > LANE or count > _MAX_VECTORS or (has_lines and width <= 4):
+        return False
+    if is_few and (count * width <= _SHUFFLED_PERIOD_BYTES or (has_lines and width <= _MAX_WIDTH)):
         return False
     # The kernel's stores overlap, so it can neither stream nor cast.
-    if key.stores == LINES or (key.conversion and key.stores < STAGED) or _has_wide_permutes(draft):
+    if key.stores == LINES or (key.conversion and key.stores < STAGED):
         return False
-    if long >= draft.contiguous or draft.loops[long].source != width or draft.loops[long].extent * width < LINE:
+    if long >= draft.contiguous or draft.loops[long].source != width or draft.loops[long].extent * padded < LINE:
         return False
     start_fit(draft, SHUFFLE)
     take_whole(draft, draft.reads, draft.tabled)
     key.rows, key.step, key.vector_bytes = count, width, min(draft.tuning.vector_bytes, _DIRECT_BYTES)
-    draft.long, draft.piece[long] = long, LINE // width
+    draft.long, draft.piece[long] = long, LINE // padded
     return True
 
 
