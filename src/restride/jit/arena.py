@@ -34,7 +34,10 @@ def close_arena(arena: Arena, result: Object) -> Object:
     """Free everything, and give the builtin's return value: `result`, or for 0, None unless an exception is set."""
     if not result and not c.PyErr_Occurred():
         result = c.NONE
-    c.Py_IncRef(result)
+    if arena.kept and arena.kept.item == result:
+        arena.kept = arena.kept.next
+    else:
+        c.Py_IncRef(result)
     while arena.kept:
         c.Py_DecRef(arena.kept.item)
         arena.kept = arena.kept.next

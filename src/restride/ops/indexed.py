@@ -46,9 +46,8 @@ def index_select(
         from restride.ops.torch import calls
 
         return calls.index_select(input, dims, index, out, dtype, scale, bias)  # type: ignore[no-any-return]
-    return index_select_now(
-        input, dims, index_array(index, "index") if type(index) is list else index, out, dtype, scale, bias
-    )  # type: ignore[no-any-return]
+    index = index_array(index, "index") if type(index) is list else index
+    return index_select_now(input, dims, index, out, dtype, scale, bias)  # type: ignore[no-any-return]
 
 
 def index_copyto(

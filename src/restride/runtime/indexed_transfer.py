@@ -288,6 +288,8 @@ def _relay_items(
     read: IndexedArray, written: IndexedArray, ignored: int | None, coefficients: Coefficients | None, uploads: bool
 ) -> None:
     count = math.prod(cast(Operand, written.entries or read.entries).description.shape)
+    if read.entries and not are_apart(read.operand, written.operand):
+        read = _gathered(read, written, ignored)
     positions = np.arange(count)
     entries = [side.entries.to_numpy().reshape(-1) if side.entries else positions for side in (read, written)]
     for side, its_entries in zip((read, written), entries):

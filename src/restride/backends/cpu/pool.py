@@ -82,7 +82,7 @@ def run_batch(batch: Batch, most_threads: int, known_apart: bool) -> bool:
     workspace = reserve(batch, batch.workspace + LINE) if batch.workspace else 1
     if not workspace:
         return False
-    thread_count = 1 if most_threads == 1 else count_threads(batch)
+    thread_count = 1 if most_threads == 1 or batch.work < batch.tuning.thread_bytes else count_threads(batch)
     thread_count = min(thread_count, most_threads) if most_threads else thread_count
     together = thread_count <= 1 or known_apart or batch.count == 1 or _are_apart(batch)
     if c.PyErr_Occurred():

@@ -60,7 +60,8 @@ _HANDLER = symbol("handler", _handler)
 def new_array(dtype: Object, rank: int, shape: Array[int], nbytes: int) -> Object:
     """A new reference. An allocator that the program has chosen is left in place."""
     current = call(_GET_HANDLER) if nbytes >= _ALIGNED_BYTES else 0
-    c.Py_DecRef(current)
+    if current:
+        c.Py_DecRef(current)
     if current == _DEFAULT:
         handler = cast(_Handler, _HANDLER)
         handler.malloc, handler.calloc = address(_malloc), address(_calloc)

@@ -255,8 +255,8 @@ class Interleave:
             given.source.code.overlapping_loop(piece.count, step) as column,
         ):
             corner, run = given.source + read + column * self.width, given.destination + written + column * period
-            for offset in offsets:
-                given.prefetch(corner + offset)
+            for at in offsets:
+                given.prefetch(corner + at)
             given.prefetch_for_writing(run, step * period)
             picker = Picker([corner + at for at in offsets], range(step * self.width), math.gcd(8, self.width), target)
             lanes = (
