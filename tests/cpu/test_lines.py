@@ -68,14 +68,14 @@ def test_aligned_pitches_are_streamed_from_registers(name):
 @pytest.mark.parametrize("dtypes", [("u1", "f4"), ("u1", "f2"), ("f8", "f4")], ids="-".join)
 @pytest.mark.parametrize("name", ["channels", "long rows"])
 def test_casts_in_registers(cpu_level, tuned, name, dtypes):
-
     with configured(tuned=tuned):
         for slack in (0, 4, 16, 3):
             source, out, _ = placed(*ALIGNED_PITCHES[name], dtypes[0], slack == 0, (0, slack), dtypes[1])
             source[...] = np.random.default_rng(0).uniform(0, 255, source.shape)
             scale = np.float32([0.5, 3, -0.25])
             restride.contiguous(source, out=out, dtype=out.dtype, scale=scale[:, None], bias=1.5)
-            assert_same_bits(out, (source.astype("f4") * scale[:, None] + np.float32(1.5)).astype(out.dtype))
+            working = np.promote_types(source.dtype, "f4")
+            assert_same_bits(out, (source.astype(working) * scale[:, None] + np.float32(1.5)).astype(out.dtype))
         assert tuned == "lines" or "scratch" not in str(restride.explain(source, dtype=out.dtype))
 
 
