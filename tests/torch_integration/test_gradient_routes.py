@@ -171,6 +171,17 @@ def test_short_floats_are_rounded_once(dtype, route):
     assert torch.equal(torch.autograd.grad(restride.index_select(x, 1, index), x, grad)[0], expected)
 
 
+@pytest.mark.parametrize("source", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("result", [torch.float16, torch.float32, torch.float64])
+def test_a_number_scales_as_a_tensor_does(source, result):
+    x, grad = torch.randn(5, 7).to(source).requires_grad_(), torch.randn(7, 5).to(result)
+    outcomes = []
+    for scale in (0.1, torch.tensor(0.1, dtype=torch.float64)):
+        copied = restride.permute_copy(x, (1, 0), dtype=result, scale=scale, bias=3)
+        outcomes.append((copied, *torch.autograd.grad(copied, x, grad)))
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+
+
 def test_many_repeats_keep_their_digits():
     x = torch.ones(1, requires_grad=True)
     (grad,) = torch.autograd.grad(restride.expand_copy(x, (10000,)), x, torch.full((10000,), 0.1))

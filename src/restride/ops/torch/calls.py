@@ -25,13 +25,15 @@ from restride.runtime.request import Change
 
 # A size that is being traced, or a number computed from one. Dynamo shows these as an int and a float.
 _SYMBOLS = (torch.SymInt, torch.SymFloat)
+# A scale or a bias of these types has no gradient, and cannot change before the backward pass.
+_CONSTANTS = (type(None), int, float)
 
 
 def copy(input: Any, change: Change, arguments: tuple[Any, ...], out: Any, dtype: Any, scale: Any, bias: Any) -> Any:
     if out is not None:
         _refuse_gradients({"input": input, "out": out, "scale": scale, "bias": bias})
-    elif scale is None and bias is None and is_eager(input):
-        return views.copy_eagerly(input, change, arguments, None if dtype is None else _dtype(dtype))
+    elif is_eager(input) and type(scale) in _CONSTANTS and type(bias) in _CONSTANTS:
+        return views.copy_eagerly(input, change, arguments, None if dtype is None else _dtype(dtype), scale, bias)
     values: list[int] = []
     form = to_form(arguments, values)
     _require_64_bits(values)

@@ -116,24 +116,28 @@ def adjoint_like(grad: Tensor, view: Sequence[Any], input: affine.TensorInfo) ->
     return adjoint(grad, *view, input.shape, input.dtype if input.dtype.itemsize > 1 else grad.dtype)
 
 
-def _copy(ctx: Any, input: Tensor, change: Change, arguments: tuple[Any, ...], dtype: torch.dtype | None) -> Tensor:
-    ctx.copied = change.__name__, arguments, tuple(input.shape), input.dtype
+def _copy(ctx: Any, input: Tensor, change: Change, arguments: Any, dtype: Any, scale: Any, bias: Any) -> Tensor:
+    ctx.copied = change.__name__, arguments, tuple(input.shape), input.dtype, scale
     ctx.set_materialize_grads(False)
-    return copy_now(input, change, arguments, None, dtype)
+    return copy_now(input, change, arguments, None, dtype, scale, bias)
 
 
-def _copy_backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
-    if grad is None:
-        return None, None, None, None
-    name, arguments, shape, dtype = ctx.copied
-    if grad.dtype == dtype and dtype.itemsize > 1 and not grad.requires_grad and is_eager(grad):
-        return view_adjoint(grad, name, arguments, shape, dtype), None, None, None
-    values: list[int] = []
-    view = name, to_form(arguments, values), values
-    return adjoint_like(grad, view, affine.TensorInfo(shape, dtype, grad.device)), None, None, None
+def _copy_backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    name, arguments, shape, dtype, scale = ctx.copied
+    if grad is not None:
+        if scale is not None:
+            working = affine.working_dtype(grad.dtype, [affine.TensorInfo(shape, dtype, grad.device)])
+            grad = affine.as_dtype(grad, working) * float(scale)
+        if grad.dtype == dtype and dtype.itemsize > 1 and not grad.requires_grad and is_eager(grad):
+            grad = view_adjoint(grad, name, arguments, shape, dtype)
+        else:
+            values: list[int] = []
+            view = name, to_form(arguments, values), values
+            grad = adjoint_like(grad, view, affine.TensorInfo(shape, dtype, grad.device))
+    return grad, None, None, None, None, None
 
 
-# The commonest call with a gradient: no scale or bias. Its arguments need not be put in the op's form and back.
+# The commonest call with a gradient: any scale or bias is a number. Its arguments need not be put in the op's form.
 copy_eagerly = eager_function("copy", _copy, _copy_backward)
 
 
