@@ -17,7 +17,7 @@ from restride.caches import Cache
 from restride.jit import externs as c
 from restride.jit.arena import keep, reserve
 from restride.jit.builtin import WRITEABLE, allocate_forever
-from restride.jit.externs import Object, ObjectHeader
+from restride.jit.externs import Object, ObjectHeader, Tuple
 from restride.jit.native import NULL, address, call, local, local_words, macro, place_of, pointer, python_object, symbol
 from restride.jit.structs import WORD, Array, Inline, Int32, Struct
 from restride.runtime.native.numpy_allocator import NDARRAY, new_array
@@ -277,7 +277,7 @@ def new_tuple(batch: Batch, items: Array[int], length: int) -> Object:
     made = keep(batch, c.PyTuple_New(length))
     for position in range(length if made else 0):
         c.Py_IncRef(items[position])
-        c.PyTuple_SetItem(made, position, items[position])
+        cast(Tuple, made).items[position] = items[position]
     return made
 
 
@@ -287,7 +287,7 @@ def new_integers(batch: Batch, numbers: Array[int], length: int) -> Object:
         number = c.PyLong_FromSsize_t(numbers[position])
         if not number:
             return 0
-        c.PyTuple_SetItem(made, position, number)
+        cast(Tuple, made).items[position] = number
     return made
 
 

@@ -67,17 +67,23 @@ class _PartOutline(Struct):
 def list_pairs(state: CallState) -> bool:
     """A part for each input, which is broadcast to its own destination in the tuple `out`."""
     given, nest, count = state.given, local(Nest), state.source_count
-    outs = cast(Tuple, given.out)
-    state.destinations = cast(Array[int], reserve(state, count * WORD) if outs.length == count else 0)
-    if not state.destinations:
+    outs, last_dtype = cast(Tuple, given.out), 0
+    state.destinations = cast(Array[int], reserve(state, count * WORD))
+    if not state.destinations or outs.length != count:
         return False
-    state.destination_count, state.most_threads = count, _most_threads(state)
+    state.destination_count = count
+    if address(given.arguments) != c.NONE:
+        state.most_threads = c.PyLong_AsSsize_t(given.arguments.items[0])
     for position in range(count):
         source, destination = cast(Strided, state.sources[position]), read_anywhere(state, outs.items[position], True)
         if state.uses_temporary:
             source = _snapshot(state, source) if count == 1 else NULL
-        if not (source and destination and prepare_elements(state, source.dtype, destination.dtype, 0, NULL)):
+        if not (source and destination):
             return False
+        if source.dtype != state.source_dtype or destination.dtype != last_dtype:
+            last_dtype = destination.dtype
+            if not prepare_elements(state, source.dtype, last_dtype, 0, NULL):
+                return False
         state.destinations[position], empty = address(destination), is_empty(destination)
         start_part(state, nest, source, destination)
         for from_end in range(1, max(source.rank, destination.rank) + 1):
@@ -91,11 +97,6 @@ def list_pairs(state: CallState) -> bool:
         if not empty and not add_part(state, nest, source, destination):
             return False
     return True
-
-
-def _most_threads(state: CallState) -> int:
-    arguments = state.given.arguments
-    return 0 if address(arguments) == c.NONE else c.PyLong_AsSsize_t(arguments.items[0])
 
 
 def _snapshot(state: CallState, source: Strided) -> Strided:

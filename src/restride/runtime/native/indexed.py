@@ -91,11 +91,15 @@ def list_indexed(state: CallState) -> bool:
     else:
         is_open = prepare_elements(state, source.dtype, indexed.dtype, rank, shape) != 0
         is_open = is_open and write_into(state, indexed, True)
-    if not (is_open and _is_apart(state, source) and _is_apart(state, indices.source)):
+    if not is_open:
         return False
     result = state.result
+    if result == state.out and not (
+        _is_apart(state, source) and _is_apart(state, indices.source) and _is_apart(state, indices.destination)
+    ):
+        return False
     source_merges = not scatters or (indexing.source.entries != 0 and source.rank == result.rank)
-    if not _is_apart(state, indices.destination) or (not source_merges and source.rank != rank):
+    if not source_merges and source.rank != rank:
         return False
     here = local_words(1)
     here[0] = place
@@ -122,8 +126,8 @@ def list_indexed(state: CallState) -> bool:
 
 
 def _is_apart(state: CallState, array: Strided) -> bool:
-    """Whether an array that is read, or null, shares no memory with the result."""
-    if not array or state.result != state.out or is_empty(array):
+    """Whether an array that is read, or null, shares no memory with `out`."""
+    if not array or is_empty(array):
         return True
     span = local(Span)
     find_span(array, span)
