@@ -22,6 +22,7 @@ import sys
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -29,7 +30,7 @@ from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, core_model_loading, initialization
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+from transformers.integrations import finegrained_fp8
 from transformers.models.auto import modeling_auto
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
@@ -91,6 +92,7 @@ PRECEDENCE = [
 ]
 
 
+@functools.cache
 def model_classes():
     """The classes of each model type."""
     found = collections.defaultdict(list)
@@ -110,7 +112,8 @@ def model_classes():
     mappings = [names for key, names in vars(modeling_auto).items() if re.fullmatch(r"MODEL_\w*MAPPING_NAMES", key)]
     borrowed = [(kind, name) for names in mappings for kind, name in names.items() if kind not in found]
     for kind, name in borrowed:
-        if isinstance(name, str) and inspect.isclass(cls := getattr(transformers, name, None)):
+        cls = getattr(transformers, name, None) if isinstance(name, str) else None
+        if inspect.isclass(cls) and issubclass(cls, PreTrainedModel):
             found[kind].append(cls)
     return found
 
@@ -206,7 +209,7 @@ class Survey:
         self.roles, self.modules = {}, collections.defaultdict(set)
         self.heads, self.stacks, self.towers, self.mounts = set(), {}, set(), collections.defaultdict(set)
         self.float32, self.float32_in_float16, self.seen = set(), set(), set()
-        self.needs_weight, self.dropped, self.ties, self.failures = set(), set(), False, set()
+        self.dropped, self.failures, self.ties = set(), set(), False
 
     def add(self, model, is_default):
         state = model.state_dict(keep_vars=True)
@@ -229,8 +232,8 @@ class Survey:
             if is_optional and name in self.linear_patterns:
                 self.heads.add(self.module_key(name))
         self.add_parts()
-        self.add_initialised_layers(roles)
-        self.add_failures()
+        if is_default:
+            self.add_failures()
 
     def stored_key(self, name):
         first, _, rest = pattern_of(name).partition(".")
@@ -357,16 +360,6 @@ class Survey:
                     prefix = self.stored_key(stored).partition("layers.")[0]
                     self.mounts[prefix].add(self.module_key(decoder))
 
-    def add_initialised_layers(self, roles):
-        """The loader initialises the model after loading, when a packed layer has `weight_packed` and no `weight`."""
-        layers = collections.defaultdict(list)
-        for name, module in self.model.named_modules():
-            is_new = (key := self.module_key(name)) not in self.needs_weight and "weight" in module._parameters
-            if is_new and roles.get(pattern_of(name)) in (Role.LINEAR, Role.SUBCLASS, Role.HEAD):
-                layers[key].append(module)
-        if not initialises(self.model, itertools.chain(*layers.values())) and initialises(self.model, []):
-            self.needs_weight.update(key for key, modules in layers.items() if not initialises(self.model, modules))
-
     def add_failures(self):
         """Runs the steps of loading that depend only on the model. The second changes it, so it comes last."""
         quantizer = FineGrainedFP8HfQuantizer(transformers.FineGrainedFP8Config(dequantize=True))
@@ -377,7 +370,9 @@ class Survey:
         stacks = {name: tensor.shape for name, tensor in self.state.items() if re.search(r"\.experts\.\w+$", name)}
         try:
             if stacks:
-                replace_with_fp8_linear(self.model, [], transformers.FineGrainedFP8Config())
+                # Each replacement wraps the class's methods once more, until Python's stack overflows.
+                with mock.patch.object(finegrained_fp8, "FP8Experts", type("Fresh", (finegrained_fp8.FP8Experts,), {})):
+                    finegrained_fp8.replace_with_fp8_linear(self.model, [], transformers.FineGrainedFP8Config())
                 assert all(self.model.get_parameter(name).shape == shape for name, shape in stacks.items())
         except Exception:
             self.failures.add("float8_experts")
@@ -394,7 +389,6 @@ class Survey:
             "bases": self.bases,
             "ties": self.ties,
             "failures": sorted(self.failures),
-            "needs_weight": sorted(self.needs_weight),
             "needs_packing": sorted(self.dropped),
             **{role: list(names) for role, names in tensors.items()},
             "modules": {key: value for names in tensors.values() for key, value in names.items() if value is not None},
@@ -425,28 +419,10 @@ def is_plain_product(module):
     return False
 
 
-def initialises(model, packed_layers):
-    for module in model.modules():
-        module._is_hf_initialized = False
-    # The loader marks what it has loaded, and the functions that initialise then return at once.
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor._is_hf_initialized = True
-    weights = [(layer, layer._parameters.pop("weight")) for layer in packed_layers]
-    try:
-        with torch.device("meta"):
-            model.initialize_weights()
-    except Exception:
-        return False
-    finally:
-        for layer, weight in weights:
-            layer._parameters["weight"] = weight
-    return True
-
-
-def survey(model_type, classes):
+def survey(model_type):
     """An empty record means that no class could be built."""
     # A class with a head shows the base model's prefix, and has the most modules.
-    classes = sorted(classes, key=lambda cls: (not cls.can_generate(), "For" not in cls.__name__))
+    classes = sorted(model_classes()[model_type], key=lambda cls: (not cls.can_generate(), "For" not in cls.__name__))
     found = Survey(classes)
     for cls in classes:
         try:
@@ -473,11 +449,8 @@ def without_timm(from_config):
     """timm needs torchvision. Its towers stay precise as a whole, so any module with a layer can stand for one."""
 
     def stand_in(config, **options):
-        return (
-            nn.Sequential(nn.Linear(1, 1))
-            if isinstance(config, transformers.TimmWrapperConfig)
-            else from_config(config, **options)
-        )
+        is_timm = modeling_auto.MODEL_MAPPING_NAMES.get(config.model_type) == "TimmWrapperModel"
+        return nn.Sequential(nn.Linear(1, 1)) if is_timm else from_config(config, **options)
 
     return stand_in
 
@@ -486,11 +459,19 @@ def main(wanted):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.AutoModel.from_config = without_timm(transformers.AutoModel.from_config)
-    table = json.loads(TABLE.read_text()) if wanted else {}
-    classes = {kind: found for kind, found in model_classes().items() if not wanted or kind in wanted}
-    with multiprocessing.get_context("fork").Pool() as pool:
-        table |= zip(classes, pool.starmap(survey, classes.items(), chunksize=4))
-    print("These cannot be built:", *sorted(kind for kind in classes if not table[kind]))
+    table = json.loads(TABLE.read_text())
+    kinds = [kind for kind in model_classes() if not wanted or kind in wanted]
+    try:
+        with multiprocessing.get_context("fork").Pool() as pool:
+            for kind, record in zip(kinds, pool.imap(survey, kinds)):
+                table[kind] = record
+                print(kind, "" if record else "cannot be built", flush=True)
+    finally:
+        write(table)
+
+
+def write(table):
+    """One line for each model type, so that a change shows in a diff."""
     lines = [f"{json.dumps(key)}:{json.dumps(table[key], separators=(',', ':'))}" for key in sorted(table)]
     TABLE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

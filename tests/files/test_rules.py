@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import restride
 from restride import rules
-from restride.files import lazy, tiles
+from restride.files import checkpoint, lazy, tiles
 
 from support.checkpoints import assert_same_tensors, llama, load_folder, save_folder, tree
 from support.processes import run_python
@@ -157,3 +157,10 @@ def test_the_files_are_imported_only_when_asked_for():
         print("restride.files" in sys.modules, restride.rules.cast.__name__, restride.convert.__name__)
     """
     assert run_python(source) == "False cast convert"
+
+
+def test_a_list_of_whole_names_is_looked_up_and_not_searched_for(monkeypatch):
+    save_folder("in", tensors := llama())
+    monkeypatch.delattr(checkpoint, "fnmatch")
+    restride.convert("in", "out", rules.drop([f" {name}" for name in list(tensors)[1:]]))
+    assert list(load_folder("out")) == list(tensors)[:1]

@@ -22,7 +22,7 @@ from unittest import mock
 
 import torch
 import transformers
-from compressed_tensors.quantization.lifecycle import forward
+from compressed_tensors.utils import match_named_modules
 from transformers.integrations import finegrained_fp8
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
@@ -33,6 +33,7 @@ from models import tiny
 
 FORMATS = {
     "int8": ("int8", None),
+    "int8 groups": ("int8", (1, 32)),
     "float8": ("float8_e4m3fn", None),
     "float8 rows": ("float8_e4m3fn", (1, -1)),
     "float8 tensor": ("float8_e4m3fn", (-1, -1)),
@@ -69,8 +70,8 @@ REQUIRED = [
     "phimoe",
 ]
 LEAST_CONVERTED = 0.85
-# In the norm of the output's error over that of the output. Another choice of experts, after a rounding in bfloat16 or
-# of the activations, changes a few tokens much, so the median token counts.
+# In the norm of the output's error over that of the output. A rounding can change a token's choice of experts, so
+# the worst quarter of the tokens does not count.
 TOLERANCE = 0.1
 
 transformers.logging.set_verbosity_error()
@@ -93,25 +94,25 @@ def as_on_a_float8_gpu():
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"))
         stack.enter_context(mock.patch.object(finegrained_fp8, "fp8_linear", product_on_the_cpu))
+        # Each load wraps this class's methods once more, until Python's stack overflows.
+        fresh = type("FP8Experts", (finegrained_fp8.FP8Experts,), {})
+        stack.enter_context(mock.patch.object(finegrained_fp8, "FP8Experts", fresh))
         yield
 
 
-def with_precise_activations():
-    """Where a config asks for it they are quantised, and the result is dropped: its noise would hide wrong weights."""
-    quantize = forward.forward_quantize
-
-    def check_only(module, value, *arguments, **keywords):
-        assert quantize(module, value, *arguments, **keywords).isfinite().all()
-        return value
-
-    return mock.patch.object(forward, "forward_quantize", check_only)
+def load_and_run(cls, folder, inputs):
+    """The model, its output, and the names that the loader missed or did not expect."""
+    model, loading = cls.from_pretrained(folder, output_loading_info=True, experts_implementation="eager")
+    return model, tiny.run(model, inputs), {str(name) for names in loading.values() for name in names}
 
 
-def load_and_run(cls, folder, inputs, dtype="auto"):
-    """The output, and the names that the loader missed or did not expect."""
-    model, loading = cls.from_pretrained(folder, dtype=dtype, output_loading_info=True, experts_implementation="eager")
-    with with_precise_activations():
-        return tiny.run(model, inputs), {str(name) for names in loading.values() for name in names}
+def misdescribed_layers(described, original, restored):
+    """The linear layers that the config calls quantised and are not, or the reverse. vLLM goes by that list."""
+    targets = described["config_groups"]["group_0"]["targets"]
+    listed = {name for name, _ in match_named_modules(restored, targets, described["ignore"])}
+    before = dict(original.named_modules())
+    layers = {name: layer.weight for name, layer in restored.named_modules() if isinstance(layer, torch.nn.Linear)}
+    return listed ^ {name for name, weight in layers.items() if not weight.equal(before[name].weight.to(weight.dtype))}
 
 
 def error_between(found, expected):
@@ -131,17 +132,18 @@ def verdict(cls, source, inputs, *steps):
         assert not result.exists()
         return f"refused: {error}"
     restride.convert(result, restored, rules.dequantize())
-    method = json.loads((result / "config.json").read_text())["quantization_config"]["quant_method"]
+    described = json.loads((result / "config.json").read_text())["quantization_config"]
+    method = described["quant_method"]
     try:
-        original, usual = load_and_run(cls, source, inputs)
-        expected, unusual = load_and_run(cls, restored, inputs)
-        if unusual != usual or error_between(expected, original) > 1:
-            return (
-                f"wrong: dequantised, it is off by {error_between(expected, original):.2f}, or lacks {unusual - usual}"
-            )
+        model, original, usual = load_and_run(cls, source, inputs)
+        rounded, expected, unusual = load_and_run(cls, restored, inputs)
+        if (error := error_between(expected, original)) > 1 or unusual != usual:
+            return f"wrong: dequantised, it is off by {error:.2f}, and lacks {sorted(unusual - usual)[:3]}"
+        if method == "compressed-tensors" and (names := misdescribed_layers(described, model, rounded)):
+            return f"wrong: the config misdescribes {sorted(names)[:3]}"
         for place, loader in [("on a CPU", nullcontext), *[("on a GPU", as_on_a_float8_gpu)] * method.endswith("fp8")]:
             with loader():
-                found, unusual = load_and_run(cls, result, inputs)
+                _, found, unusual = load_and_run(cls, result, inputs)
             if unusual - usual:
                 return f"wrong: {place} the loader stumbles on {sorted(unusual - usual)[:3]}"
             if (error := error_between(found, expected)) > TOLERANCE:
@@ -153,7 +155,8 @@ def verdict(cls, source, inputs, *steps):
 
 def trial(case):
     """The verdict for each format, or nothing if transformers cannot build, save and load this model tiny."""
-    (kind, dtype), _ = case, torch.set_num_threads(1)
+    kind, dtype = case
+    torch.set_num_threads(1)
     with (
         tempfile.TemporaryDirectory() as scratch,
         warnings.catch_warnings(action="ignore"),
@@ -164,7 +167,7 @@ def trial(case):
         (model, inputs), source = built, Path(scratch, "source")
         try:
             model.save_pretrained(source)
-            if error_between(load_and_run(type(model), source, inputs)[0], tiny.run(model, inputs)) > TOLERANCE:
+            if error_between(load_and_run(type(model), source, inputs)[1], tiny.run(model, inputs)) > TOLERANCE:
                 return kind, {}
         except Exception:
             return kind, {}

@@ -141,7 +141,9 @@ def small_settings(config, layers, given):
     settings, before = {}, getattr(config, "num_hidden_layers", None)
     for key, value in vars(config).items():
         if isinstance(value, PreTrainedConfig):
-            settings[key] = {"model_type": value.model_type} | small_settings(value, layers, given.get(key, {}))
+            inner = given.get(key, {})
+            value = AutoConfig.for_model(inner["model_type"]) if "model_type" in inner else value
+            settings[key] = {"model_type": value.model_type} | small_settings(value, layers, inner)
         elif key in LAYERS and type(value) is int:
             settings[key] = layers
         elif key in SIZES and (type(value) is int or (value is None and ("expert" in key or key == "head_dim"))):

@@ -1,6 +1,7 @@
 """Applying a list of rules to checkpoints, and laying out the files that result."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -73,9 +74,10 @@ def lay_out(before: Checkpoint, after: Checkpoint, has_config_file: bool) -> Res
         experts.arrange_for_loader(after)
     config = quantization_config.with_dtype(after)
     if is_anew or config != before.config:
-        quantization_config.set_dtype_for_loader(config, after)
+        quantization_config.set_dtype_for_experts(config, after)
         experts.round_scales(after, quantization_config.loaded_dtype(config, after))
     stored, files = conventions.taken_apart(after), {}
+    joined_in, stored_in = _by_shard(after.entries), _by_shard(stored)
     described = quantization_config.describe(after) if is_anew else {}
     if is_anew:
         config = quantization_config.with_description(config, described)
@@ -84,12 +86,18 @@ def lay_out(before: Checkpoint, after: Checkpoint, has_config_file: bool) -> Res
     for shard, rest in after.rests.items():
         former = after.metadata(shard)
         metadata = {key: text for key, text in former.items() if key not in (fused.KEY, *METADATA_KEYS * is_anew)}
-        metadata |= fused.in_metadata({name: entry for name, entry in after.entries.items() if entry.shard == shard})
+        metadata |= fused.in_metadata(joined_in[shard])
         if described and not has_config_file:
             metadata.setdefault(KEY, json.dumps(described))
-        entries = {name: entry for name, entry in stored.items() if entry.shard == shard}
-        files[shard] = safetensors.contents(entries, rest if metadata == former else {METADATA: metadata})
+        files[shard] = safetensors.contents(stored_in[shard], rest if metadata == former else {METADATA: metadata})
     return Result(after, stored, files, config, is_anew)
+
+
+def _by_shard(entries: dict[str, Entry]) -> dict[str, dict[str, Entry]]:
+    found: dict[str, dict[str, Entry]] = defaultdict(dict)
+    for name, entry in entries.items():
+        found[entry.shard][name] = entry
+    return found
 
 
 def report_on(checkpoints: Sequence[Checkpoint]) -> Report:

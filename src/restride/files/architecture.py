@@ -13,7 +13,6 @@ transformers. A name there has # for each number, and lacks the base model's pre
     parts               without towers, the type of each part that a config may choose, such as a backbone, as surveyed
     float32             tensors that the loader keeps in float32. Those of float32_in_float16 only in a float16 model
     ties                whether the head is tied to the embeddings by default
-    needs_weight        modules whose initialiser, which runs after loading, fails on `weight_packed` without `weight`
     needs_packing       tensors that the loader drops from a compressed-tensors int8 or MXFP4 checkpoint unless packed
     failures            "conversions" if nothing quantised loads, "float8_experts" if a GPU's experts do not fit
 
@@ -84,7 +83,7 @@ class Architecture:
         self.type = given if isinstance(given, str) else ""
         # Without a config that names a model, no loader will read the result and only its user's own code will.
         self.has_loader = bool(self.type or config.get("architectures"))
-        self._record = record = _table().get(self.type, {}) if self.type else {}
+        self._record = record = _table().get(self.type, {}) if self.type and self.type not in _WRAPPERS else {}
         self._roles = {
             key if role is Role.STACK else f"{key}.weight": role
             for role in Role
@@ -144,12 +143,6 @@ class Architecture:
 
     def needs_packing(self, name: str) -> bool:
         return any(key in model._record.get("needs_packing", ()) for model, key, _ in self._owners(name))
-
-    def needs_weight(self, name: str) -> bool:
-        owners = [
-            (model._record.get("needs_weight", ()), model._modules_of(key)) for model, key, _ in self._owners(name)
-        ]
-        return any(module in listed for listed, modules in owners for module in modules)
 
     def _modules_of(self, key: str) -> list[str]:
         listed = key if self._roles.get(key) is Role.STACK else key.removesuffix(".weight")

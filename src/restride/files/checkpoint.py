@@ -1,7 +1,7 @@
 """The named tensors of a file or a folder, as rules see and change them."""
 
 import fnmatch
-import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -74,13 +74,15 @@ class Checkpoint:
 
     def choose(self, matches: Sequence[str]) -> list[str]:
         """The names that fit any of these shell patterns, each of which must fit some, here or elsewhere."""
-        chosen: set[str] = set()
+        names, chosen = {*self.entries, *self.names_elsewhere}, set[str]()
         for match in matches:
-            names = itertools.chain(self.entries, self.names_elsewhere)
-            found = [name for name in names if name == match or fnmatch.fnmatchcase(name, match.strip())]
+            # Only a wildcard needs a pass over the names, so a list of every name takes linear time.
+            found = {match, match.strip()} & names
+            if not set(match).isdisjoint("*?["):
+                found.update(filter(re.compile(fnmatch.translate(match.strip())).match, names))
             if not found:
                 raise ValueError(f"--match {match!r} fits no whole name in {self.with_examples(match)}")
-            chosen.update(found)
+            chosen |= found
         if chosen.isdisjoint(self.entries):
             raise NothingToChange(f"--match fits no whole name in {self.with_examples('')}")
         return [name for name in self.entries if name in chosen]

@@ -59,10 +59,8 @@ def role_obstacle(model: Architecture, name: str, naming: Naming) -> str | None:
         return f"it is {(role or Role.OTHER).value}, so transformers would take its codes for values"
     if role is None and model.is_in_a_tower(name):
         return "it lies beside the language model, and the name that transformers gives its module is not known"
-    if naming is Naming.PACKED and model.needs_weight(name):
-        return "transformers' initialiser for this model fails on a layer whose weight is packed"
-    if naming is Naming.FP8 and "weight." in name:
-        return "transformers' float8 loader would not find the scales of a layer whose name ends in `weight`"
+    if "weight." in name:
+        return "transformers would not find the scales of a layer whose own name ends in `weight`"
     # The float8 loader replaces modules whose type is exactly nn.Linear, and every module that is called "experts".
     is_in_other_experts = ".experts." in name and role is not Role.EXPERT and model.is_known
     if naming is Naming.FP8 and (role is Role.SUBCLASS or (is_in_other_experts and (role or splits_experts(model)))):
@@ -110,10 +108,6 @@ def model_obstacle(checkpoint: Checkpoint, scheme: Scheme, quantized: set[str]) 
     if scheme.naming is Naming.FP8 and model.has_loader:
         for name in (name for name in checkpoint.entries if name.endswith(".scale")):
             return f"transformers' float8 loader would take {label(name)} for the scale of a weight"
-    if "hy_v4" in model.types and scheme.naming.is_compressed_tensors and not scheme.is_microscaled:
-        return "this model keeps all that is named like a scale in float32, and transformers then mixes types"
-    if "ctrl" in model.types and scheme.naming.is_compressed_tensors:
-        return "this model replaces a buffer as it runs, which compressed-tensors undoes"
     experts = {group_of(name) for name in quantized if is_expert(name)} if model.has_loader else set()
     # With these formats, the loader drops a tensor that it should stack or split unless that is packed.
     drops_precise = scheme.naming.is_compressed_tensors and scheme.format in ("int8", "mxfp4")

@@ -13,7 +13,7 @@ import numpy as np
 
 from restride.arrays.dtypes import to_dtype
 from restride.files import loaders
-from restride.files.architecture import pattern_of
+from restride.files.architecture import Role, pattern_of
 from restride.files.blocks import WHOLE, Naming, Scheme
 from restride.files.checkpoint import Checkpoint
 from restride.files.lazy import Lazy
@@ -131,14 +131,14 @@ def _set_dtype(config: Config, dtype: str) -> None:
         level.update({key: dtype for key in _DTYPE_KEYS if level.get(key) in _FLOAT_NAMES})
 
 
-def set_dtype_for_loader(config: Config, checkpoint: Checkpoint) -> None:
-    """compressed-tensors unpacks the MX formats to bfloat16, and a model of another type then fails to run."""
-    schemes = {tensor.scheme for tensor in checkpoint.quantized.values()}
-    is_mx = any(scheme.is_microscaled and scheme.naming.is_compressed_tensors for scheme in schemes)
-    if is_mx and checkpoint.model.has_loader and loaded_dtype(config, checkpoint).name != "bfloat16":
+def set_dtype_for_experts(config: Config, checkpoint: Checkpoint) -> None:
+    """transformers unpacks MXFP4 experts to bfloat16, and a model of another type then fails to run."""
+    names = (name for name, tensor in checkpoint.quantized.items() if tensor.scheme.format == "mxfp4")
+    has_experts = any(checkpoint.model.role(name) is Role.EXPERT for name in names)
+    if has_experts and loaded_dtype(config, checkpoint).name != "bfloat16":
         _set_dtype(config, "bfloat16")
         config["dtype"] = "bfloat16"
-        checkpoint.notes.append("config.json now says bfloat16, the only type in which transformers runs this format.")
+        checkpoint.notes.append("config.json now says bfloat16, since transformers runs MXFP4 experts only so.")
 
 
 def with_description(config: Config, described: Config) -> Config:
@@ -176,6 +176,10 @@ def describe(checkpoint: Checkpoint) -> Config:
     described = described or _method(scheme, any(map(loaders.is_expert, quantized)))
     for key in ("ignore", "ignored_layers", "modules_to_not_convert"):
         described.pop(key, None)
+    if "config_groups" in described and checkpoint.model.has_loader and not is_published:
+        # Otherwise transformers dequantises at the model's first `forward`, which is too late for an encoder in
+        # `generate`, and for initialisers that read `weight`.
+        described["dequantize"] = True
     return described | _exclusions(checkpoint, described)
 
 

@@ -132,11 +132,10 @@ def _schemes(checkpoint: Checkpoint, names: Sequence[str], format: str, block: B
     elif format == "mxfp8":
         found = [(MX_BLOCK, Naming.PLAIN), (MX_BLOCK, Naming.FP8)]
     elif format == "int8":
-        # Only the packed form lets vLLM leave the activations precise. It has no `weight`, which unknown code may want.
-        prefers_packed = (model.is_known and block != (WHOLE, WHOLE)) or (
-            model.has_loader and any(map(loaders.is_expert, names))
-        )
-        namings = [Naming.PACKED, Naming.PLAIN][:: 1 if prefers_packed else -1]
+        # Both loaders read experts only if they are packed, and vLLM parts of rows too.
+        is_group = block is not None and block[0] == 1 and block != rows
+        prefers_packed = model.has_loader and (is_group or any(map(loaders.is_expert, names)))
+        namings = [Naming.PACKED, Naming.PLAIN] if prefers_packed else [Naming.PLAIN, Naming.PACKED]
         found = [(block or rows, each) for each in namings]
     elif block is not None:
         found = [(block, Naming.PLAIN)] if WHOLE in block else [(block, Naming.FP8), (block, Naming.PLAIN)]
