@@ -1,15 +1,14 @@
 """Quantise a model in each format, dequantise it, load it in transformers, and print its perplexity.
 
-pip install transformers accelerate compressed-tensors
 python benchmarks/perplexity.py --tokens 2048
 
-The last column has transformers itself read the quantised folder, which checks the names and the quantization_config.
+transformers also reads the quantised folder itself, which checks the names and the quantization_config. Where that asks
+for quantised activations, as vLLM would apply them, the last column has their cost.
 """
 
 import argparse
 import math
 import tempfile
-import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -21,20 +20,19 @@ import restride
 from restride import rules
 
 CASES = [
-    ("float8_e4m3fn", (128, 128)),
-    ("float8_e4m3fn", (64, 64)),
+    ("float8_e4m3fn", None),
     ("float8_e4m3fn", (1, -1)),
     ("int8", (1, -1)),
-    ("int8", (128, 128)),
+    ("int8", (1, 64)),
     ("mxfp8", (1, 32)),
     ("mxfp4", (1, 32)),
 ]
 WINDOW_TOKENS = 512
 
 
-def perplexity(folder: Path, tokens: torch.Tensor) -> float:
+def perplexity(folder: Path, tokens: torch.Tensor, **options: object) -> float:
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+        folder, dtype=torch.float32, output_loading_info=True, **options
     )
     if loading["missing_keys"]:
         raise ValueError(f"transformers did not find {sorted(loading['missing_keys'])[0]}")
@@ -64,18 +62,22 @@ def main() -> None:
         :, : options.tokens
     ]
     print(f"{options.model}, {tokens.numel()} tokens, transformers {transformers.__version__}\n")
-    print("| format | block | MB | dequantised by restride | read by transformers |\n" + "| --- " * 5 + "|")
-    print(f"| the original | | {megabytes(source):.0f} | | {perplexity(source, tokens):.3f} |", flush=True)
+    print(
+        "| format | block | MB | dequantised by restride | read by transformers | with its activations |\n"
+        + "| --- " * 6
+        + "|"
+    )
+    print(f"| the original | | {megabytes(source):.0f} | | {perplexity(source, tokens):.3f} | |", flush=True)
     for format, block in CASES:
         with tempfile.TemporaryDirectory() as scratch:
             quantized, restored = Path(scratch, "quantized"), Path(scratch, "restored")
-            with warnings.catch_warnings(record=True) as notes:
-                warnings.simplefilter("always")
-                restride.convert(source, quantized, rules.quantize(format, block=block))
+            restride.convert(source, quantized, rules.quantize(format, block=block))
             restride.convert(quantized, restored, rules.dequantize())
-            is_readable = not any("transformers" in str(note.message) for note in notes)
-            direct = f"{perplexity(quantized, tokens):.3f}" if is_readable else "cannot"
-            row = format, block, f"{megabytes(quantized):.0f}", f"{perplexity(restored, tokens):.3f}", direct
+            scores = [perplexity(restored, tokens), perplexity(quantized, tokens)]
+            if "input_activations" in (quantized / "config.json").read_text():
+                kept = transformers.CompressedTensorsConfig(dequantize=False)
+                scores.append(perplexity(quantized, tokens, quantization_config=kept))
+            row = format, block or "default", f"{megabytes(quantized):.0f}", *(f"{score:.3f}" for score in scores)
             print(f"| {' | '.join(map(str, row))} |", flush=True)
 
 

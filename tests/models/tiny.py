@@ -217,4 +217,6 @@ def run(model, inputs):
     torch.manual_seed(0)
     with torch.no_grad():
         output = model(**{name: x.to(model.dtype) if x.is_floating_point() else x for name, x in inputs.items()})
+    if "image_embeds" in output:
+        return torch.cat([output.image_embeds, output.text_embeds]).float()
     return next(value for value in output.values() if isinstance(value, torch.Tensor) and value.ndim > 1).float()

@@ -114,7 +114,9 @@ class Architecture:
     def key(self, name: str) -> str:
         """A stored name as the table has it."""
         first, _, rest = pattern_of(name).partition(".")
-        return rest if rest and first in self._bases else pattern_of(name)
+        key = rest if rest and first in self._bases else pattern_of(name)
+        # A few authors store a layer's weight under the layer's own name.
+        return f"{key}.weight" if f"{key}.weight" in self._roles else key
 
     def _owners(self, name: str) -> Iterator[tuple["Architecture", str, _Part | None]]:
         """This model and then the part that holds the tensor, each with the tensor's name in its record."""
