@@ -1,5 +1,6 @@
 """Writes src/restride/files/architectures.json, which tells `convert` what transformers' loader makes of each tensor.
 
+    pip install diffusers
     python tools/survey_transformers.py             # every model type, in about ten minutes
     python tools/survey_transformers.py llama t5    # only these
 
@@ -24,6 +25,7 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
+import diffusers
 import torch
 import transformers
 from torch import nn
@@ -455,11 +457,18 @@ def without_timm(from_config):
     return stand_in
 
 
+def diffusers_records():
+    classes = {name: getattr(diffusers.models, name) for name in diffusers.models.__all__}
+    kept = {name: getattr(cls, "_keep_in_fp32_modules", None) for name, cls in classes.items()}
+    return {f"diffusers:{name}": {"float32": sorted(parts)} for name, parts in kept.items() if parts}
+
+
 def main(wanted):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.AutoModel.from_config = without_timm(transformers.AutoModel.from_config)
     table = json.loads(TABLE.read_text())
+    table |= diffusers_records()
     kinds = [kind for kind in model_classes() if not wanted or kind in wanted]
     try:
         with multiprocessing.get_context("fork").Pool() as pool:

@@ -33,11 +33,14 @@ def save_shards(folder, tensors, shard_names, index_name):
 def test_an_adapter_never_removes_the_base_model(shards):
     save_folder("base", llama(), shards)
     save_shards("lora", {"a.lora_A.weight": torch.ones(2, 2)}, ["adapter_model.safetensors"], None)
-    Path("lora/adapter_config.json").write_text("{}")
+    for name in ("adapter_config.json", "config.json"):
+        Path("lora", name).write_text("{}")
     before = tree()
     assert "another model" in refusal("lora", "base", "--cast", "float16")
     convert("lora", "base", "--cast", "float16", "--overwrite")
+    assert "still holds other weights" in convert("lora", "base", "--cast", "float16")
     assert before.items() <= tree().items()
+    assert "peft" in refusal("lora", "small", "--quantize", "int8", "--match", "*")
     assert load_file("base/adapter_model.safetensors")["a.lora_A.weight"].dtype == torch.float16
 
 
@@ -78,6 +81,31 @@ def test_no_earlier_index_hides_a_single_file(source):
     convert(source, source.replace("in", "out", 1), "--overwrite")
     assert os.listdir("out") == [f"{DIFFUSION}.safetensors"]
     assert_same_tensors(load_folder("out"), tensors)
+
+
+def test_a_single_file_keeps_the_config_beside_it_true():
+    save_folder("in", tensors := llama(), 0, model_type="llama")
+    save_file(tensors, "plain.safetensors")
+    convert("in", "whole", "--quantize", "int8")
+    assert "now describes" in convert("in/model.safetensors", "in/model.safetensors", "--quantize", "int8")
+    assert config_of("in") == config_of("whole")
+    convert("plain.safetensors", "in/model.safetensors")
+    assert "quantization_config" not in config_of("in")
+    convert("whole/model.safetensors", "in/model.safetensors")
+    assert config_of("in") == config_of("whole")
+    save_folder("sharded", tensors, model_type="llama")
+    shard = "sharded/model-00001-of-00003.safetensors"
+    assert "whole folder" in refusal(shard, shard, "--quantize", "int8")
+
+
+def test_no_earlier_config_or_weights_stay_in_force():
+    save_folder("out", tensors := llama(), 0)
+    save_shards("bare", tensors, ["model.safetensors"], None)
+    assert "would misdescribe" in refusal("bare", "out", "--quantize", "int8")
+    save_folder("in", tensors, 0)
+    os.rename("in/model.safetensors", "in/weights.safetensors")
+    convert("in", "out", "--quantize", "int8", "--overwrite")
+    assert set(os.listdir("out")) == set(os.listdir("in"))
 
 
 def test_no_other_copy_of_the_weights_hides_the_result():
@@ -140,7 +168,7 @@ def test_each_component_of_a_pipeline_is_converted():
     ]
     assert {t.dtype for path in Path("out").rglob("*.safetensors") for t in load_file(path).values()} == {torch.float16}
     assert config_of("out/text_encoder")["torch_dtype"] == "float16"
-    assert "diffusers reads none" in refusal("in", "small", "--quantize", "int8")
+    assert "diffusers, which reads none" in refusal("in", "small", "--quantize", "int8")
     assert "2 of 20" in convert("in", "small", "--quantize", "int8", "--match", "*o_proj*")
     assert "2 of 20" in convert("small", "back", "--dequantize")
     assert "5 of 20" in convert("in", "turned", "a b -> b a", "--match", "*o_proj*", "--match", "*to_q*")

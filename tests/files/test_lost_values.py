@@ -98,6 +98,10 @@ UNPAIRED = {
     "no data": {"x.weight_scale_inv": torch.rand(2, 2)},
     "GPTQ": {"x.qweight": torch.ones(2, 4).int(), "x.qzeros": torch.ones(1, 1).int(), "x.scales": torch.rand(1, 4)},
     "bitsandbytes": {"x.weight": torch.ones(8, 1).byte(), "x.weight.absmax": torch.rand(2)},
+    "quanto": {"x.weight._data": torch.ones(4, 4).char(), "x.weight._scale": torch.rand(4, 1)},
+    "a suffix": {"x.w1": torch.ones(4, 4).byte(), "x.w1_s": torch.rand(4)},
+    "any name": {"x.weight": codes(4, 4), "x.alpha": torch.rand(())},
+    "elsewhere": {"x.weight": codes(4, 4), "scales.x.weight": torch.rand(())},
     "NVFP4": {"x.weight": torch.ones(4, 8).byte(), "x.weight_scale": codes(4, 1), "x.weight_scale_2": torch.rand(())},
 }
 
@@ -116,6 +120,44 @@ def test_what_looks_quantised_is_never_cast_and_never_left_behind(kind, config):
         assert "scales" in refusal("in", "new", "a b -> b a", "--match", next(iter(UNPAIRED[kind])))
 
 
+def test_a_model_that_was_cast_to_float8_is_cast_back():
+    save_folder("in", tensors := llama())
+    convert("in", "small", "--cast", "float8_e4m3fn")
+    convert("small", "out", "--cast", "float32")
+    assert_same_tensors(load_folder("out"), {name: t.to(torch.float8_e4m3fn).float() for name, t in tensors.items()})
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn"])
+def test_a_matrix_may_not_underflow_to_nothing(dtype):
+    save_folder("in", llama() | {"key.bias": torch.full((4,), 1e-9)})
+    convert("in", "out", "--cast", dtype)
+    save_folder("tiny", llama() | {WEIGHT: torch.full((4, 4), 1e-9)})
+    assert WEIGHT in refusal("tiny", "new", "--cast", dtype)
+
+
+def test_small_int8_experts_survive_scales_in_float16():
+    names = [f"model.layers.0.block_sparse_moe.experts.0.w{number}.weight" for number in (1, 2, 3)]
+    rows = torch.linspace(-1, 1, 64) * torch.tensor([[4e-6], [5e-5], [1], [0]])
+    save_folder("in", dict.fromkeys(names, rows.half()), model_type="mixtral", torch_dtype="float16")
+    convert("in", "small", "--quantize", "int8")
+    convert("small", "out", "--dequantize")
+    assert load_folder("small")[f"{names[0]}_scale"].dtype == torch.float16
+    assert ((load_folder("out")[names[0]] - rows.half()).abs() <= rows.amax(1, keepdim=True) / 50).all()
+
+
+@pytest.mark.parametrize(("kind", "dim"), [("llama4_text", 2), ("qwen3_moe", 1), ("qwen3_vl_moe", None)])
+def test_each_rank_gets_some_of_gate_and_up_in_a_stack(kind, dim):
+    name, stack = "model.layers.0.mlp.experts.gate_up_proj", torch.arange(32.0).view(2, 4, 4)
+    save_folder("in", {name: stack}, model_type=kind)
+    restride.convert("in", ["a", "b"], rules.shard(name, dim=0))
+    if dim is None:
+        with pytest.raises(ValueError, match="expected their ratio"):
+            restride.convert("in", ["0", "1"], rules.shard(name, dim=2))
+    else:
+        restride.convert("in", ["0", "1"], rules.rearrange("e a b -> e b a"), rules.shard(name, dim=3 - dim))
+        assert torch.equal(load_folder("0")[name].mT, stack.index_select(dim, torch.tensor([0, 2])))
+
+
 def test_float8_without_scales_is_cast_when_it_is_named():
     save_file({"x.weight": codes(4, 4)}, "in.safetensors")
     convert("in.safetensors", "out.safetensors", "--cast", "float32", "--match", "*")
@@ -125,13 +167,13 @@ def test_float8_without_scales_is_cast_when_it_is_named():
 def test_a_file_that_was_quantised_alone_describes_itself_in_its_folder():
     save_folder("in", {"a.weight": torch.randn(192, 192).bfloat16() * torch.arange(192.0).bfloat16()}, 0)
     path = "in/model.safetensors"
-    assert "Converting the folder adds it" in convert(path, path, "--quantize", "float8_e4m3fn", "--block", "100,100")
+    convert(path, "small.safetensors", "--quantize", "float8_e4m3fn", "--block", "100,100")
+    os.replace("small.safetensors", path)
     convert(path, "alone.safetensors", "--dequantize")
     convert("in", "copy")
     assert config_of("copy")["quantization_config"]["weight_block_size"] == [100, 100]
     convert("copy/model.safetensors", "beside.safetensors", "--dequantize")
     assert_same_tensors(load_file("beside.safetensors"), load_file("alone.safetensors"))
-    assert "whole folder" in refusal("copy/model.safetensors", "copy/model.safetensors", "--dequantize")
     for source in ("in", "copy"):
         convert(source, "out", "--dequantize")
         assert_same_tensors(load_folder("out"), load_file("alone.safetensors"))
@@ -168,6 +210,7 @@ def test_a_scale_of_unknown_meaning_is_refused():
     [
         ("deepseek_v3", "model.layers.3.mlp.gate.e_score_correction_bias", ["bfloat16", "float16"]),
         ("glm4_moe", "model.layers.3.mlp.gate.e_score_correction_bias", ["bfloat16", "float16"]),
+        (None, "blocks.0.scale_shift_table", ["bfloat16", "float16"]),
         ("of_its_own", "layers.3.router.expert_bias", ["bfloat16", "float16"]),
         ("t5", "encoder.block.0.layer.1.DenseReluDense.wo.weight", ["float16"]),
     ],
@@ -175,7 +218,14 @@ def test_a_scale_of_unknown_meaning_is_refused():
 def test_what_the_loader_keeps_in_float32_stays_so(model_type, name, dtypes):
     tensors = {name: torch.linspace(7, 7.25, 256), "norm.weight": torch.ones(2)}
     tensors |= {"a.weight": codes(4, 4), "a.weight_scale_inv": torch.ones(1, 1)}
-    save_folder("in", tensors, model_type=model_type, torch_dtype="float32", quantization_config=FP8)
+    save_folder(
+        "in",
+        tensors,
+        model_type=model_type,
+        _class_name="WanTransformer3DModel",
+        torch_dtype="float32",
+        quantization_config=FP8,
+    )
     for dtype in ("bfloat16", "float16"):
         convert("in", dtype, "--dequantize", "--cast", dtype)
         assert load_folder(dtype)[name].dtype == getattr(torch, "float32" if dtype in dtypes else dtype)
@@ -225,5 +275,5 @@ def test_tensors_that_were_published_fused():
     with pytest.raises(ValueError, match="expected their ratio"):
         restride.convert("in.safetensors", ["0", "1"], rules.shard("*qkv*", dim=0))
     mixed = rules.fuse(["gate_up_proj", "qkv_proj"], "x"), rules.rearrange("(a b) c -> (b a) c", a=2)
-    with pytest.raises(ValueError, match="fused and then rearranged"):
+    with pytest.raises(ValueError, match="expected their ratio"):
         restride.convert("in.safetensors", ["0", "1"], *mixed, rules.shard("*", dim=0))

@@ -135,7 +135,7 @@ def test_the_description_follows_each_change():
     restride.convert("in", "in", rules.rename("gate", "router"))
     assert "model.layers.1.mlp.router" in config_of("in")["quantization_config"]["modules_to_not_convert"]
     convert("in", "in", "--dequantize", "--quantize", "mxfp4")
-    assert config_of("in")["quantization_config"].keys() == compressed("mxfp4-pack").keys()
+    assert config_of("in")["quantization_config"].keys() == {*compressed("mxfp4-pack"), "dequantize"}
 
 
 def test_a_single_file_describes_itself_in_its_metadata():

@@ -101,6 +101,13 @@ def test_a_match_keeps_the_config_true(kind, match, expected, format):
     assert expected in saved(kind)(rules.quantize(format, match=match))
 
 
+@pytest.mark.parametrize("kind", ["qwen2_vl", "gemma3"])
+def test_only_the_language_model_is_quantised_by_default(kind):
+    assert saved(kind)(rules.quantize("int8")) == "right"
+    scales = [name for name in load_folder("result") if name.endswith("weight_scale")]
+    assert len(scales) == 14 and not [name for name in scales if "vis" in name]
+
+
 def test_precise_experts_beside_quantised_attention():
     verdict = saved("mixtral")
     assert verdict(rules.quantize(FLOAT8, match="*self_attn*")) == "right"

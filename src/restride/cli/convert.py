@@ -7,10 +7,9 @@ import typer
 
 from restride import rules
 from restride.cli.options import one_line_errors, parse_axes, parse_integers
-from restride.files.convert import convert_path
+from restride.files.convert import convert_path, progress_bar
 from restride.files.framing import recognise
 from restride.files.interrupts import Interrupts
-from restride.files.progress import progress_bar
 from restride.files.steps import Relayout, Rule
 from restride.files.type_names import is_doubtful, parse_type
 from restride.formats import FORMATS

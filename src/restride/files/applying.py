@@ -74,7 +74,7 @@ def lay_out(before: Checkpoint, after: Checkpoint, has_config_file: bool) -> Res
         experts.arrange_for_loader(after)
     config = quantization_config.with_dtype(after)
     if is_anew or config != before.config:
-        quantization_config.set_dtype_for_experts(config, after)
+        quantization_config.fit_dtype_to_mx(config, after)
         experts.round_scales(after, quantization_config.loaded_dtype(config, after))
     stored, files = conventions.taken_apart(after), {}
     joined_in, stored_in = _by_shard(after.entries), _by_shard(stored)

@@ -16,7 +16,8 @@ transformers. A name there has # for each number, and lacks the base model's pre
     needs_packing       tensors that the loader drops from a compressed-tensors int8 or MXFP4 checkpoint unless packed
     failures            "conversions" if nothing quantised loads, "float8_experts" if a GPU's experts do not fit
 
-An empty record is a model type that could not be surveyed.
+An empty record is a model type that could not be surveyed. A record called "diffusers:CLASS" has only `float32`, with
+parts of names.
 """
 
 import functools
@@ -50,7 +51,7 @@ class Role(Enum):
     OTHER = "not the weight of an nn.Linear"
 
 
-class _Part(NamedTuple):
+class _Submodel(NamedTuple):
     """A model inside another: the prefix of its stored names, and its modules in the notation of the table."""
 
     prefix: str
@@ -91,7 +92,10 @@ class Architecture:
         }
         self._bases: list[str] = record.get("bases", [])
         self._parts = [] if is_part else list(self._parts_in(config))
-        self._is_tied = bool(config.get("tie_word_embeddings", record.get("ties")))
+        is_part_tied = any(part.model._is_tied for part in self._parts) and "tie_word_embeddings" not in config
+        self._is_tied: bool = bool(config.get("tie_word_embeddings", record.get("ties"))) or is_part_tied
+        diffusers_record = _table().get(f"diffusers:{config['_class_name']}", {}) if "_class_name" in config else {}
+        self._float32_parts = set(diffusers_record.get("float32", ()))
         self.is_known = bool(record) or (self.type in _WRAPPERS and all(part.model.is_known for part in self._parts))
         parts = [(config.get(key), kind) for key, kind in record.get("parts", {}).items()]
         has_other_parts = any(isinstance(part, dict) and part.get("model_type", kind) != kind for part, kind in parts)
@@ -100,16 +104,16 @@ class Architecture:
         self.failures = {failure for each in records for failure in each.get("failures", ())}
         self.types = {self.type, *(part.model.type for part in self._parts)}
 
-    def _parts_in(self, config: Mapping[str, Any]) -> Iterator[_Part]:
+    def _parts_in(self, config: Mapping[str, Any]) -> Iterator[_Submodel]:
         def inner(key: str) -> Architecture:
             return Architecture(config[key] if isinstance(config.get(key), dict) else {}, is_part=True)
 
         for key in _WRAPPERS.get(self.type, ()):
             model = inner(key)
-            yield _Part(f"{key}.", [key, *(f"{key}.{base}" for base in model._bases[:1])], model)
+            yield _Submodel(f"{key}.", [key, *(f"{key}.{base}" for base in model._bases[:1])], model)
         # The config chooses the language model, so it may not be the one that was surveyed.
         for prefix, modules in sorted(self._record.get("text_model", {}).items(), reverse=True):
-            yield _Part(prefix, modules, inner("text_config"))
+            yield _Submodel(prefix, modules, inner("text_config"))
 
     def key(self, name: str) -> str:
         """A stored name as the table has it."""
@@ -118,7 +122,7 @@ class Architecture:
         # A few authors store a layer's weight under the layer's own name.
         return f"{key}.weight" if f"{key}.weight" in self._roles else key
 
-    def _owners(self, name: str) -> Iterator[tuple["Architecture", str, _Part | None]]:
+    def _owners(self, name: str) -> Iterator[tuple["Architecture", str, _Submodel | None]]:
         """This model and then the part that holds the tensor, each with the tensor's name in its record."""
         key = self.key(name)
         yield self, key, None
@@ -141,7 +145,7 @@ class Architecture:
         """Whether the loader keeps a tensor in float32 in a model of this narrower type."""
         fields = ["float32", *["float32_in_float16"] * (dtype != "bfloat16")]
         listed = (key in model._record.get(field, ()) for model, key, _ in self._owners(name) for field in fields)
-        return bool(_ROUTER_BIAS.search(name)) or any(listed)
+        return bool(_ROUTER_BIAS.search(name)) or any(listed) or not self._float32_parts.isdisjoint(name.split("."))
 
     def needs_packing(self, name: str) -> bool:
         return any(key in model._record.get("needs_packing", ()) for model, key, _ in self._owners(name))
@@ -156,7 +160,7 @@ class Architecture:
         model, key, part = next(((model, key, part) for model, key, part in owners if key in model._roles), owners[-1])
         return [with_numbers(each, name) for each in self._expanded(model._modules_of(key), part)]
 
-    def _expanded(self, modules: list[str], part: _Part | None = None) -> list[str]:
+    def _expanded(self, modules: list[str], part: _Submodel | None = None) -> list[str]:
         if part is not None:
             inside = [outer + module for module in modules if module[0] == "." for outer in part.modules]
             modules = inside + [f"{part.modules[0]}.{module}" for module in modules if module[0] != "."]
@@ -175,7 +179,10 @@ class Architecture:
 
     def is_in_a_tower(self, name: str) -> bool:
         """Beside a language model, every name that is not known to lie elsewhere counts."""
-        if not self.towers or any(part for _, _, part in self._owners(name)):
+        if not self.towers:
             return False
+        if self.key(name) not in self._roles:
+            # Where the language model has no prefix of its own, only its record can claim a name.
+            return not any(part and (part.prefix or key in model._roles) for model, key, part in self._owners(name))
         prefixes = tuple(f"{tower}." for tower in self.towers)
-        return not self.role(name) or any(f"{module}.".startswith(prefixes) for module in self.module_names(name))
+        return any(f"{module}.".startswith(prefixes) for module in self.module_names(name))

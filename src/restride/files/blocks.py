@@ -14,6 +14,7 @@ from restride.files.tiles import Box, whole, within
 from restride.formats import E8M0, FLOAT32, FORMATS
 from restride.layout.rounding import ceil_div
 from restride.ops.quantization import dequantize, quantize
+from restride.ops.views import contiguous
 
 # A block is quantised in one call, so it has to fit in memory several times over.
 MAX_BLOCK_BYTES = 256 << 20
@@ -116,9 +117,10 @@ def _blocks_under(box: Box, extents: Sequence[int]) -> Box:
 
 
 class Encoder:
-    """Quantises boxes of blocks. Its `shape` and `element_bytes` count blocks."""
+    """Quantises boxes of blocks. Its `shape` and `element_bytes` count blocks. Only int8 has another `scale_dtype`."""
 
-    def __init__(self, input: Lazy, scheme: Scheme, name: str) -> None:
+    def __init__(self, input: Lazy, scheme: Scheme, name: str, scale_dtype: np.dtype = FLOAT32) -> None:
+        self.scale_dtype = scale_dtype
         self.input, self.scheme, self.name, self.extents = input, scheme, name, scheme.extents(input.shape)
         self.shape, self.order = scheme.grid(input.shape), input.order
         self.element_bytes = max(math.prod(map(min, self.extents, input.shape)), 1) * input.element_bytes
@@ -131,13 +133,27 @@ class Encoder:
         )
         data, scale = quantize(self.input.read(box), self.scheme.format, block=self.extents)
         require_finite_blocks(scale, FORMATS[self.scheme.format], self.name)
+        if self.scale_dtype != FLOAT32:
+            data, scale = self._with_rounded_scales(data, scale)
         return (self.scheme.packed(box), self.scheme.toggle_offset(data)), (blocks, scale)
+
+    def _with_rounded_scales(self, data: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rounded = Cast(Constant(scale), self.scale_dtype, f"the scale of {self.name}", False).read(whole(scale.shape))
+        is_subnormal = scale < np.finfo(np.float16).tiny
+        if self.scale_dtype != np.float16 or not is_subnormal.any():
+            return data, rounded
+        # A subnormal scale has too few bits to be rounded freely. So it is rounded up, and the codes shrink to fit.
+        rounded = np.where(is_subnormal & (rounded < scale), np.nextafter(rounded, np.float16(np.inf)), rounded)
+        ratio = np.where(is_subnormal, scale / rounded, 1)
+        for dim, size in enumerate(self.extents):
+            ratio = ratio.take(np.arange(data.shape[dim]) // size, dim)
+        return contiguous(data, dtype=data.dtype, scale=ratio), rounded
 
 
 class Encoded(Lazy):
-    """One of an encoder's two results: `part` 0 is the data, and 1 the scales, rounded to `scale_dtype`."""
+    """One of an encoder's two results: `part` 0 is the data, and 1 the scales."""
 
-    def __init__(self, encoder: Encoder, part: int, scale_dtype: np.dtype = FLOAT32) -> None:
+    def __init__(self, encoder: Encoder, part: int) -> None:
         format, input = FORMATS[encoder.scheme.format], encoder.input
         if part == 0:
             shape = (*input.shape[:-1], format.data_extent(input.shape[-1]))
@@ -145,22 +161,14 @@ class Encoded(Lazy):
             self.block = (*encoder.extents[:-1], format.data_extent(encoder.extents[-1]))
         else:
             # Published checkpoints keep E8M0 as plain bytes.
-            dtype = np.dtype(np.uint8) if format.scale_dtype == E8M0 else scale_dtype
+            dtype = np.dtype(np.uint8) if format.scale_dtype == E8M0 else encoder.scale_dtype
             super().__init__(encoder.shape, dtype, input.order, encoder.element_bytes)
             self.block = (1,) * len(input.shape)
         self.encoder, self.part = encoder, part
 
     def read(self, box: Box) -> np.ndarray:
-        cover, array = self.pick(self.encoder.encode(_blocks_under(box, self.block)))
-        return array[within(box, cover)]
-
-    def pick(self, encoded: Sequence[tuple[Box, np.ndarray]]) -> tuple[Box, np.ndarray]:
-        box, array = encoded[self.part]
-        if array.dtype in (self.dtype, E8M0):
-            return box, array.view(self.dtype)
-        return box, Cast(Constant(array), self.dtype, f"the scale of {self.encoder.name}", False).read(
-            whole(array.shape)
-        )
+        cover, array = self.encoder.encode(_blocks_under(box, self.block))[self.part]
+        return array[within(box, cover)].view(self.dtype)
 
 
 class Decoded(Lazy):
@@ -199,9 +207,10 @@ def quantized(tensor: Lazy, scheme: Scheme, is_transposed: bool, name: str) -> Q
 
 
 def with_scale_dtype(tensor: Quantized, dtype: np.dtype, name: str) -> Quantized:
-    scale = tensor.scale
-    rounded = Encoded(scale.encoder, 1, dtype) if isinstance(scale, Encoded) else converted(scale, dtype, name)
-    return tensor._replace(scale=rounded)
+    if isinstance(tensor.scale, Encoded) and isinstance(tensor.data, Encoded):
+        encoder = Encoder(tensor.scale.encoder.input, tensor.scheme, name, dtype)
+        return tensor._replace(data=Encoded(encoder, 0), scale=Encoded(encoder, 1))
+    return tensor._replace(scale=converted(tensor.scale, dtype, name))
 
 
 def dequantized(tensor: Quantized, dtype: np.dtype, name: str) -> Lazy:

@@ -18,7 +18,7 @@ class NothingToChange(ValueError):
     """A rule found no tensor to work on. That is an error only if it holds for every checkpoint in the folder."""
 
 
-class Parts(NamedTuple):
+class FusedParts(NamedTuple):
     """The extents of the tensors that were fused along `dim`, which is None once a pattern has mixed them."""
 
     dim: int | None
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     shard: str
     header: Mapping[str, Any]
     is_changed: bool = False
-    parts: Parts | None = None
+    parts: FusedParts | None = None
     # Whether a cast passed over it, so that it does not count towards the model's dtype.
     is_spared: bool = False
 
@@ -54,6 +54,8 @@ class Checkpoint:
     config: dict[str, Any]
     # For each file, all in its header that is not a tensor.
     rests: dict[str, Header]
+    # The library that loads it, if that reads none of the quantised formats.
+    reader: str | None = None
     rank: int = 0
     ranks: int = 1
     # What the user should be told.
@@ -123,4 +125,6 @@ def naming(tensor: str, hint: str = "") -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, IndexError) as error:
+        if str(error).startswith(label(tensor)):
+            raise
         raise type(error)(f"{label(tensor)}: {error}{hint}") from None

@@ -19,8 +19,10 @@ _MXFP4_BYTES = 16
 _STACKED_EXPERTS = re.compile(r"(^|\.)experts\.(gate_up_proj|down_proj)$")
 # The last part of the name of integers that stand for weights, in any publisher's format.
 _CODES = re.compile(r"q?weight(_packed)?|\w+_blocks|\w+_proj|W_q|codes|\w*qdata")
+# The same for integers that are certainly something else.
+_NOT_CODES = re.compile(r"bias$|mask|ids$|index|indices|zero|idx")
 # The last part of the name of a tensor that helps to decode the codes beside it.
-_BESIDE_CODES = re.compile(r"scale|zero|absmax|quant_map|quant_state|g_idx|codebook|^SCB$|^biases$|^weight_")
+_BESIDE_CODES = re.compile(r"scale|zero|absmax|amax|quant_map|quant_state|g_idx|codebook|^SCB$|^biases$|^weight_")
 # Such a name that means nothing else, even with no codes beside it.
 _SCALES = re.compile(r"weight_(global_)?scale|weight_zero_point|_scale_inv$|_proj_scales?$|^qzeros$|^scale_weight$")
 
@@ -34,17 +36,32 @@ def unpaired(checkpoint: Checkpoint) -> dict[str, list[str]]:
 
     Scales whose data is missing come under the name "".
     """
-    modules, found = defaultdict(list), {}
     plain = {name: entry for name, entry in checkpoint.entries.items() if isinstance(entry.tensor, Lazy)}
-    for name in plain:
+    narrow = {name: entry for name, entry in plain.items() if _may_hold_codes(name, entry)}
+    # For a module or a tensor, the others whose names add a few words to its own, or a first part such as "scales".
+    named_after = defaultdict(list)
+    for name in plain if narrow else ():
+        leaf = name.rpartition(".")[2]
+        if leaf != "bias" and (name not in narrow or is_beside_codes(leaf)):
+            stems = [name[: found.start()] for found in re.finditer(r"[._]", name)][-4:]
+            for stem in (*stems, name.partition(".")[2]):
+                named_after[stem].append(name)
+    found = {}
+    for name, entry in narrow.items():
         module, _, leaf = name.rpartition(".")
-        if is_beside_codes(leaf):
-            modules[module].append(name)
-    for name, entry in plain.items():
-        if _holds_codes(name, entry):
-            found[name] = [other for other in (*modules[name.rpartition(".")[0]], *modules[name]) if other != name]
+        is_weight = _is_float8(entry) or bool(_CODES.fullmatch(leaf))
+        # A layer has nothing but its weight and bias, so whatever else lies there belongs to the codes.
+        is_layer = module and leaf.endswith("weight")
+        nearby = [other for other in named_after[module] if is_layer or is_beside_codes(other[len(module) + 1 :])]
+        scales = [other for other in dict.fromkeys([*named_after[name], *nearby]) if other != name]
+        if scales or is_weight:
+            found[name] = scales
     taken = {*found, *(name for names in found.values() for name in names)}
     orphans = [name for name in plain if name not in taken and _SCALES.search(name.rpartition(".")[2])]
+    # No format scales its norms and biases. If those are float8 too, the checkpoint was simply cast.
+    floats = {name for name, entry in narrow.items() if _is_float8(entry) and not entry.is_packed}
+    if any(len(narrow[name].tensor.shape) == 1 for name in floats) and not orphans and not any(found.values()):
+        return {name: [] for name in found if name not in floats}
     return found | ({"": orphans} if orphans else {})
 
 
@@ -52,13 +69,16 @@ def is_beside_codes(leaf: str) -> bool:
     return bool(_BESIDE_CODES.search(leaf))
 
 
-def _holds_codes(name: str, entry: Entry) -> bool:
+def _is_float8(entry: Entry) -> bool:
+    """Or a float of fewer bits."""
+    return entry.is_packed or (isinstance(entry.tensor, Lazy) and entry.tensor.dtype.name.startswith("float8"))
+
+
+def _may_hold_codes(name: str, entry: Entry) -> bool:
     assert isinstance(entry.tensor, Lazy)
     leaf, dtype = name.rpartition(".")[2], entry.tensor.dtype
-    if "scale" in leaf:
-        return False
-    is_integer_matrix = dtype.kind in "iu" and len(entry.tensor.shape) >= 2
-    return entry.is_packed or dtype.name.startswith("float8") or (is_integer_matrix and bool(_CODES.fullmatch(leaf)))
+    is_integer_matrix = dtype.kind in "iu" and dtype.itemsize <= 4 and len(entry.tensor.shape) >= 2
+    return "scale" not in leaf and (_is_float8(entry) or (is_integer_matrix and not _NOT_CODES.search(leaf)))
 
 
 def pair_up(checkpoint: Checkpoint, block: tuple[int, int] | None) -> None:

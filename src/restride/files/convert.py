@@ -2,15 +2,18 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence, Set
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+
+import rich.progress
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn, TransferSpeedColumn
 
 from restride.files.applying import Report
 from restride.files.convert_file import staged_files
 from restride.files.convert_folder import staged_folders
 from restride.files.interrupts import Interrupts
-from restride.files.progress import progress_bar
 from restride.files.steps import Rule
 from restride.files.writer import Progress, write
 
@@ -78,3 +81,15 @@ def convert_path(
         write(files, progress)
         interrupts.hold()
     return report
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """Gives the function that moves a bar, which shows only in a terminal or a notebook."""
+    console = Console(stderr=True)
+    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
+    bar = rich.progress.Progress(*columns, console=console, transient=True)
+    # Older releases of rich print an empty line even for a bar that is disabled.
+    with bar if console.is_terminal or console.is_jupyter else nullcontext():
+        task = bar.add_task("", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

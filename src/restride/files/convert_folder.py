@@ -14,14 +14,14 @@ from restride.files.applying import Report, Result, apply_rules, lay_out, report
 from restride.files.atomic import replacing_in_folders
 from restride.files.checkpoint import Checkpoint
 from restride.files.destination import (
-    DESCRIPTIONS,
     holds_weights,
     is_copy,
+    is_description,
     mistral_weights,
     other_model_in,
     replaced_weights,
 )
-from restride.files.folder import CONFIG, MISTRAL_STEM, MODEL_STEMS, Weights, encode_json
+from restride.files.folder import ADAPTER_STEM, CONFIG, MISTRAL_STEM, MODEL_STEMS, Weights, encode_json
 from restride.files.framing import format_suffix
 from restride.files.lazy import InputFile, Stored
 from restride.files.steps import Rule
@@ -85,7 +85,8 @@ def _plan(
     rivals = _rivals(source, others, models)
     outdated = _outdated_descriptions(others, models)
     if destination.resolve() == source.resolve():
-        hiding = mistral_weights(rivals)
+        is_indexed = all(model.weights.index_name for model in models)
+        hiding = mistral_weights(rivals) + [name for name in rivals if name.endswith(".safetensors") and not is_indexed]
         if hiding and not overwrite:
             raise ValueError(
                 f"{source / hiding[0]} is another copy of the weights, which vLLM would load in place of the result: "
@@ -94,11 +95,17 @@ def _plan(
         obsolete, kept = [*converted, *outdated, *hiding], [name for name in others if name not in hiding]
     else:
         kept = [name for name in others if name not in (*rivals, *outdated)]
+        if models[0].weights.stem == ADAPTER_STEM and (destination / CONFIG).exists():
+            # The config.json there is the base model's.
+            kept = [name for name in kept if name != CONFIG]
         files = {name: _copy_of(source / name) for name in kept} | files
-        obsolete = _obsolete(destination, models, files) + rivals
+        obsolete = _obsolete(destination, models, files, overwrite) + rivals
         _require_source_untouched(source, names, destination, [*files, *obsolete])
         if not overwrite:
-            _require_no_other_model(source, others, models, destination)
+            _require_no_other_model(source, others, models, destination, obsolete)
+        present = sorted(os.listdir(destination)) if destination.is_dir() else []
+        if remaining := [name for name in present if holds_weights(name) and name not in {*files, *obsolete}]:
+            notes.append(f"{destination} still holds other weights: {len(remaining)} files, such as {remaining[0]}.")
         if rivals:
             notes.append(f"Other copies of the weights are left out: {len(rivals)} files, such as {rivals[0]}.")
     if unchanged := list(filter(holds_weights, kept)):
@@ -106,12 +113,15 @@ def _plan(
     return files, obsolete
 
 
-def _require_no_other_model(source: Path, others: Sequence[str], models: Sequence[_Model], destination: Path) -> None:
+def _require_no_other_model(
+    source: Path, others: Sequence[str], models: Sequence[_Model], destination: Path, obsolete: Sequence[str]
+) -> None:
     found = [name for name in others if holds_weights(name) and (destination / name).is_file()]
     found = [name for name in found if not is_copy(destination / name, source / name)]
     for prefix in dict.fromkeys(["", *(model.prefix for model in models)]):
         made = [(model.before, model.result) for model in models if model.prefix == prefix]
-        if found or (name := other_model_in(destination / prefix, source / prefix, made)):
+        removed = [name.removeprefix(prefix) for name in obsolete if name.startswith(prefix)]
+        if found or (name := other_model_in(destination / prefix, source / prefix, made, removed)):
             path = destination / (found[0] if found else f"{prefix}{name}")
             raise ValueError(f"{path} belongs to another model: expected a new folder, or --overwrite")
 
@@ -179,7 +189,7 @@ def _shares_a_tensor(path: Path, checkpoint: Checkpoint) -> bool:
 def _outdated_descriptions(others: Sequence[str], models: Sequence[_Model]) -> list[str]:
     found = []
     for prefix, weights, before, result in (model for model in models if model.result.is_described_anew):
-        names = [prefix + name for name in DESCRIPTIONS if prefix + name in others]
+        names = [name for name in others if name.startswith(prefix) and is_description(name.removeprefix(prefix))]
         has_former = any(tensor.source_scale_shape is not None for tensor in result.checkpoint.quantized.values())
         if names and has_former and not quantization_config.description(before.config):
             raise ValueError(f"{weights.folder / Path(names[0]).name} would describe other layers: dequantize them all")
@@ -187,18 +197,30 @@ def _outdated_descriptions(others: Sequence[str], models: Sequence[_Model]) -> l
     return found
 
 
-def _obsolete(destination: Path, models: Sequence[_Model], files: dict[str, Contents]) -> list[str]:
+def _obsolete(destination: Path, models: Sequence[_Model], files: dict[str, Contents], overwrite: bool) -> list[str]:
     """What the result replaces under other names: earlier shards, indexes and variants, and what described them."""
     found = []
-    for prefix, weights, _, result in models:
-        path, names = destination / prefix, replaced_weights(destination / prefix, [weights.stem])
-        if weights.stem in MODEL_STEMS and path.is_dir():
-            names += mistral_weights(os.listdir(path)) + list(DESCRIPTIONS)
-            with suppress(ValueError):
-                is_quantized = quantization_config.description(folder.read_json(path / CONFIG))
-                names += [CONFIG] if is_quantized and not result.config else []
+    for prefix, weights, before, result in models:
+        path, is_model = destination / prefix, weights.stem != ADAPTER_STEM
+        present = sorted(os.listdir(path)) if path.is_dir() else []
+        # A new config.json would describe the earlier model's files, whatever the result's are called.
+        has_config = is_model and prefix + CONFIG in files
+        names = replaced_weights(path, [weights.stem, *MODEL_STEMS * has_config])
+        if weights.stem in MODEL_STEMS:
+            names += [*mistral_weights(present), *filter(is_description, present)]
+            names += [name for name in present if overwrite and _shares_a_tensor(path / name, before)]
+            if CONFIG in present and not has_config and (result.checkpoint.quantized or _is_quantized(path / CONFIG)):
+                if not overwrite:
+                    raise ValueError(
+                        f"{path / CONFIG} would misdescribe the result: expected a new folder, or --overwrite"
+                    )
+                names.append(CONFIG)
         found += [prefix + name for name in names if prefix + name not in files]
     return found
+
+
+def _is_quantized(config: Path) -> bool:
+    return bool(quantization_config.description(folder.read_json(config)))
 
 
 def _copy_of(path: Path) -> Contents:

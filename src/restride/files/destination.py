@@ -19,15 +19,15 @@ from restride.files.lazy import Lazy
 from restride.files.tiles import dense
 from restride.formats import FLOAT32
 
-# Files beside config.json that say how a checkpoint is quantised. vLLM reads the first four.
-DESCRIPTIONS = (
-    "hf_quant_config.json",
-    "quantize_config.json",
-    "quant_config.json",
-    "quantization_config.json",
-    "recipe.yaml",
+# Files beside config.json that say how a checkpoint is quantised, such as hf_quant_config.json, which vLLM reads.
+_DESCRIPTION = re.compile(r"\w*(quant|angelslim)\w*\.(json|ya?ml)|recipe\.ya?ml", re.IGNORECASE)
+_OTHER_WEIGHTS = re.compile(
+    r"\.(safetensors|pt|pth|ckpt|onnx|gguf|h5|keras|tflite|nemo|msgpack)$|(model|weights).*\.(bin|npz)"
 )
-_OTHER_WEIGHTS = re.compile(r"\.(safetensors|pt|pth|ckpt|onnx|gguf|h5|msgpack)$|(pytorch|adapter)_model.*\.bin")
+
+
+def is_description(name: str) -> bool:
+    return bool(_DESCRIPTION.fullmatch(name))
 
 
 def holds_weights(name: str) -> bool:
@@ -55,11 +55,13 @@ def mistral_weights(names: Collection[str]) -> list[str]:
     return [*found, *sorted(described.intersection(names))]
 
 
-def other_model_in(destination: Path, source: Path, made: Sequence[tuple[Checkpoint, Result]]) -> str | None:
+def other_model_in(
+    destination: Path, source: Path, made: Sequence[tuple[Checkpoint, Result]], removed: Collection[str]
+) -> str | None:
     """A file of `destination` with weights that converting `source` cannot make again.
 
-    `made` has each of the source's checkpoints and its result. Two fine-tunes of one model have the same headers, so
-    the values are compared.
+    `made` has each of the source's checkpoints and its result, and `removed` the files that would go. Two fine-tunes of
+    one model have the same headers, so the values are compared.
     """
     names = sorted(os.listdir(destination)) if destination.is_dir() else []
     try:
@@ -76,9 +78,10 @@ def other_model_in(destination: Path, source: Path, made: Sequence[tuple[Checkpo
     for weights in found:
         if any(_is_made_from(weights, *each) for each in made):
             remade.update(weights.files)
-    # Beside weights that came from this source, those in other formats are the user's own exports.
-    suspects = [name for name in names if name.endswith(".safetensors") or not remade]
-    for name in (name for name in suspects if (holds_weights(name) or name == PIPELINE_INDEX) and name not in remade):
+    # Beside weights that came from this source, the rest is the user's own, and stays unless the result replaces it.
+    written = {name for _, result in made for name in result.files}
+    replaced = [name for name in names if name in removed or name in written or written.isdisjoint(remade)]
+    for name in (name for name in replaced if (holds_weights(name) or name == PIPELINE_INDEX) and name not in remade):
         if not is_copy(destination / name, source / name):
             return name
     return None

@@ -21,7 +21,7 @@ PIPELINE_INDEX = "model_index.json"
 MODEL_STEMS = "model", "diffusion_pytorch_model"
 # Mistral's own format, often published beside the other. vLLM prefers it, even from a subfolder.
 MISTRAL_STEM = "consolidated"
-_ADAPTER_STEM = "adapter_model"
+ADAPTER_STEM = "adapter_model"
 # The libraries have put a variant, such as ".fp16", on either side of a shard's number and of ".index".
 _WEIGHTS_NAME = re.compile(r"([^.].*?)\.safetensors((?:\.[^.]+)?\.index(?:\.[^.]+)?\.json)?", re.IGNORECASE)
 _SHARD_NUMBER = re.compile(r"-[0-9]+-of-[0-9]+")
@@ -61,7 +61,7 @@ def parse_name(name: str) -> WeightsName | None:
         return None
     head, numbers = _SHARD_NUMBER.subn("", found[1])
     stem, _, variant = head.rpartition(".")
-    if not (stem in (*MODEL_STEMS, MISTRAL_STEM, _ADAPTER_STEM) or (stem and _USUAL_VARIANT.fullmatch(variant))):
+    if not (stem in (*MODEL_STEMS, MISTRAL_STEM, ADAPTER_STEM) or (stem and _USUAL_VARIANT.fullmatch(variant))):
         stem, variant = head, ""
     variant += "".join(part for part in (found[2] or "").split(".") if part not in ("index", "json"))
     return WeightsName(stem, variant, bool(numbers), bool(found[2]))
@@ -94,7 +94,7 @@ def model_weights(folder: Path) -> list[Weights]:
     """The checkpoints that are the folder's model: its main one, and the variants of that."""
     found = all_weights(folder)
     indexed = sorted({weights.stem for weights in found if weights.index_name} - {MISTRAL_STEM})
-    for stem in (*MODEL_STEMS, *indexed[:1], MISTRAL_STEM, _ADAPTER_STEM):
+    for stem in (*MODEL_STEMS, *indexed[:1], MISTRAL_STEM, ADAPTER_STEM):
         if chosen := [weights for weights in found if weights.stem == stem]:
             if stem in indexed and stem not in MODEL_STEMS and len(indexed) > 1:
                 raise ValueError(f"{folder} has indexes for {' and '.join(indexed)}: expected one checkpoint")
@@ -132,7 +132,19 @@ def read_index(folder: Path, name: str) -> Weights:
 def read_config(weights: Weights) -> dict[str, Any] | None:
     """An adapter is not the model that a config.json beside it describes."""
     path = weights.folder / CONFIG
-    return read_json(path) if os.path.lexists(path) and weights.stem != _ADAPTER_STEM else None
+    return read_json(path) if os.path.lexists(path) and weights.stem != ADAPTER_STEM else None
+
+
+def other_reader(file: Path, config: dict[str, Any] | None) -> str | None:
+    """The library that loads a file of weights, if it is one that reads none of the quantised formats."""
+    parsed, keys = parse_name(file.name), config or {}
+    if parsed and parsed.stem == ADAPTER_STEM:
+        return "peft"
+    if parsed and parsed.stem == MISTRAL_STEM and file.with_name("params.json").exists():
+        return "Mistral's own loader"
+    if "model_type" in keys:
+        return None
+    return "diffusers" if "_class_name" in keys else "timm" if "pretrained_cfg" in keys else None
 
 
 def read_checkpoint(weights: Weights, config: dict[str, Any] | None) -> Checkpoint:
@@ -149,7 +161,9 @@ def read_checkpoint(weights: Weights, config: dict[str, Any] | None) -> Checkpoi
     for name, shard in weights.index_json.get("weight_map", {}).items():
         if name not in entries or entries[name].shard != shard:
             raise ValueError(f"the index puts tensor {name!r:.200} in {weights.folder / shard}, which does not hold it")
-    return Checkpoint(str(weights.folder), entries, config or {}, rests)
+    return Checkpoint(
+        str(weights.folder), entries, config or {}, rests, other_reader(weights.folder / weights.shards[0], config)
+    )
 
 
 def _shard_name(folder: Path, name: str) -> str:

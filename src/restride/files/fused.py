@@ -5,7 +5,8 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from restride.files.checkpoint import Checkpoint, Entry, Parts
+from restride.files.checkpoint import Checkpoint, Entry, FusedParts
+from restride.files.loaders import splits_experts
 from restride.plan.pattern import ELLIPSIS, parse_pattern
 
 KEY = "restride.fused"
@@ -18,7 +19,7 @@ def recall(checkpoint: Checkpoint) -> None:
             for name, (dim, extents) in json.loads(checkpoint.metadata(shard).get(KEY, "{}")).items():
                 entry, is_valid = checkpoint.entries.get(name), all(type(each) is int and each > 0 for each in extents)
                 if entry and is_valid and (dim is None or (dim >= 0 and entry.tensor.shape[dim] == sum(extents))):
-                    checkpoint.entries[name] = entry._replace(parts=Parts(dim, tuple(extents)))
+                    checkpoint.entries[name] = entry._replace(parts=FusedParts(dim, tuple(extents)))
 
 
 def in_metadata(entries: Mapping[str, Entry]) -> dict[str, str]:
@@ -26,16 +27,16 @@ def in_metadata(entries: Mapping[str, Entry]) -> dict[str, str]:
     return {KEY: json.dumps(found)} if found else {}
 
 
-def joined(entries: Sequence[Entry], dim: int) -> Parts | None:
+def joined(entries: Sequence[Entry], dim: int) -> FusedParts | None:
     """The parts of a tensor that is fused from these, which may be fused themselves."""
     if any(entry.parts and entry.parts.dim != dim for entry in entries):
-        return Parts(None, ())
+        return FusedParts(None, ())
     extents = (entry.parts.extents if entry.parts else [entry.tensor.shape[dim]] for entry in entries)
     found = tuple(filter(None, itertools.chain(*extents)))
-    return Parts(dim, found) if len(found) > 1 else None
+    return FusedParts(dim, found) if len(found) > 1 else None
 
 
-def after_pattern(parts: Parts | None, text: str, rank: int) -> Parts | None:
+def after_pattern(parts: FusedParts | None, text: str, rank: int) -> FusedParts | None:
     """The parts survive in a dim that has the same axes, with the same one outermost."""
     if parts is None or parts.dim is None:
         return parts
@@ -49,17 +50,28 @@ def after_pattern(parts: Parts | None, text: str, rank: int) -> Parts | None:
     return parts._replace(dim=next(same, None))
 
 
+def parts_of(checkpoint: Checkpoint, name: str) -> FusedParts | None:
+    """Publishers' own fused tensors are told by their names. Parts with no dim are of unknown place or size."""
+    entry, model, layer = checkpoint.entries[name], checkpoint.model, name.split(".")[-2:-1]
+    shape = entry.tensor.shape
+    if entry.parts is not None or not shape:
+        return entry.parts
+    if name.endswith(".gate_up_proj") and len(shape) == 3:
+        if model.type == "gpt_oss":  # It alternates gate and up.
+            return None
+        dim = 1 if model.expert_parts(name) else 2 if splits_experts(model) else None
+    elif layer in (["gate_up_proj"], ["qkv_proj"]):
+        dim = 0 if layer == ["gate_up_proj"] and shape[0] % 2 == 0 else None
+    else:
+        return None
+    return FusedParts(dim, () if dim is None else (shape[dim] // 2,) * 2)
+
+
 def extents_along(checkpoint: Checkpoint, name: str, dim: int) -> tuple[int, ...]:
-    """The ratio of a tensor's parts along `dim`. Publishers' own fused tensors are told by their names."""
-    entry, layer = checkpoint.entries[name], name.split(".")[-2:-1]
-    if entry.parts is not None:
-        if entry.parts.dim is None:
-            raise ValueError("it was fused and then rearranged: expected a ratio, or ratio=[1] for plain equal shares")
-        return entry.parts.extents if entry.parts.dim == dim else (1,)
-    if dim == 0 and layer == ["gate_up_proj"]:
-        return 1, 1
-    if dim == 1 and name.endswith(".gate_up_proj") and checkpoint.model.expert_parts(name):
-        return 1, 1
-    if dim == 0 and layer == ["qkv_proj"]:
-        raise ValueError("it holds queries, keys and values: expected their ratio, or ratio=[1] for plain equal shares")
-    return (1,)
+    """The ratio of a tensor's parts along `dim`."""
+    parts, entry = parts_of(checkpoint, name), checkpoint.entries[name]
+    # As it was published, a stack is not fused along its experts, nor a matrix along its inputs.
+    may_be_fused = entry.parts is not None or (dim > 0) == (len(entry.tensor.shape) == 3)
+    if parts is not None and parts.dim is None and may_be_fused:
+        raise ValueError("its fused parts are not known: expected their ratio, or ratio=[1] for plain equal shares")
+    return parts.extents if parts is not None and parts.dim == dim else (1,)

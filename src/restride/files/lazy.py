@@ -225,6 +225,11 @@ def arrays_of(*tensors: Lazy) -> Iterator[list[np.ndarray]]:
 
 
 def has_nonzero(tensor: Lazy) -> bool:
+    if all(tensor.shape) and len(tensor.shape) in range(1, MAX_RANK):
+        # The first few elements nearly always settle it.
+        corner = (*[range(1)] * (len(tensor.shape) - 1), range(min(tensor.shape[-1], 256)))
+        if np.any(tensor.read(corner) != 0):
+            return True
     return any(np.any(array != 0) for (array,) in arrays_of(tensor))
 
 

@@ -135,7 +135,11 @@ def vllm_refusal(checkpoint: Checkpoint, scheme: Scheme, quantized: Mapping[str,
     has_experts = any(map(is_expert, quantized))
     if scheme.format == "mxfp8" and scheme.naming is Naming.FP8:
         return "its MXFP8 experts' scales have another name than transformers'"
-    is_group = scheme.block[0] == 1 and scheme.is_in_words
+    if any(checkpoint.model.role(name) is Role.HEAD or name.endswith("lm_head.weight") for name in quantized):
+        return "it does not quantise the output layer"
+    if scheme.format == "float8_e4m3fn" and WHOLE not in scheme.block and scheme.block[0] != scheme.block[1]:
+        return "its float8 kernels expect square blocks"
+    is_group = scheme.is_in_words and scheme.block in [(1, 32), (1, 64), (1, 128)]
     if scheme.format == "int8" and not (is_group or scheme.block == (1, WHOLE)):
         is_tensor = scheme.block == (WHOLE, WHOLE) and not (has_experts or scheme.is_in_words)
         return None if is_tensor else f"it has no int8 kernel for blocks of {scheme.block}"

@@ -82,7 +82,9 @@ def is_understood(described: Config) -> bool:
     if method in ("compressed-tensors", "compressed_tensors"):
         groups = _weight_groups(described)
         is_plain = described.get("format") in [f"{format}-quantized" for format in _COMPRESSED_FORMATS]
-        return is_plain and len(groups) == 1 and not described.get("transform_config")
+        is_uniform = bool(groups) and all(group == groups[0] for group in groups)
+        has_whole_bytes = described.get("format") != "pack-quantized" or (is_uniform and groups[0].get("num_bits") == 8)
+        return is_plain and is_uniform and has_whole_bytes and not described.get("transform_config")
     return not described or method in ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4")
 
 
@@ -131,8 +133,14 @@ def _set_dtype(config: Config, dtype: str) -> None:
         level.update({key: dtype for key in _DTYPE_KEYS if level.get(key) in _FLOAT_NAMES})
 
 
-def set_dtype_for_experts(config: Config, checkpoint: Checkpoint) -> None:
-    """transformers unpacks MXFP4 experts to bfloat16, and a model of another type then fails to run."""
+def fit_dtype_to_mx(config: Config, checkpoint: Checkpoint) -> None:
+    """compressed-tensors unpacks the MX formats to bfloat16, and a model of another type then fails to run.
+
+    While it loads, transformers can cast what it unpacks, except for experts.
+    """
+    described = description(config)
+    if str(described.get("format")).startswith("mx") and checkpoint.model.has_loader:
+        described["dequantize"] = True
     names = (name for name, tensor in checkpoint.quantized.items() if tensor.scheme.format == "mxfp4")
     has_experts = any(checkpoint.model.role(name) is Role.EXPERT for name in names)
     if has_experts and loaded_dtype(config, checkpoint).name != "bfloat16":
@@ -146,6 +154,9 @@ def with_description(config: Config, described: Config) -> Config:
     for level in _levels(config):
         for key in _KEYS:
             level.pop(key, None)
+    # MLX's and Mistral's name for it.
+    if isinstance(config.get("quantization"), dict):
+        del config["quantization"]
     return config | ({KEY: described} if described else {})
 
 
@@ -169,7 +180,7 @@ def describe(checkpoint: Checkpoint) -> Config:
     scheme = tensor.scheme
     loaders.require_readable(checkpoint, scheme)
     if checkpoint.model.has_loader and (cause := loaders.vllm_refusal(checkpoint, scheme, quantized)):
-        checkpoint.notes.append(f"transformers reads this result. vLLM refuses it: {cause}.")
+        checkpoint.notes.append(f"transformers reads this result. vLLM does not: {cause}.")
     # A publisher's description may say more than the tensors show, such as how the layers' inputs are scaled.
     is_published = all(each.source_scale_shape is not None for each in quantized.values())
     described = copy.deepcopy(descriptions(checkpoint)[checkpoint.entries[name].shard]) if is_published else {}

@@ -53,12 +53,16 @@ class _Choice(NamedTuple):
 def quantize(checkpoint: Checkpoint, format: str, block: Block | None, matches: Sequence[str]) -> None:
     names = checkpoint.choose(matches) if matches else _usual_names(checkpoint, format)
     _require_all_paired(checkpoint)
+    if checkpoint.reader:
+        raise ValueError(
+            f"{checkpoint.path} is for {checkpoint.reader}, which reads none of these formats: for a program that "
+            "does, quantise the .safetensors file to another name"
+        )
     if not names:
         advice = "dequantize it first" if checkpoint.quantized else "--match picks the tensors to quantise"
         raise NothingToChange(
             f"no linear layer's weight can become {format} in {checkpoint.with_examples('')}: {advice}"
         )
-    _require_a_reader(checkpoint)
     for name in names:
         with naming(name):
             if isinstance(tensor := checkpoint.tensor(name), Quantized):
@@ -84,16 +88,6 @@ def _quantized(name: str, entry: Entry, scheme: Scheme) -> tuple[str, Entry]:
     is_transposed = conventions.is_stored_transposed(name, len(entry.tensor.shape), scheme.naming)
     with naming(name):
         return name, entry.holding(blocks.quantized(entry.tensor, scheme, is_transposed, label(name)))
-
-
-def _require_a_reader(checkpoint: Checkpoint) -> None:
-    config = checkpoint.config
-    library = "diffusers" if "_class_name" in config else "timm" if "pretrained_cfg" in config else None
-    if library and not checkpoint.model.type:
-        raise ValueError(
-            f"{checkpoint.path} is a {library} model, and {library} reads none of these formats: "
-            "quantise its .safetensors file for a program that does"
-        )
 
 
 def _usual_names(checkpoint: Checkpoint, format: str) -> list[str]:
@@ -226,7 +220,9 @@ def _drop_activation_scales(checkpoint: Checkpoint, modules: set[str]) -> None:
         is_for_layer = module in modules and module not in still_quantized
         if (is_for_layer or is_for_cache) and _ACTIVATION_SCALE.fullmatch(re.sub(r"^\w+_proj_", "", leaf)):
             dropped.append(name)
-        elif is_for_layer and conventions.is_beside_codes(leaf) and f"{module}.weight" in checkpoint.entries:
+        elif "pre_quant_scale" in leaf or (
+            is_for_layer and conventions.is_beside_codes(leaf) and f"{module}.weight" in checkpoint.entries
+        ):
             raise ValueError(f"{label(name)} seems to change its layer's values in a way that restride does not know")
     checkpoint.replace(dict.fromkeys(dropped, ()))
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from restride.files import blocks, conventions, fused, lazy
 from restride.files.blocks import Quantized, Tensor
-from restride.files.checkpoint import Checkpoint, Entry, NothingToChange, Parts, label, naming
+from restride.files.checkpoint import Checkpoint, Entry, FusedParts, NothingToChange, label, naming
 from restride.files.lazy import Lazy
 from restride.files.quantization_config import descriptions
 from restride.files.type_names import SAFETENSORS_NAMES
@@ -60,7 +60,8 @@ class Relayout:
                     wanted = replace(self, cast_to=None, dtype=None) if kind else self
                     entry = entry.holding(wanted.of(tensor, "it", label(name)))
                 if self.pattern is not None:
-                    entry = entry._replace(parts=fused.after_pattern(entry.parts, self.pattern, len(tensor.shape)))
+                    parts = fused.after_pattern(fused.parts_of(checkpoint, name), self.pattern, len(tensor.shape))
+                    entry = entry._replace(parts=parts)
                 checkpoint.entries[name] = entry
         checkpoint.notes += [
             f"The cast left {kind} alone: {len(names)}, such as {names[0]!r:.100}. --match casts those that it names."
@@ -102,11 +103,15 @@ class Relayout:
             return tensor
         # An array of measurements may be truncated to integers, as NumPy would. A model's weights may not.
         result = lazy.converted(tensor, self.cast_to, owner or name, allows_truncation=owner is None)
-        is_truncated = owner is None and self.cast_to.kind in "iu" and tensor.dtype.kind not in "biu"
-        if is_truncated and not lazy.has_nonzero(result) and lazy.has_nonzero(tensor):
+        may_vanish = self.cast_to.kind in "iu" or (
+            self.cast_to.itemsize < 4 and self.cast_to.name not in ("bfloat16", "bool")
+        )
+        # A model's vector may rightly be negligible, as the bias of attention's keys is.
+        is_data = tensor.dtype.kind not in "biu" and result is not tensor and (owner is None or len(tensor.shape) > 1)
+        if may_vanish and is_data and not lazy.has_nonzero(result) and lazy.has_nonzero(tensor):
             raise ValueError(
-                f"{name} has only values between -1 and 1, which {self.cast_to} would make zeros: expected a float "
-                "type. --quantize stores a checkpoint's weights as integers with scales"
+                f"{owner or name} has only values that {self.cast_to} would make zeros: expected a wider type. "
+                "--quantize stores a checkpoint's weights in few bits, with scales"
             )
         return result
 
@@ -195,7 +200,7 @@ def shard(checkpoint: Checkpoint, matches: Sequence[str], dim: int, ratio: Seque
             entry = checkpoint.entries[name].holding(blocks.joined(pieces, axis))
             if entry.parts and entry.parts.dim == axis:
                 shares = tuple(piece.shape[axis] for piece in pieces)
-                entry = entry._replace(parts=Parts(axis, shares) if len(shares) > 1 else None)
+                entry = entry._replace(parts=FusedParts(axis, shares) if len(shares) > 1 else None)
             checkpoint.entries[name] = entry
 
 

@@ -37,7 +37,7 @@ class _Place(NamedTuple):
     offset: int
 
 
-class _Task(NamedTuple):
+class _TileWrite(NamedTuple):
     """One box of `source`, which gives a tile of each of the tensors in `places`."""
 
     path: Path
@@ -68,7 +68,7 @@ def write(files: Mapping[Path, Contents], progress: Progress) -> None:
             system.sync(file)
 
 
-def _tasks(path: Path, contents: Contents) -> Iterator[_Task]:
+def _tasks(path: Path, contents: Contents) -> Iterator[_TileWrite]:
     # Quantised data and its scales have one source, and so are computed together.
     places: dict[Lazy | Encoder, list[_Place]] = {}
     offset = len(contents.header)
@@ -84,10 +84,10 @@ def _tasks(path: Path, contents: Contents) -> Iterator[_Task]:
         offset += tensor.nbytes
     for source, its_places in places.items():
         for box in tiles.tiles_of(source.shape, source.order, source.element_bytes):
-            yield _Task(path, source, box, its_places)
+            yield _TileWrite(path, source, box, its_places)
 
 
-def _run_all(pool: ThreadPoolExecutor, tasks: Iterator[_Task]) -> Iterator[int]:
+def _run_all(pool: ThreadPoolExecutor, tasks: Iterator[_TileWrite]) -> Iterator[int]:
     """The bytes that each task wrote, as it ends."""
     running: dict[Future[int], int] = {}
 
@@ -108,10 +108,10 @@ def _run_all(pool: ThreadPoolExecutor, tasks: Iterator[_Task]) -> Iterator[int]:
         yield from ended()
 
 
-def _run(task: _Task) -> int:
+def _run(task: _TileWrite) -> int:
     if isinstance(task.source, Encoder):
         encoded = task.source.encode(task.box)
-        results = [tensor.pick(encoded) for tensor, _ in task.places if isinstance(tensor, Encoded)]
+        results = [encoded[tensor.part] for tensor, _ in task.places if isinstance(tensor, Encoded)]
     else:
         results = [(task.box, tiles.dense(task.source.read(task.box)))] * len(task.places)
     with open(task.path, "r+b", buffering=0) as file:
