@@ -184,7 +184,7 @@ def test_a_result_is_not_named_for_another_format(name):
     convert("in", "model-1.5b.v2")
 
 
-@pytest.mark.parametrize("destination", [{"a": 0, "b": 1}, {"a", "b"}, b"a", None, ["a", 1], {"a": 0}.keys()], ids=repr)
+@pytest.mark.parametrize("destination", [{"a": 0, "b": 1}, {"a", "b"}, b"a", None, ["a", 1], {"a": 0}.keys()])
 def test_a_destination_is_a_path_or_a_list_of_them(destination):
     save_folder("in", llama())
     with pytest.raises(TypeError, match="expected a path"):

@@ -57,7 +57,7 @@ def convert(input: Tensor, dtype: torch.dtype | None, scale: Tensor | None, bias
     return copy(input, "unchanged", "()", [], dtype, scale, bias)
 
 
-class _Copy(OpDefinition):
+class _CopyOp(OpDefinition):
     @staticmethod
     def run(
         input: Tensor,
@@ -141,7 +141,7 @@ def _copy_backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
 copy_eagerly = eager_function("copy", _copy, _copy_backward)
 
 
-class _Adjoint(OpDefinition):
+class _AdjointOp(OpDefinition):
     @staticmethod
     def run(
         grad: Tensor, change: str, form: str, values: Sequence[int], shape: Sequence[int], dtype: torch.dtype
@@ -170,4 +170,4 @@ class _Adjoint(OpDefinition):
         return copy(grad, *ctx.view, ctx.dtype, None, None), None, None, None, None, None
 
 
-copy, adjoint = define("copy", _Copy), define("adjoint", _Adjoint)
+copy, adjoint = define("copy", _CopyOp), define("adjoint", _AdjointOp)
