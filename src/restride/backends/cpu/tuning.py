@@ -44,6 +44,7 @@ class Tuning(Struct):
     # From here on stores bypass the caches, which saves reading the destination but leaves it cold.
     stream_bytes: int = 8 << 20
     # From here on the source is prefetched into L2, and this far ahead. A smaller one is near enough for L1.
+    # Prefetching a large one into L1 makes a transposition take half as long again.
     far_bytes: int = 2 << 20
     far_ahead_bytes: int = 32 << 10
     # A copy that writes fewer rows than this at a time keeps ordinary stores whatever its size.
