@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import re
+import time
 import weakref
 from datetime import timedelta
 
@@ -300,6 +301,25 @@ def watched(me, folder):
 
 def test_the_profiler_and_comm_debug_mode_see_what_they_see_on_gloo(tmp_path):
     assert run_ranks(watched, 2, tmp_path) == [None] * 2
+
+
+def profiled_on_the_worker(me, folder):
+    with initialised(me, folder):
+        if me.rank:
+            me.meet()
+            return dist.all_reduce(torch.ones(4))
+        order, set_result = [], torch.futures.Future.set_result
+        torch.futures.Future.set_result = lambda *given: (time.sleep(0.05), set_result(*given), order.append("span"))
+        with torch.profiler.profile() as profile:
+            work = dist.all_reduce(torch.ones(4), async_op=True)
+            me.meet()
+            work.wait()
+            order.append("wait")
+        return order[0], "restride:all_reduce" in [event.name for event in profile.events()]
+
+
+def test_a_span_ends_before_the_wait_after_which_the_profiler_may_stop(tmp_path):
+    assert run_ranks(profiled_on_the_worker, 2, tmp_path) == [("span", True), None]
 
 
 def inflight(me, folder):

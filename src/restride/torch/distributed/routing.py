@@ -6,7 +6,7 @@ agree on anyway.
 """
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -354,16 +354,38 @@ class Routes:
             self._refusals.confirm_collectives(limit.total_seconds())
             self._refusals.started_on_gloo += 1
         steps = [self.timeout.applied(limit, step) for step in steps]
-        span = _begin_span(f"restride:{title}", *inputs) if profiler._is_profiler_enabled else None
+        if profiler._is_profiler_enabled:
+            steps = [_in_span(f"restride:{title}", inputs, steps)]
         try:
-            work = self.runner.submit(steps, outputs, options.asyncOp)
+            return self.runner.submit(steps, outputs, options.asyncOp)
         except BaseException as error:
             # Some of the steps may have run, so this rank is no longer where the others think it is.
             self.channel.abandon(error)
             raise
-        if span is not None:
-            torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(span, work.get_future())
-        return work
+
+
+def _in_span(title: str, inputs: list[Tensor], steps: Sequence[Step]) -> Step:
+    """The steps as one, inside a span of the profiler.
+
+    The span ends before the work does: a caller whose wait returns may stop the profiler, and so free its record.
+    """
+    remaining = deque(steps)
+    # Through a future, torch ends the span with this thread's profiler, whichever thread gets there.
+    ended: torch.futures.Future[None] = torch.futures.Future()
+    torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(_begin_span(title, *inputs), ended)
+
+    def run(may_postpone: bool) -> bool:
+        try:
+            while remaining and remaining[0](may_postpone):
+                remaining.popleft()
+        except BaseException:
+            ended.set_result(None)
+            raise
+        if not remaining:
+            ended.set_result(None)
+        return not remaining
+
+    return run
 
 
 def _are_alike(*tensors: Any) -> bool:
