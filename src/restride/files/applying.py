@@ -27,6 +27,7 @@ class Result(NamedTuple):
     stored: dict[str, Entry]
     files: dict[str, Contents]
     config: Config
+    has_config_file: bool
     # Whether the description of its quantisation is not the source's.
     is_described_anew: bool
 
@@ -90,7 +91,7 @@ def lay_out(before: Checkpoint, after: Checkpoint, has_config_file: bool) -> Res
         if described and not has_config_file:
             metadata.setdefault(KEY, json.dumps(described))
         files[shard] = safetensors.contents(stored_in[shard], rest if metadata == former else {METADATA: metadata})
-    return Result(after, stored, files, config, is_anew)
+    return Result(after, stored, files, config, has_config_file, is_anew)
 
 
 def _by_shard(entries: dict[str, Entry]) -> dict[str, dict[str, Entry]]:

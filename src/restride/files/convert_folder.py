@@ -136,7 +136,7 @@ def _model_files(models: Sequence[_Model]) -> dict[str, Contents]:
         files |= {prefix + shard: contents for shard, contents in result.files.items() if contents.tensors}
         if weights.index_name:
             files[prefix + weights.index_name] = Contents(encode_json(_index(weights, before, result)))
-        if folder.read_config(weights) is not None:
+        if result.has_config_file:
             config = configs.setdefault(prefix, result.config)
             if quantization_config.description(config) != quantization_config.description(result.config):
                 raise ValueError(f"{weights.folder / weights.files[0]} would not fit the {CONFIG} of its other variant")
