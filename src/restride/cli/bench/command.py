@@ -16,6 +16,7 @@ from restride.cli.bench.embedded import embedded
 from restride.cli.bench.idioms import measure_idioms
 from restride.cli.bench.quantize import measure_quantize
 from restride.cli.bench.report import draw_chart, print_figures, print_measurements, with_progress
+from restride.cli.bench.sweep import everyday_calls, measure_call, summarise_sweep
 from restride.cli.describe import facts
 from restride.cli.options import AsJson, one_line_errors
 
@@ -75,6 +76,23 @@ def calls(as_json: AsJson = False) -> None:
     """Time what is not bulk copying: small calls, new sizes, the first call, and extra memory."""
     with one_line_errors():
         print_figures(measure_overheads(), as_json)
+
+
+@bench.command()
+def sweep(
+    quick: Quick = False,
+    as_json: AsJson = False,
+    seed: Annotated[int, typer.Option(help="Draws the calls.")] = 0,
+    match: Annotated[str, typer.Option(help="Run only one kind of call, such as 'roll' or 'torch cat'.")] = "",
+) -> None:
+    """Time random everyday calls on one thread, beside the same line in NumPy or torch."""
+    with one_line_errors():
+        count, largest = (66, 1 << 20) if quick else (440, 64 << 20)
+        calls = everyday_calls(seed, count, largest=largest, match=match.strip().lower())
+        if not (rows := [measure_call(call, budget=0.06) for call in calls]):
+            raise ValueError(f"--match {match!r} names no call: expected a kind, such as 'roll' or 'torch cat'")
+        slowest = sorted(rows, key=lambda row: -row.ratio)[: None if as_json else 10]
+        print_figures(summarise_sweep(rows) | {row.name: row.ratio for row in slowest}, as_json)
 
 
 @bench.command()
