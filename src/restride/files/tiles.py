@@ -15,8 +15,7 @@ import numpy as np
 from restride import system
 from restride.ops.views import contiguous
 
-# The largest tile, and the most for all the tiles under way. Four times as much would halve the system calls of a full
-# transposition.
+# The largest tile. Four times as much would halve the system calls of a full transposition.
 TILE_BYTES = 128 << 20
 # A tile stops growing once its runs are this long. Smaller tiles stay in the cache, and each costs some 100 us.
 LONG_RUN_BYTES = 4 << 20
@@ -59,8 +58,9 @@ def _choose_tile(shape: Sequence[int], order: Sequence[int], element_bytes: int)
     tile, most_elements = [1] * len(shape), TILE_BYTES // element_bytes
     while tile != list(shape):
         length, dim = min(run_of(tile, shape, side) for side in (order, range(len(shape))))
-        grown = min(2 * tile[dim], shape[dim], most_elements // (math.prod(tile) // tile[dim]))
-        if grown <= tile[dim] or length * element_bytes >= LONG_RUN_BYTES:
+        long_enough = LONG_RUN_BYTES * tile[dim] // (length * element_bytes)
+        grown = min(2 * tile[dim], shape[dim], long_enough, most_elements // (math.prod(tile) // tile[dim]))
+        if grown <= tile[dim]:
             break
         tile[dim] = grown
     return tile

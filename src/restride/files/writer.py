@@ -1,4 +1,4 @@
-"""Filling files with lazy tensors. Each of a few threads reads, converts and writes a tile, so the three overlap."""
+"""Filling files with lazy tensors. Each of many threads reads, converts and writes a tile, so the three overlap."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from restride import system
+from restride.backends.cpu.threads import get_num_threads
 from restride.files import tiles
 from restride.files.blocks import Encoded, Encoder
 from restride.files.lazy import Lazy, Reshaped, Stored, Words, reshaped
 from restride.files.tiles import Box
 
-# The tiles under way: one being read, one converted, one written, and one to cover a wait for the disk.
-THREADS = 4
+# Beside a thread for each core: one that waits for the disk to read, and one that waits for it to write.
+WAITING_THREADS = 2
 # The disk is told to start on a run of this length at once, so that the final sync has little left to do.
 EARLY_FLUSH_BYTES = 1 << 20
 
@@ -59,8 +60,10 @@ def write(files: Mapping[Path, Contents], progress: Progress) -> None:
             tiles.write_at(file, memoryview(contents.header), 0)
     done, total = 0, sum(contents.data_bytes for contents in files.values())
     progress(done, total)
-    with ThreadPoolExecutor(THREADS, "restride-convert") as pool:
-        for nbytes in _run_all(pool, (task for path, contents in files.items() for task in _tasks(path, contents))):
+    threads = get_num_threads() + WAITING_THREADS
+    tasks = (task for path, contents in files.items() for task in _tasks(path, contents))
+    with ThreadPoolExecutor(threads, "restride-convert") as pool:
+        for nbytes in _run_all(pool, threads, tasks):
             progress(done := done + nbytes, total)
     for path in files:
         # Without this a power cut could leave the final name on unwritten data.
@@ -87,9 +90,11 @@ def _tasks(path: Path, contents: Contents) -> Iterator[_TileWrite]:
             yield _TileWrite(path, source, box, its_places)
 
 
-def _run_all(pool: ThreadPoolExecutor, tasks: Iterator[_TileWrite]) -> Iterator[int]:
+def _run_all(pool: ThreadPoolExecutor, threads: int, tasks: Iterator[_TileWrite]) -> Iterator[int]:
     """The bytes that each task wrote, as it ends."""
     running: dict[Future[int], int] = {}
+    # Room for a usual tile on each of up to 64 cores. Cores beyond those help with the tiles that are under way.
+    room = min(max(threads * tiles.LONG_RUN_BYTES, tiles.TILE_BYTES), 2 * tiles.TILE_BYTES)
 
     def ended() -> Iterator[int]:
         for future in wait(running, return_when=FIRST_COMPLETED).done:
@@ -97,9 +102,9 @@ def _run_all(pool: ThreadPoolExecutor, tasks: Iterator[_TileWrite]) -> Iterator[
             yield future.result()
 
     for task in tasks:
-        while running and (len(running) > THREADS or sum(running.values()) + task.memory > tiles.TILE_BYTES):
+        while running and (len(running) > threads or sum(running.values()) + task.memory > room):
             yield from ended()
-        # A tile that leaves no room for another needs no thread, nor a thread's address space.
+        # The kernels spread a large tile over the cores. It needs no thread, nor the address space of one.
         if 2 * task.memory > tiles.TILE_BYTES:
             yield _run(task)
         else:
