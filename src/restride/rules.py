@@ -52,7 +52,7 @@ def dequantize(dtype: Any = None, *, block: Sequence[int] | None = None, match: 
     """
     if dtype is not None and (dtype := to_dtype(dtype)) not in FLOATS:
         raise TypeError(f"cannot dequantize to {dtype}: expected float16, bfloat16, float32 or float64")
-    return Rule("dequantize", partial(quantizing.dequantize, dtype=dtype, matches=_matches(match)), _block(block))
+    return Rule("dequantize", partial(steps.dequantize, dtype=dtype, matches=_matches(match)), _block(block))
 
 
 def rename(old: str | Callable[[str], str], new: str | None = None) -> Rule:

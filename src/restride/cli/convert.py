@@ -1,6 +1,5 @@
 """`restride convert`."""
 
-import os
 from typing import Annotated
 
 import typer
@@ -8,8 +7,9 @@ import typer
 from restride import rules
 from restride.cli.options import one_line_errors, parse_axes, parse_integers
 from restride.files.convert import convert_path, progress_bar
-from restride.files.framing import recognise
+from restride.files.file_formats import FILE_FORMATS, recognise
 from restride.files.interrupts import Interrupts
+from restride.files.protocol import Options
 from restride.files.steps import Relayout, Rule
 from restride.files.type_names import is_doubtful, parse_type
 from restride.formats import FORMATS
@@ -42,7 +42,8 @@ def convert(
     """Rearrange, cast or quantise a file or a checkpoint, which may be larger than memory."""
     # A signal that comes once the result is in place is dropped, so that the report and the exit code tell the truth.
     with one_line_errors(), Interrupts() as interrupts:
-        suffix = ".safetensors" if os.path.isdir(input) else recognise(input)
+        options = Options(overwrite)
+        suffix = ".safetensors" if FILE_FORMATS[recognise(input, options)].holds_weights else ".npy"
         relayout = Relayout(
             pattern,
             tuple(parse_axes(axis).items()),
@@ -53,7 +54,7 @@ def convert(
         steps = _rules(relayout, quantize, block, dequantize)
         try:
             with progress_bar() as progress:
-                report = convert_path(input, [output], steps, progress, interrupts, overwrite)
+                report = convert_path(input, [output], steps, progress, interrupts, options)
         except MemoryError:
             raise OSError(f"{output} was not written: out of memory") from None
         if cast_to is not None and is_doubtful(cast_to, suffix):

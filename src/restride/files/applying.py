@@ -37,7 +37,7 @@ def apply_rules(rules: Sequence[Rule], sources: Sequence[Checkpoint], ranks: int
     only_relayouts = all(isinstance(rule.apply, Relayout) for rule in rules)
     for source in sources:
         # Patterns and casts have no need to guess the blocks of a checkpoint that does not describe them.
-        if any(descriptions(source).values()) or not only_relayouts:
+        if source.holds_weights and (any(descriptions(source).values()) or not only_relayouts):
             conventions.pair_up(source, next((rule.source_block for rule in rules if rule.source_block), None))
         fused.recall(source)
     results = []

@@ -2,14 +2,17 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from restride.files.architecture import Architecture
 from restride.files.blocks import Quantized, Tensor
+from restride.files.lazy import Lazy
 from restride.files.safetensors_header import METADATA, Header
 from restride.files.type_names import PACKED_BITS
 
@@ -25,6 +28,15 @@ class FusedParts(NamedTuple):
     extents: tuple[int, ...]
 
 
+class Packing(NamedTuple):
+    """What a tensor of bytes stands for, in a format that keeps its scales among its codes."""
+
+    type: str
+    shape: tuple[int, ...]
+    # Gives the values in a dtype.
+    decoded: Callable[[np.dtype], Lazy]
+
+
 class Entry(NamedTuple):
     """A tensor, the name of the file that it goes to, and its entry in the source's header, unknown keys included."""
 
@@ -35,11 +47,12 @@ class Entry(NamedTuple):
     parts: FusedParts | None = None
     # Whether a cast passed over it, so that it does not count towards the model's dtype.
     is_spared: bool = False
+    packing: Packing | None = None
 
     @property
     def is_packed(self) -> bool:
         """Whether its elements share bytes. Then `tensor` is just those bytes."""
-        return self.header.get("dtype") in PACKED_BITS
+        return self.packing is not None or self.header.get("dtype") in PACKED_BITS
 
     def holding(self, tensor: Tensor) -> "Entry":
         return self._replace(tensor=tensor, is_changed=True)
@@ -62,6 +75,8 @@ class Checkpoint:
     notes: list[str] = field(default_factory=list)
     # The names in the folder's other checkpoints, such as a pipeline's other models.
     names_elsewhere: Sequence[str] = ()
+    # False for arrays of measurements, which have no quantised forms, and of which a cast spares none.
+    holds_weights: bool = True
 
     @cached_property
     def model(self) -> Architecture:
@@ -95,7 +110,9 @@ class Checkpoint:
         return f"{self.path}, which has tensors such as {examples}"
 
     def tensor(self, name: str) -> Tensor:
-        if (entry := self.entries[name]).is_packed:
+        if (entry := self.entries[name]).packing:
+            raise ValueError(f"it is quantised as {entry.packing.type}: dequantize it first")
+        if entry.is_packed:
             raise TypeError(f"it has dtype {entry.header['dtype']}: expected one whose elements are whole bytes")
         return entry.tensor
 

@@ -10,10 +10,10 @@ import rich.progress
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn, TransferSpeedColumn
 
-from restride.files.applying import Report
-from restride.files.convert_file import staged_files
-from restride.files.convert_folder import staged_folders
+from restride.files import file_formats
+from restride.files.applying import Report, report_on
 from restride.files.interrupts import Interrupts
+from restride.files.protocol import Options
 from restride.files.steps import Rule
 from restride.files.writer import Progress, write
 
@@ -40,7 +40,7 @@ def convert(
     paths = _paths(destination)
     with Interrupts() as interrupts:
         with progress_bar() if progress is True else nullcontext(progress or (lambda done, total: None)) as advance:
-            report = convert_path(_path(source), paths, rules, advance, interrupts, overwrite)
+            report = convert_path(_path(source), paths, rules, advance, interrupts, Options(overwrite))
         for note in report.notes:
             warnings.warn(note, stacklevel=2)
     interrupts.release(f"The conversion had already finished: {', '.join(paths)} holds the result.")
@@ -69,18 +69,15 @@ def convert_path(
     rules: Sequence[Rule],
     progress: Progress,
     interrupts: Interrupts,
-    overwrite: bool,
+    options: Options,
 ) -> Report:
     if len({Path(os.path.realpath(path)) for path in destinations}) < len(destinations):
         raise ValueError(f"{', '.join(destinations)} has one path twice: expected one for each rank")
-    if os.path.isdir(source):
-        staging = staged_folders(Path(source), destinations, rules, overwrite)
-    else:
-        staging = staged_files(source, destinations, rules, overwrite)
-    with staging as (files, report):
+    plan = file_formats.plan(file_formats.read(source, options), destinations, rules, options)
+    with plan.staged() as files:
         write(files, progress)
         interrupts.hold()
-    return report
+    return report_on(plan.results[0])
 
 
 @contextmanager

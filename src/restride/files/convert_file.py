@@ -1,62 +1,59 @@
-"""Converting a single .npy or .safetensors file."""
+"""A single .safetensors file as a source and as a destination."""
 
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from restride.files import folder, npy, quantization_config, safetensors
-from restride.files.applying import Report, Result, apply_rules, lay_out, report_on
+from restride.files import folder, quantization_config, safetensors
+from restride.files.applying import Result, apply_rules, lay_out
 from restride.files.atomic import replacing, replacing_in_folders
 from restride.files.checkpoint import Checkpoint
 from restride.files.destination import is_description, mistral_weights, replaced_weights
 from restride.files.folder import CONFIG, MODEL_STEMS
-from restride.files.framing import format_suffix, recognise
-from restride.files.lazy import Lazy
+from restride.files.framing import require_named_for
+from restride.files.protocol import Options, Plan, Source
 from restride.files.quantization_config import Config, description
-from restride.files.steps import Relayout, Rule
+from restride.files.steps import Rule
 from restride.files.writer import Contents
 
 
-@contextmanager
-def staged_files(
-    source: str, destinations: Sequence[str], rules: Sequence[Rule], overwrite: bool
-) -> Iterator[tuple[dict[Path, Contents], Report]]:
-    """Gives empty files and what to write in each. They move into place if the block succeeds."""
-    kind = recognise(source)
-    for path in destinations:
-        # A file that already has a misleading name may keep it.
-        if format_suffix(path) not in (None, kind) and not (os.path.exists(path) and os.path.samefile(source, path)):
-            raise ValueError(f"{path} is named for another format: the result of a {kind} file is a {kind} file")
-    if kind == ".npy":
-        array = _array(source, rules)
-        with ExitStack() as stack:
-            files = {stack.enter_context(replacing(path)): npy.contents(array) for path in destinations}
-            yield files, Report(f"{array.dtype} {array.shape}")
-        return
-    with open(source, "rb") as file:
+class _Change(NamedTuple):
+    """The files to write in the folder of `destination`, and those to remove from it."""
+
+    destination: str
+    files: dict[str, Contents]
+    obsolete: list[str]
+
+
+def read(path: str, options: Options) -> Source:
+    with open(path, "rb") as file:
         entries, rest = safetensors.read(file, "")
-    configs = [_config_beside(Path(path)) for path in destinations]
-    config = _source_config(Path(source), configs[0], rules)
-    before = Checkpoint(
-        source, entries, config, {"": rest}, reader=folder.other_reader(Path(destinations[0]), configs[0])
-    )
+    return Source(path, "safetensors", [Checkpoint(path, entries, _config_beside(Path(path)) or {}, {"": rest})])
+
+
+def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], options: Options) -> Plan:
+    if source.format == "folder":
+        raise ValueError(f"{destinations[0]!r} is named as a file, and is not a folder: the result of a folder is one")
+    if source.format != "safetensors":
+        raise ValueError(f"{destinations[0]} is named for another format: {source.format} does not become safetensors")
+    require_named_for(".safetensors", source.path, destinations)
+    configs, (before,) = [_config_beside(Path(path)) for path in destinations], source.checkpoints
+    config = _source_config(before.config, configs[0], rules)
+    before = replace(before, config=config, reader=folder.other_reader(Path(destinations[0]), configs[0]))
     ranks = apply_rules(rules, [before], len(destinations))
     results = [lay_out(before, after, beside is not None) for (after,), beside in zip(ranks, configs)]
-    with ExitStack() as stack:
-        staged = [_stage(stack, source, *each, overwrite) for each in zip(destinations, configs, results)]
-        yield {path: contents for files in staged for path, contents in files.items()}, report_on(ranks[0])
+    changes = [_change(source.path, *each, options.overwrite) for each in zip(destinations, configs, results)]
 
+    @contextmanager
+    def staged() -> Iterator[dict[Path, Contents]]:
+        with ExitStack() as stack:
+            yield {path: contents for change in changes for path, contents in _stage(stack, *change).items()}
 
-def _array(path: str, rules: Sequence[Rule]) -> Lazy:
-    with open(path, "rb") as file:
-        array = npy.read(file)
-    for rule in rules:
-        if not isinstance(rule.apply, Relayout) or rule.apply.matches:
-            option = "--match" if isinstance(rule.apply, Relayout) else rule.name
-            raise ValueError(f"{option} is for the tensors of a checkpoint, and {path} is a .npy file of one array")
-        array = rule.apply.of(array, path)
-    return array
+    files = [contents for change in changes for contents in change.files.values()]
+    return Plan(ranks, sum(len(each.header) + each.data_bytes for each in files), staged)
 
 
 def _config_beside(path: Path) -> Config | None:
@@ -65,9 +62,8 @@ def _config_beside(path: Path) -> Config | None:
     return folder.read_json(config) if parsed and parsed.stem in MODEL_STEMS and config.is_file() else None
 
 
-def _source_config(source: Path, at_destination: Config | None, rules: Sequence[Rule]) -> Config:
+def _source_config(own: Config, at_destination: Config | None, rules: Sequence[Rule]) -> Config:
     """How the source is quantised, from its own folder, and which model will load the result, from the other's."""
-    own = _config_beside(source) or {}
     if at_destination is not None:
         return quantization_config.with_description(at_destination, description(own))
     # Away from a config.json no loader reads the result, so none limits what may be quantised.
@@ -75,9 +71,7 @@ def _source_config(source: Path, at_destination: Config | None, rules: Sequence[
     return {key: value for key, value in own.items() if key not in unused}
 
 
-def _stage(
-    stack: ExitStack, source: str, destination: str, config: Config | None, result: Result, overwrite: bool
-) -> dict[Path, Contents]:
+def _change(source: str, destination: str, config: Config | None, result: Result, overwrite: bool) -> _Change:
     """The file, and a new config.json if the one beside it would misdescribe it."""
     path = Path(destination)
     files, obsolete = {path.name: result.files[""]}, _hiding(source, destination, overwrite)
@@ -88,6 +82,11 @@ def _stage(
         files[CONFIG] = Contents(folder.encode_json(result.config))
         obsolete += filter(is_description, os.listdir(path.parent))
         result.checkpoint.notes.append(f"{path.with_name(CONFIG)} now describes the result.")
+    return _Change(destination, files, obsolete)
+
+
+def _stage(stack: ExitStack, destination: str, files: dict[str, Contents], obsolete: list[str]) -> dict[Path, Contents]:
+    path = Path(destination)
     if len(files) == 1 and not obsolete:
         return {stack.enter_context(replacing(destination)): files[path.name]}
     stages = stack.enter_context(replacing_in_folders({path.parent: list(files)}, {path.parent: obsolete}))

@@ -1,4 +1,4 @@
-"""Converting a Hugging Face folder."""
+"""A Hugging Face folder as a source and as a destination."""
 
 import math
 import os
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from restride.files import folder, quantization_config
-from restride.files.applying import Report, Result, apply_rules, lay_out, report_on
+from restride.files.applying import Result, apply_rules, lay_out
 from restride.files.atomic import replacing_in_folders
 from restride.files.checkpoint import Checkpoint
 from restride.files.destination import (
@@ -24,6 +24,7 @@ from restride.files.destination import (
 from restride.files.folder import ADAPTER_STEM, CONFIG, MISTRAL_STEM, MODEL_STEMS, Weights, encode_json
 from restride.files.framing import format_suffix
 from restride.files.lazy import InputFile, Stored
+from restride.files.protocol import Options, Plan, Source
 from restride.files.steps import Rule
 from restride.files.writer import Contents
 
@@ -37,26 +38,31 @@ class _Model(NamedTuple):
     result: Result
 
 
-@contextmanager
-def staged_folders(
-    source: Path, destinations: Sequence[str], rules: Sequence[Rule], overwrite: bool
-) -> Iterator[tuple[dict[Path, Contents], Report]]:
-    """Gives empty files and what to write in each. They move into place if the block succeeds."""
-    found = folder.checkpoints_in(source)
-    configs = [folder.read_config(weights) for weights in found]
-    sources = [folder.read_checkpoint(*each) for each in zip(found, configs)]
-    paths = [_destination_folder(source, path) for path in destinations]
-    names = [path.relative_to(source).as_posix() for path in folder.files_in(source, {*map(Path.resolve, paths)})]
-    ranks, files, obsolete = apply_rules(rules, sources, len(paths)), {}, {}
+def read(path: str, options: Options) -> Source:
+    """The `details` are the `Weights` of each checkpoint."""
+    found = folder.checkpoints_in(Path(path))
+    return Source(path, "folder", [folder.read_checkpoint(each, folder.read_config(each)) for each in found], found)
+
+
+def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], options: Options) -> Plan:
+    root = Path(source.path)
+    paths = [_destination_folder(root, path) for path in destinations]
+    names = [path.relative_to(root).as_posix() for path in folder.files_in(root, {*map(Path.resolve, paths)})]
+    ranks, files, obsolete = apply_rules(rules, source.checkpoints, len(paths)), {}, {}
     for path, checkpoints in zip(paths, ranks):
         models = [
-            _Model(_prefix(source, weights), weights, before, lay_out(before, after, config is not None))
-            for weights, config, before, after in zip(found, configs, sources, checkpoints)
+            _Model(_prefix(root, weights), weights, before, lay_out(before, after, folder.has_config(weights)))
+            for weights, before, after in zip(source.details, source.checkpoints, checkpoints)
         ]
-        files[path], obsolete[path] = _plan(source, names, models, path, overwrite)
-    with replacing_in_folders({path: list(files[path]) for path in paths}, obsolete) as stages:
-        staged = {stages[path] / name: contents for path in paths for name, contents in files[path].items()}
-        yield staged, report_on(ranks[0])
+        files[path], obsolete[path] = _changes(root, names, models, path, options.overwrite)
+
+    @contextmanager
+    def staged() -> Iterator[dict[Path, Contents]]:
+        with replacing_in_folders({path: list(files[path]) for path in paths}, obsolete) as stages:
+            yield {stages[path] / name: contents for path in paths for name, contents in files[path].items()}
+
+    nbytes = sum(len(each.header) + each.data_bytes for path in paths for each in files[path].values())
+    return Plan(ranks, nbytes, staged)
 
 
 def _prefix(source: Path, weights: Weights) -> str:
@@ -75,7 +81,7 @@ def _destination_folder(source: Path, path: str) -> Path:
     return Path(path)
 
 
-def _plan(
+def _changes(
     source: Path, names: Sequence[str], models: Sequence[_Model], destination: Path, overwrite: bool
 ) -> tuple[dict[str, Contents], list[str]]:
     """The files to write in one destination, and those to remove from it."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from restride.files import safetensors
 from restride.files.atomic import PARTIAL_NAMES
 from restride.files.checkpoint import Checkpoint, Entry
-from restride.files.framing import recognise
+from restride.files.framing import SAFETENSORS_OPENING, opening_of, unknown_format
 
 CONFIG = "config.json"
 PIPELINE_INDEX = "model_index.json"
@@ -129,10 +129,13 @@ def read_index(folder: Path, name: str) -> Weights:
     return Weights(folder, parsed.stem, sorted(set(tidied.values())), name, index)
 
 
-def read_config(weights: Weights) -> dict[str, Any] | None:
+def has_config(weights: Weights) -> bool:
     """An adapter is not the model that a config.json beside it describes."""
-    path = weights.folder / CONFIG
-    return read_json(path) if os.path.lexists(path) and weights.stem != ADAPTER_STEM else None
+    return os.path.lexists(weights.folder / CONFIG) and weights.stem != ADAPTER_STEM
+
+
+def read_config(weights: Weights) -> dict[str, Any] | None:
+    return read_json(weights.folder / CONFIG) if has_config(weights) else None
 
 
 def other_reader(file: Path, config: dict[str, Any] | None) -> str | None:
@@ -151,8 +154,8 @@ def read_checkpoint(weights: Weights, config: dict[str, Any] | None) -> Checkpoi
     entries: dict[str, Entry] = {}
     rests = {}
     for shard in weights.shards:
-        if recognise(path := weights.folder / shard) != ".safetensors":
-            raise ValueError(f"{path} is a .npy file: expected a .safetensors file")
+        if not re.match(SAFETENSORS_OPENING, opening := opening_of(path := weights.folder / shard), re.DOTALL):
+            raise unknown_format(path, opening, "a .safetensors file")
         with open(path, "rb") as file:
             found, rests[shard] = safetensors.read(file, shard)
         for name in sorted(found.keys() & entries.keys()):

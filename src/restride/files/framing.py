@@ -2,11 +2,16 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 from numpy.lib.format import MAGIC_PREFIX
 
+NPY_OPENING = re.escape(MAGIC_PREFIX)
+# A header's length, which is far below 2^32, and the start of its JSON.
+SAFETENSORS_OPENING = rb".{4}\0{4}[{ \t\r\n]"
+_OPENING_BYTES = 4096
 # The endings by which programs tell a file's format. A result in another format must not be given one.
 _FORMAT_SUFFIX = re.compile(
     r"""\.(npy|npz|safetensors|sft|pt|pth|pt2|pte|ckpt|bin|pkl|pickle|joblib|gguf|ggml|onnx|ort|pb|tflite|keras|mlmodel
@@ -17,6 +22,7 @@ _FORMAT_SUFFIX = re.compile(
 )
 # How the files begin that are most often mistaken for ours.
 _FOREIGN = {
+    MAGIC_PREFIX: "a .npy file",
     b"\x80": "a pickle",
     b"PK\x03\x04": "a zip archive, such as an .npz file or a pickled torch checkpoint",
     b"version https://git-lfs": "a Git LFS pointer, without the data",
@@ -29,21 +35,26 @@ def format_suffix(path: str | Path) -> str | None:
     return f".{found[1].lower()}" if found else None
 
 
-def recognise(path: str | Path) -> str:
-    """The suffix of the file's format, going by its first bytes."""
+def opening_of(path: str | Path) -> bytes:
+    """The first bytes, which tell a file's format."""
     if not os.path.isfile(path):
         problem = "is not a regular file" if os.path.exists(path) else "does not exist"
-        raise ValueError(f"{path} {problem}: expected a .npy or .safetensors file")
+        raise ValueError(f"{path} {problem}: expected a file or a folder of tensors")
     with open(path, "rb") as file:
-        opening = file.read(32)
-    if opening.startswith(MAGIC_PREFIX):
-        return ".npy"
-    # A header's length, which is far below 2^32, and the start of its JSON.
-    if re.match(rb".{4}\0{4}[{ \t\r\n]", opening, re.DOTALL):
-        return ".safetensors"
+        return file.read(_OPENING_BYTES)
+
+
+def unknown_format(path: str | Path, opening: bytes, expected: str) -> ValueError:
     known = (kind for prefix, kind in _FOREIGN.items() if opening.startswith(prefix))
     found = next(known, "empty or truncated" if len(opening) < 9 else "of another format")
-    raise ValueError(f"{path} is {found}: expected a .npy or .safetensors file")
+    return ValueError(f"{path} is {found}: expected {expected}")
+
+
+def require_named_for(suffix: str, source: str, destinations: Sequence[str]) -> None:
+    for path in destinations:
+        # A file that already has a misleading name may keep it.
+        if format_suffix(path) not in (None, suffix) and not (os.path.exists(path) and os.path.samefile(source, path)):
+            raise ValueError(f"{path} is named for another format: the result of {source} is a {suffix} file")
 
 
 def read_header_bytes(file: BinaryIO, width: int, limit: int) -> bytes:

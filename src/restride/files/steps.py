@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from restride.files import blocks, conventions, fused, lazy
+from restride.arrays.dtypes import to_dtype
+from restride.files import blocks, conventions, fused, lazy, quantizing
 from restride.files.blocks import Quantized, Tensor
 from restride.files.checkpoint import Checkpoint, Entry, FusedParts, NothingToChange, label, naming
 from restride.files.lazy import Lazy
-from restride.files.quantization_config import descriptions
+from restride.files.quantization_config import descriptions, model_dtype
 from restride.files.type_names import SAFETENSORS_NAMES
 from restride.plan.conversion import native
 
@@ -29,7 +30,7 @@ class Rule(NamedTuple):
 
 @dataclass(frozen=True)
 class Relayout:
-    """A pattern, a cast or both. `dtype` is the input's type. This is the only step that applies to a .npy file."""
+    """A pattern, a cast or both. `dtype` is the input's type."""
 
     pattern: str | None = None
     axis_lengths: tuple[tuple[str, int], ...] = ()
@@ -38,6 +39,18 @@ class Relayout:
     matches: tuple[str, ...] = ()
 
     def __call__(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.holds_weights:
+            self._change_weights(checkpoint)
+        else:
+            self._change_arrays(checkpoint)
+
+    def _change_arrays(self, checkpoint: Checkpoint) -> None:
+        for name in checkpoint.choose(self.matches) if self.matches else list(checkpoint.entries):
+            entry, called = checkpoint.entries[name], label(name) if len(checkpoint.entries) > 1 else checkpoint.path
+            assert isinstance(entry.tensor, Lazy)
+            checkpoint.entries[name] = entry.holding(self.of(entry.tensor, called))
+
+    def _change_weights(self, checkpoint: Checkpoint) -> None:
         if self.cast_to is not None and self.cast_to not in SAFETENSORS_NAMES:
             raise TypeError(
                 f"--cast {self.cast_to} is not a type that safetensors stores: expected one such as float16"
@@ -49,6 +62,8 @@ class Relayout:
         for name in names:
             with naming(name, "" if self.matches else "; --match picks the tensors to change"):
                 entry = checkpoint.entries[name]
+                if entry.packing and self.pattern is None and not self.matches:
+                    continue
                 if isinstance(tensor := checkpoint.tensor(name), Quantized):
                     if self.pattern is None and not self.matches:
                         continue
@@ -155,6 +170,16 @@ def _containing(checkpoint: Checkpoint, part: str) -> list[str]:
 
 def drop(checkpoint: Checkpoint, matches: Sequence[str]) -> None:
     checkpoint.replace(dict.fromkeys(checkpoint.choose(matches), ()))
+
+
+def dequantize(checkpoint: Checkpoint, dtype: np.dtype | None, matches: Sequence[str]) -> None:
+    if not any(entry.packing for entry in checkpoint.entries.values()):
+        quantizing.dequantize(checkpoint, dtype, matches)
+        return
+    dtype = to_dtype(model_dtype(checkpoint.config)) if dtype is None else dtype
+    for name in checkpoint.choose(matches) if matches else list(checkpoint.entries):
+        if packing := (entry := checkpoint.entries[name]).packing:
+            checkpoint.entries[name] = entry.holding(packing.decoded(dtype))._replace(packing=None)
 
 
 def split(checkpoint: Checkpoint, whole: str, parts: Sequence[str], dim: int, ratio: Sequence[int]) -> None:

@@ -1,0 +1,77 @@
+"""The formats of sources and destinations, and how each is recognised. Its module is imported when it is met."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from restride.files.framing import NPY_OPENING, SAFETENSORS_OPENING, format_suffix, opening_of, unknown_format
+from restride.files.protocol import Options, Plan, Planner, Reader, Source
+from restride.files.steps import Rule
+from restride.locks import import_late
+
+
+class FileFormat(NamedTuple):
+    """`reader` and `planner` name functions of `protocol.py`'s kinds, as "module:function" within this package."""
+
+    reader: str
+    # Also takes this format's sources to a destination whose name stands for no format.
+    planner: str
+    # The endings that choose it as a destination, from any source. Its planner refuses those that it cannot store.
+    suffixes: tuple[str, ...] = ()
+    # A regular expression for a file's first bytes.
+    opening: bytes | None = None
+    # A folder is of this format if it has one of these files.
+    markers: tuple[str, ...] = ()
+    # As opposed to arrays of measurements, whose types have NumPy's names.
+    holds_weights: bool = True
+
+
+FILE_FORMATS = {
+    "npy": FileFormat("convert_array:read", "convert_array:plan", (".npy",), NPY_OPENING, holds_weights=False),
+    "safetensors": FileFormat("convert_file:read", "convert_file:plan", (".safetensors",), SAFETENSORS_OPENING),
+    "folder": FileFormat("convert_folder:read", "convert_folder:plan"),
+}
+
+
+def recognise(path: str, options: Options) -> str:
+    """A key of `FILE_FORMATS`, going by what is at `path` and not by its name."""
+    if os.path.isdir(path):
+        marked = (name for name, each in FILE_FORMATS.items() for file in each.markers if Path(path, file).is_file())
+        return next(marked, "folder")
+    opening = opening_of(path)
+    for name, format in FILE_FORMATS.items():
+        if format.opening and re.match(format.opening, opening, re.DOTALL):
+            return name
+    raise unknown_format(path, opening, f"a file of one of the formats {', '.join(_names_of_files())}")
+
+
+def _names_of_files() -> list[str]:
+    return [name for name, format in FILE_FORMATS.items() if format.opening]
+
+
+def read(path: str, options: Options) -> Source:
+    reader: Reader = _function(FILE_FORMATS[recognise(path, options)].reader)
+    return reader(path, options)
+
+
+def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], options: Options) -> Plan:
+    planners = {_destination_format(source, path).planner for path in destinations}
+    if len(planners) > 1:
+        raise ValueError(f"{', '.join(destinations)} are named for several formats: expected one for all ranks")
+    planner: Planner = _function(planners.pop())
+    return planner(source, destinations, rules, options)
+
+
+def _destination_format(source: Source, path: str) -> FileFormat:
+    own, suffix = FILE_FORMATS[source.format], format_suffix(path)
+    # What is converted in place keeps its format, even under a misleading name.
+    if os.path.exists(path) and os.path.samefile(source.path, path):
+        return own
+    return next((format for format in FILE_FORMATS.values() if suffix in format.suffixes), own)
+
+
+def _function(name: str) -> Any:
+    module, _, function = name.partition(":")
+    return getattr(import_late(f"restride.files.{module}"), function)
