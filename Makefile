@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/lower-bounds
+LLAMA_CPP := .venv/llama.cpp
+LLAMA_CPP_BUILD := 9222
 
 # Tests start many processes, each of which would otherwise compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lower-bounds test-models test-platforms lint gpu-check
+.PHONY: demo test test-lower-bounds test-models test-platforms llama.cpp lint gpu-check
 
 demo: .venv/.installed
 	$(BIN)/restride bench --quick
@@ -29,6 +31,11 @@ test-models: .venv/.installed-dev
 # Windows under Wine, ARM Linux under QEMU, and free-threaded Python. Needs micromamba, wine and qemu-aarch64.
 test-platforms: | $(BIN)/pip
 	$(BIN)/python tests/platforms/foreign.py
+
+# The judge of GGUF's blocks and files, without which those tests skip. Needs micromamba.
+llama.cpp: | $(BIN)/pip
+	test -e $(LLAMA_CPP)/conda-meta/llama.cpp-$(LLAMA_CPP_BUILD)-cpu*.json || micromamba create --yes --quiet \
+		--channel conda-forge --override-channels --prefix "$(CURDIR)/$(LLAMA_CPP)" "llama.cpp=$(LLAMA_CPP_BUILD)=cpu*"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

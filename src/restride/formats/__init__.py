@@ -10,9 +10,9 @@ __all__ = ["E8M0", "FLOAT32", "FORMATS", "Format", "format_name"]
 FORMATS: dict[str, Format] = {"float8_e4m3fn": Float8(), "int8": Int8(), "mxfp8": Mxfp8(), "mxfp4": Mxfp4()}
 
 
-def format_name(given: object) -> str:
-    """The key in `FORMATS` of a name as it may be typed, or of a torch dtype that has such a name."""
+def format_name(given: object, others: tuple[str, ...] = ()) -> str:
+    """The key in `FORMATS`, or one of `others`, for a name as it may be typed or a torch dtype that has such a name."""
     name = str(given).strip().lower().removeprefix("torch.")
-    if name not in FORMATS:
-        raise ValueError(f"format={given!r} is unknown: expected one of {', '.join(FORMATS)}")
+    if name not in FORMATS and name not in others:
+        raise ValueError(f"format={given!r} is unknown: expected one of {', '.join([*FORMATS, *others])}")
     return name

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any, SupportsIndex, cast
 
 from restride.formats import format_name
+from restride.formats.ggml import GGML_NAMES
 from restride.ops.arguments import integers
+from restride.ops.ggml import dequantize_ggml, quantize_ggml
 from restride.ops.torch.tracing import is_traced
 from restride.runtime.dispatch import ArrayT
 from restride.runtime.quantization import dequantize_now, quantize_now
@@ -22,7 +24,9 @@ def quantize(
     `block` has extents for the last dims, in which -1 is a whole dim. None is the whole array, or for the MX formats
     their 32 elements of the last dim.
     """
-    name, extents = format_name(format), None if block is None else integers(block, "block")
+    name, extents = format_name(format, GGML_NAMES), None if block is None else integers(block, "block")
+    if name in GGML_NAMES:
+        return quantize_ggml(input, name, extents, out)
     if out is not None:
         if not isinstance(out, tuple | list) or len(pair := (*out,)) != 2:
             raise TypeError(f"out is a {type(out).__name__} that is not a pair: expected (data, scale)")
@@ -44,7 +48,9 @@ def dequantize(
     out: ArrayT | None = None,
 ) -> ArrayT:
     """Each element of `data` times its block's scale, computed in float32 and rounded to `dtype`."""
-    name, extents = format_name(format), None if block is None else integers(block, "block")
+    name, extents = format_name(format, GGML_NAMES), None if block is None else integers(block, "block")
+    if name in GGML_NAMES:
+        return cast(ArrayT, dequantize_ggml(data, scale, name, extents, dtype, out))
     if is_traced(data):
         from restride.ops.torch import quantization
 
