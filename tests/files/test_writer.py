@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from restride.files import tiles, writer
+from restride.files import tiles, workers, writer
 from restride.files.lazy import Lazy
 
 
@@ -23,7 +23,7 @@ class Meeting(Lazy):
 
 @pytest.mark.parametrize(("cores", "at_once"), [(16, 16), (64, 64), (256, 64)])
 def test_every_core_gets_a_tile_while_memory_allows(monkeypatch, cores, at_once):
-    monkeypatch.setattr(writer, "get_num_threads", lambda: cores)
+    monkeypatch.setattr(workers, "get_num_threads", lambda: cores)
     monkeypatch.setattr(tiles, "TILE_BYTES", tiles.TILE_BYTES >> 12)
     monkeypatch.setattr(tiles, "LONG_RUN_BYTES", tiles.LONG_RUN_BYTES >> 12)
     tensor = Meeting((10 * at_once, 200), at_once)

@@ -81,6 +81,44 @@ def replacing_in_folders(
         _discard(list(stages.values()))
 
 
+@contextmanager
+def replacing_folder(path: str) -> Iterator[Path]:
+    """A new, empty folder that takes the place of `path` and of all that is in it, if the block succeeds."""
+    target = Path(os.path.realpath(path))
+    stage = target.parent / _partial_name()
+    if os.path.ismount(target) or (target.exists() and not (target.is_dir() and os.access(target, os.W_OK))):
+        raise ValueError(f"{path} is a file, a mount point or read-only: expected a folder that can be replaced")
+    try:
+        for folder in (stage, stage / "new", stage / "old"):
+            folder.mkdir()
+        if target.exists():
+            shutil.copymode(target, stage / "new")
+        yield stage / "new"
+        _rename_all([(target, stage / "old" / "0")] * target.exists() + [(stage / "new", target)], [stage])
+    except OSError as error:
+        raise OSError(f"{path} was not written: {error.strerror or error}") from None
+    finally:
+        _discard([stage])
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    folder = parent / _partial_name()
+    try:
+        folder.mkdir()
+        yield folder
+    finally:
+        _remove_scratch(folder)
+
+
+@uninterrupted
+def _remove_scratch(folder: Path) -> None:
+    # A worker may still be writing there. Once the folder has another name, it can make no more files in it.
+    with suppress(OSError):
+        folder = folder.rename(folder.with_name(_partial_name()))
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def _partial_name() -> str:
     return PARTIAL_NAMES.replace("*", secrets.token_hex(6))
 

@@ -26,6 +26,9 @@ class Lazy(ABC):
     """`order` lists the dims as they lie in the input, outermost first. `element_bytes` is the memory that one element
     takes at the widest step of its computation."""
 
+    # The extents of the boxes that its source decodes whole, if there are such.
+    chunks: tuple[int, ...] | None = None
+
     def __init__(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int], element_bytes: int) -> None:
         self.shape, self.dtype, self.order = tuple(shape), dtype, tuple(order)
         self.element_bytes = max(element_bytes, dtype.itemsize, 1)
@@ -52,6 +55,14 @@ class InputFile(NamedTuple):
     def of(cls, path: str, status: os.stat_result) -> "InputFile":
         return cls(path, (status.st_size, status.st_mtime_ns))
 
+    def require_unchanged(self, status: os.stat_result) -> None:
+        if InputFile.of(self.path, status) != self:
+            raise ValueError(f"{self.path} was changed while it was being read")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker has a current folder of its own.
+        return InputFile, (os.path.join(os.getcwd(), self.path), self.version)
+
 
 class Stored(Lazy):
     def __init__(self, file: InputFile, offset: int, shape: Sequence[int], dtype: np.dtype) -> None:
@@ -61,13 +72,12 @@ class Stored(Lazy):
     def read(self, box: Box) -> np.ndarray:
         if len(box) > MAX_RANK:
             raise ValueError(f"{self.file.path} has a tensor of {len(box)} dims: expected at most {MAX_RANK}")
-        cover = self._with_short_gaps(box)
+        cover = box and self._with_short_gaps(box)
         array = np.empty(extents_of(cover), self.dtype)
         with open(self.file.path, "rb", buffering=0) as file:
             for position, run in tiles.runs(array, cover, self.shape):
                 tiles.read_at(file, run, self.offset + position)
-            if InputFile.of(self.file.path, os.fstat(file.fileno())) != self.file:
-                raise ValueError(f"{self.file.path} was changed while it was being read")
+            self.file.require_unchanged(os.fstat(file.fileno()))
         return array[within(box, cover)]
 
     def _with_short_gaps(self, box: Box) -> Box:
@@ -83,6 +93,7 @@ class Permuted(Lazy):
         order = [dims.index(dim) for dim in input.order]
         super().__init__([input.shape[dim] for dim in dims], input.dtype, order, input.element_bytes)
         self.input, self.dims = input, tuple(dims)
+        self.chunks = input.chunks and tuple(input.chunks[dim] for dim in dims)
 
     def read(self, box: Box) -> np.ndarray:
         return self.input.read(tuple(box[self.dims.index(dim)] for dim in range(len(box)))).transpose(self.dims)
@@ -94,6 +105,7 @@ class Cast(Lazy):
     def __init__(self, input: Lazy, dtype: np.dtype, name: str, allows_truncation: bool) -> None:
         super().__init__(input.shape, dtype, input.order, input.element_bytes)
         self.input, self.name, self.allows_truncation = input, name, allows_truncation
+        self.chunks = input.chunks
 
     def read(self, box: Box) -> np.ndarray:
         result = contiguous(source := self.input.read(box), dtype=self.dtype)
@@ -128,6 +140,7 @@ class Narrowed(Lazy):
         shape = extents_of(with_dim(tiles.whole(input.shape), dim, indices))
         super().__init__(shape, input.dtype, input.order, input.element_bytes)
         self.input, self.dim, self.indices = input, dim, indices
+        self.chunks = input.chunks
 
     def read(self, box: Box) -> np.ndarray:
         return self.input.read(with_dim(box, self.dim, self.indices[box[self.dim].start : box[self.dim].stop]))
@@ -200,10 +213,11 @@ def reshaped(tensor: Lazy, shape: Sequence[int]) -> Lazy:
 
 
 def retyped(tensor: Lazy, dtype: np.dtype) -> Lazy:
-    """The same bytes as `dtype`. `tensor` must be straight from `npy.read`, with no rule applied."""
+    """The same bytes as `dtype`."""
     if isinstance(tensor, Permuted):
         return Permuted(retyped(tensor.input, dtype), tensor.dims)
-    assert isinstance(tensor, Stored)
+    if not isinstance(tensor, Stored):
+        raise TypeError(f"--dtype {dtype} names the type of a .npy file's bytes: convert this array to .npy first")
     return Stored(tensor.file, tensor.offset, tensor.shape, dtype)
 
 
@@ -220,7 +234,8 @@ def arrays_of(*tensors: Lazy) -> Iterator[list[np.ndarray]]:
     """Tensors of one shape, a tile of each at a time."""
     flat = [reshaped(tensor, tensor.shape or [1]) for tensor in tensors]
     element_bytes = sum(tensor.element_bytes for tensor in flat)
-    for box in tiles.tiles_of(flat[0].shape, flat[-1].order, element_bytes) if all(flat[0].shape) else ():
+    shape, last = flat[0].shape, flat[-1]
+    for box in tiles.tiles_of(shape, last.order, element_bytes, last.chunks) if all(shape) else ():
         yield [tensor.read(box) for tensor in flat]
 
 

@@ -9,6 +9,7 @@ import io
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -36,30 +37,45 @@ def with_dim(box: Box, dim: int, indices: range) -> Box:
     return (*box[:dim], indices, *box[dim + 1 :])
 
 
-def within(box: Box, outer: Box) -> tuple[slice, ...]:
-    """Where `box` lies in an array that holds `outer`."""
-    return tuple(slice(inner.start - around.start, inner.stop - around.start) for inner, around in zip(box, outer))
+def within(box: Box, outer: Box) -> tuple[Any, ...]:
+    """Where `box` lies in an array that holds `outer`. The ellipsis keeps an array of no dims an array."""
+    return (*(slice(inner.start - around.start, inner.stop - around.start) for inner, around in zip(box, outer)), ...)
 
 
 def dense(array: np.ndarray) -> np.ndarray:
     """The array in C order. Whole elements are moved, so that the gaps between fields travel too."""
-    return array if array.flags.c_contiguous else contiguous(array.view(f"V{array.itemsize}")).view(array.dtype)
+    if array.flags.c_contiguous or array.dtype.hasobject:
+        return np.asarray(array, order="C")
+    return contiguous(array.view(f"V{array.itemsize}")).view(array.dtype)
 
 
-def tiles_of(shape: Sequence[int], order: Sequence[int], element_bytes: int) -> Iterator[Box]:
-    """Cover an array whose dims lie in the input in `order`, outermost first."""
-    tile = _choose_tile(shape, order, element_bytes)
+def bytes_of(buffer: Any) -> np.ndarray:
+    return buffer.reshape(-1).view(np.uint8) if isinstance(buffer, np.ndarray) else np.frombuffer(buffer, np.uint8)
+
+
+def tiles_of(
+    shape: Sequence[int], order: Sequence[int], element_bytes: int, chunks: Sequence[int] | None = None
+) -> Iterator[Box]:
+    """Cover an array whose dims lie in the input in `order`, outermost first. Each of its `chunks` is in one tile."""
+    return grid(shape, choose_tile(shape, order, element_bytes, chunks))
+
+
+def grid(shape: Sequence[int], tile: Sequence[int]) -> Iterator[Box]:
     for corner in itertools.product(*(range(0, extent, step) for extent, step in zip(shape, tile))):
         yield tuple(range(start, min(start + step, extent)) for start, step, extent in zip(corner, tile, shape))
 
 
-def _choose_tile(shape: Sequence[int], order: Sequence[int], element_bytes: int) -> list[int]:
+def choose_tile(
+    shape: Sequence[int], order: Sequence[int], element_bytes: int, chunks: Sequence[int] | None = None
+) -> list[int]:
     """Keep doubling whichever file's runs are shorter."""
-    tile, most_elements = [1] * len(shape), TILE_BYTES // element_bytes
+    steps, most_elements = chunks or [1] * len(shape), TILE_BYTES // element_bytes
+    tile = list(map(min, steps, shape))
     while tile != list(shape):
         length, dim = min(run_of(tile, shape, side) for side in (order, range(len(shape))))
         long_enough = LONG_RUN_BYTES * tile[dim] // (length * element_bytes)
         grown = min(2 * tile[dim], shape[dim], long_enough, most_elements // (math.prod(tile) // tile[dim]))
+        grown -= grown % steps[dim] if grown < shape[dim] else 0
         if grown <= tile[dim]:
             break
         tile[dim] = grown

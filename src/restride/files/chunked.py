@@ -1,0 +1,144 @@
+"""Arrays that are stored as a grid of equal chunks, each of which is decoded or encoded whole."""
+
+import itertools
+import zlib
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from restride.files.lazy import Lazy
+from restride.files.tiles import Box, bytes_of, dense, extents_of, within
+from restride.files.workers import in_parallel
+
+# A chunk's place in the grid.
+Index = tuple[int, ...]
+
+
+class Codec(Protocol):
+    """As in numcodecs. Both take and give any contiguous buffer."""
+
+    def encode(self, buffer: Any, /) -> Any: ...
+
+    def decode(self, buffer: Any, /) -> Any: ...
+
+
+class Deflate(NamedTuple):
+    """Unlike Python's gzip, it writes no time into the header, so that every run gives the same bytes."""
+
+    level: int
+    has_gzip_header: bool
+    # The most that a chunk may inflate to.
+    limit: int
+
+    def encode(self, buffer: Any) -> bytes:
+        return zlib.compress(bytes_of(buffer).data, self.level, zlib.MAX_WBITS + 16 * self.has_gzip_header)
+
+    def decode(self, buffer: Any) -> bytes:
+        stream = zlib.decompressobj(zlib.MAX_WBITS + 16 * self.has_gzip_header)
+        inflated = stream.decompress(bytes_of(buffer).data, self.limit + 1)
+        if not stream.eof:
+            raise ValueError("its compressed data is cut short, or too long")
+        return inflated
+
+
+class Shuffle(NamedTuple):
+    """Stores the first byte of every element, then the second, and so on."""
+
+    itemsize: int
+
+    def encode(self, buffer: Any) -> np.ndarray:
+        return dense(bytes_of(buffer).reshape(-1, self.itemsize).T)
+
+    def decode(self, buffer: Any) -> np.ndarray:
+        return dense(bytes_of(buffer).reshape(self.itemsize, -1).T)
+
+
+def encoded(chunk: np.ndarray, codecs: Sequence[Codec]) -> np.ndarray:
+    buffer: Any = chunk.reshape(-1)
+    for codec in codecs:
+        buffer = codec.encode(buffer)
+    return bytes_of(buffer)
+
+
+def decoded(buffer: Any, codecs: Sequence[Codec], shape: Sequence[int], dtype: np.dtype, name: str) -> np.ndarray:
+    try:
+        for codec in reversed(codecs):
+            buffer = codec.decode(buffer)
+        return bytes_of(buffer).view(dtype).reshape(shape)
+    except MemoryError:
+        raise
+    except Exception as error:  # Each codec has errors of its own.
+        raise ValueError(f"{name} has a damaged chunk: {error!s:.200}") from None
+
+
+def chunks_under(box: Box, chunks: Sequence[int]) -> list[Index]:
+    return list(itertools.product(*(range(at[0] // size, at[-1] // size + 1) for at, size in zip(box, chunks))))
+
+
+def box_of(index: Index, chunks: Sequence[int]) -> Box:
+    """A chunk's box, which may reach past the array's end."""
+    return tuple(range(at * size, (at + 1) * size) for at, size in zip(index, chunks))
+
+
+def overlap(one: Box, other: Box) -> Box:
+    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other))
+
+
+def cut_out(tile: np.ndarray, box: Box, index: Index, chunks: Sequence[int], fill: np.ndarray) -> np.ndarray:
+    """A whole chunk in C order, from a `tile` that holds `box`. Past the array's end it has `fill`."""
+    part = dense(tile[within(overlap(box, box_of(index, chunks)), box)])
+    if part.shape == tuple(chunks):
+        return part
+    chunk = filled(chunks, fill)
+    _elements(chunk)[tuple(map(slice, part.shape))] = _elements(part)
+    return chunk
+
+
+def filled(shape: Sequence[int], fill: np.ndarray) -> np.ndarray:
+    chunk = np.empty(shape, fill.dtype)
+    _elements(chunk)[...] = _elements(fill)
+    return chunk
+
+
+def is_filled(chunk: np.ndarray, fill: np.ndarray) -> bool:
+    """Whether every element has the bits of `fill`: the first has, and each is like the one before it."""
+    data, size = bytes_of(chunk), chunk.itemsize
+    if not data[:size].tobytes() == data[-size:].tobytes() == fill.tobytes():
+        return False
+    return np.array_equal(data[size:], data[:-size])
+
+
+def _elements(array: np.ndarray) -> np.ndarray:
+    """A view in which an assignment also moves the gaps between fields."""
+    return array.view(f"V{array.itemsize}") if array.dtype.names else array
+
+
+class Chunked(Lazy):
+    chunks: tuple[int, ...]
+
+    def __init__(self, shape: Sequence[int], chunks: Sequence[int], fill: np.ndarray) -> None:
+        super().__init__(shape, fill.dtype, range(len(shape)), 0)
+        self.chunks, self.fill = tuple(chunks), fill
+
+    @abstractmethod
+    def read_chunk(self, index: Index, part: Box) -> np.ndarray | None:
+        """A box of one chunk, counted from the chunk's corner. None if the chunk was never written."""
+
+    def read(self, box: Box) -> np.ndarray:
+        def read_part(index: Index) -> tuple[Box, np.ndarray]:
+            part = overlap(box, chunk := box_of(index, self.chunks))
+            inside = tuple(range(at.start - of.start, at.stop - of.start) for at, of in zip(part, chunk))
+            found = self.read_chunk(index, inside)
+            return part, np.broadcast_to(self.fill, extents_of(part)) if found is None else found
+
+        def place(index: Index) -> None:
+            part, found = read_part(index)
+            _elements(tile)[within(part, box)] = _elements(found)
+
+        if len(indices := chunks_under(box, self.chunks)) == 1:
+            return read_part(indices[0])[1]
+        tile = np.empty(extents_of(box), self.dtype)
+        in_parallel(place, indices, tile.nbytes)
+        return tile
