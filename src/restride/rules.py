@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from restride.arrays.dtypes import to_dtype
-from restride.files import quantizing, steps
+from restride.files import merging, quantizing, steps
 from restride.files.blocks import MX_BLOCK, WHOLE
 from restride.files.steps import Relayout, Rule
 from restride.formats import FORMATS, format_name
@@ -18,10 +18,10 @@ from restride.ops.arguments import integers
 from restride.plan.conversion import FLOATS
 from restride.plan.pattern import check_lengths, parse_pattern
 
-__all__ = ["Rule", "cast", "dequantize", "drop", "fuse", "quantize", "rearrange", "rename", "shard", "split"]
+__all__ = ["Rule", "cast", "dequantize", "drop", "fuse", "merge", "quantize", "rearrange", "rename", "shard", "split"]
 
 _Match = str | Sequence[str]
-# The default of `shard`. Its identity tells it from a given (1,), which cuts even a fused tensor plainly.
+# The default of `shard` and `merge`. Its identity tells it from a given (1,), which cuts even a fused tensor plainly.
 _OWN_PARTS = tuple([1])  # noqa: C409
 
 
@@ -93,6 +93,12 @@ def shard(match: _Match, *, dim: int, ratio: Sequence[int] = _OWN_PARTS) -> Rule
     """
     matches, shares = _strings(match, "match"), None if ratio is _OWN_PARTS else _ratio(ratio)
     return Rule("shard", partial(steps.shard, matches=matches, dim=operator.index(dim), ratio=shares))
+
+
+def merge(match: _Match, *, dim: int, ratio: Sequence[int] = _OWN_PARTS) -> Rule:
+    """Join along `dim` the shares in a list of sources, one for each rank. It undoes a `shard` with these arguments."""
+    matches, shares = _strings(match, "match"), None if ratio is _OWN_PARTS else _ratio(ratio)
+    return Rule("merge", partial(merging.merge, matches=matches, dim=operator.index(dim), ratio=shares))
 
 
 def _matches(match: _Match | None) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from restride.cli import convert, describe, export
+from restride.cli import convert, describe, export, inspect
 from restride.cli.bench import command
 
 
@@ -34,4 +34,5 @@ app.command()(export.executorch)
 app.command()(describe.explain)
 app.command()(export.export)
 app.command()(describe.info)
+app.command()(inspect.inspect)
 app.command()(describe.layout)

@@ -6,7 +6,8 @@ import typer
 
 from restride import rules
 from restride.cli.options import one_line_errors, parse_axes, parse_integers
-from restride.files.convert import convert_path, progress_bar
+from restride.cli.tables import fates_table, summary_lines
+from restride.files.convert import convert_path, progress_bar, rehearse
 from restride.files.file_formats import FILE_FORMATS, recognise
 from restride.files.interrupts import Interrupts
 from restride.files.protocol import Options
@@ -19,7 +20,7 @@ from restride.plan.pattern import check_lengths, parse_pattern
 
 def convert(
     # Strings, since a Path drops the slash that makes "new/" a folder.
-    input: Annotated[str, typer.Argument(help="A .npy or .safetensors file, or a Hugging Face folder.")],
+    input: Annotated[str, typer.Argument(help="A file or a folder of tensors.")],
     output: Annotated[str, typer.Argument(help="The file or folder to write, which may be the input.")],
     pattern: Annotated[str | None, typer.Argument(help="An einops pattern, such as 'z y x -> x y z'.")] = None,
     cast_to: Annotated[str | None, typer.Option("--cast", help="The result's type.")] = None,
@@ -38,6 +39,14 @@ def convert(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Write into a folder that holds another model.")
     ] = False,
+    drop: Annotated[
+        list[str] | None, typer.Option(help="Leave out what is named like this, such as 'optimizer.*'. Repeatable.")
+    ] = None,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OLD=NEW", help="Replace a part of names. 'module=' removes that part. Repeatable."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, and show what would change.")] = False,
 ) -> None:
     """Rearrange, cast or quantise a file or a checkpoint, which may be larger than memory."""
     # A signal that comes once the result is in place is dropped, so that the report and the exit code tell the truth.
@@ -51,17 +60,32 @@ def convert(
             None if dtype is None else parse_type(dtype, "--dtype", suffix),
             tuple(match or ()),
         )
-        steps = _rules(relayout, quantize, block, dequantize)
-        try:
-            with progress_bar() as progress:
-                report = convert_path(input, [output], steps, progress, interrupts, options)
-        except MemoryError:
-            raise OSError(f"{output} was not written: out of memory") from None
+        steps = [*_rules_for_names(drop or [], rename or []), *_rules(relayout, quantize, block, dequantize)]
+        if dry_run:
+            summary = rehearse(input, output, steps, options)
+            typer.echo(f"{fates_table(summary)}\n")
+        else:
+            try:
+                with progress_bar() as progress:
+                    summary = convert_path([input], [output], steps, progress, interrupts, options)
+            except MemoryError:
+                raise OSError(f"{output} was not written: out of memory") from None
         if cast_to is not None and is_doubtful(cast_to, suffix):
             warning = f"warning: --cast {cast_to} could count bits or bytes, and was read as {relayout.cast_to}"
             typer.echo(warning, err=True)
         late = ["The conversion had already finished when it was interrupted."] * interrupts.has_held
-        typer.echo("\n".join([f"{output}: {report.summary}", *report.notes, *late]))
+        dry = ["This was a dry run: nothing was written."] * dry_run
+        typer.echo("\n".join([*summary_lines(output, summary), *late, *dry]))
+
+
+def _rules_for_names(drop: list[str], rename: list[str]) -> list[Rule]:
+    found = [rules.drop(drop)] if drop else []
+    for given in rename:
+        old, equals, new = given.partition("=")
+        if not equals:
+            raise ValueError(f"--rename {given!r} lacks the new part: expected OLD=NEW, or OLD= to remove it")
+        found.append(rules.rename(old, new))
+    return found
 
 
 def _rules(relayout: Relayout, quantize: str | None, block_text: str | None, dequantize: bool) -> list[Rule]:

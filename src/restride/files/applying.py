@@ -6,18 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from restride.files import conventions, experts, fused, quantization_config, safetensors
+from restride.files import conventions, experts, fused, merging, quantization_config, safetensors
 from restride.files.checkpoint import Checkpoint, Entry, NothingToChange
-from restride.files.lazy import Lazy
 from restride.files.quantization_config import KEY, METADATA_KEYS, Config, description_in, descriptions
 from restride.files.safetensors_header import METADATA
 from restride.files.steps import Relayout, Rule
 from restride.files.writer import Contents
-
-
-class Report(NamedTuple):
-    summary: str
-    notes: Sequence[str] = ()
 
 
 class Result(NamedTuple):
@@ -34,28 +28,54 @@ class Result(NamedTuple):
 
 def apply_rules(rules: Sequence[Rule], sources: Sequence[Checkpoint], ranks: int) -> list[list[Checkpoint]]:
     """For each rank, the checkpoints after the rules. Only `rules.shard` makes the ranks differ."""
+    prepare(rules, sources)
+    return [apply_for_rank(rules, sources, rank, ranks) for rank in range(ranks)]
+
+
+def prepare(rules: Sequence[Rule], sources: Sequence[Checkpoint]) -> None:
+    """Join quantised data to its scales, so that rules see one tensor."""
     only_relayouts = all(isinstance(rule.apply, Relayout) for rule in rules)
-    for source in sources:
+    for source in (each for first in sources for each in (first, *first.peers)):
         # Patterns and casts have no need to guess the blocks of a checkpoint that does not describe them.
         if source.holds_weights and (any(descriptions(source).values()) or not only_relayouts):
             conventions.pair_up(source, next((rule.source_block for rule in rules if rule.source_block), None))
         fused.recall(source)
-    results = []
-    for rank in range(ranks):
-        checkpoints = [replace(each, entries=dict(each.entries), rank=rank, ranks=ranks, notes=[]) for each in sources]
-        for rule in rules:
-            _apply(rule, checkpoints)
-        results.append(checkpoints)
-    return results
+
+
+def apply_for_rank(rules: Sequence[Rule], sources: Sequence[Checkpoint], rank: int, ranks: int) -> list[Checkpoint]:
+    checkpoints = [_copy_for(source, rank, ranks) for source in sources]
+    # Up to the last merge, a rule applies to each of a list of sources. A drop just after it still saves a comparison.
+    united_at = max((number + 1 for number, rule in enumerate(rules) if rule.name == "merge"), default=0)
+    while united_at < len(rules) and rules[united_at].name == "drop":
+        united_at += 1
+    for rule in rules[:united_at]:
+        _apply(rule, checkpoints)
+    for checkpoint in checkpoints:
+        if checkpoint.peers:
+            merging.unite(checkpoint)
+    for rule in rules[united_at:]:
+        _apply(rule, checkpoints)
+    for checkpoint in checkpoints:
+        for name, value in checkpoint.values.items():
+            if isinstance(value, ValueError):
+                raise ValueError(f"{value}. --drop {name!r:.200}, or rules.drop, leaves that value out")
+    return checkpoints
+
+
+def _copy_for(source: Checkpoint, rank: int, ranks: int) -> Checkpoint:
+    entries = {name: entry._replace(origins=(name,)) for name, entry in source.entries.items()}
+    peers = [_copy_for(peer, rank, ranks) for peer in source.peers]
+    copy = replace(source, entries=entries, values=dict(source.values), peers=peers, notes=[], reasons={})
+    return replace(copy, before=source, rank=rank, ranks=ranks)
 
 
 def _apply(rule: Rule, checkpoints: Sequence[Checkpoint]) -> None:
-    for checkpoint in checkpoints:
-        checkpoint.names_elsewhere = [
-            name for other in checkpoints if other is not checkpoint for name in other.entries
-        ]
+    if rule.name != "merge":
+        checkpoints = [each for checkpoint in checkpoints for each in (checkpoint, *checkpoint.peers)]
+    names = {name for each in checkpoints for name in each.entries} if len(checkpoints) > 1 else ()
     misses = []
     for checkpoint in checkpoints:
+        checkpoint.names_elsewhere = names
         try:
             rule.apply(checkpoint)
         except NothingToChange as miss:
@@ -99,11 +119,3 @@ def _by_shard(entries: dict[str, Entry]) -> dict[str, dict[str, Entry]]:
     for name, entry in entries.items():
         found[entry.shard][name] = entry
     return found
-
-
-def report_on(checkpoints: Sequence[Checkpoint]) -> Report:
-    entries = [entry for checkpoint in checkpoints for entry in checkpoint.entries.values()]
-    notes = list(dict.fromkeys(note for checkpoint in checkpoints for note in checkpoint.notes))
-    if len(entries) == 1 and isinstance(only := entries[0].tensor, Lazy):
-        return Report(f"{only.dtype} {only.shape}", notes)
-    return Report(f"{sum(entry.is_changed for entry in entries)} of {len(entries)} tensors changed", notes)

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +15,9 @@ from restride.files.blocks import Quantized, Tensor
 from restride.files.lazy import Lazy
 from restride.files.safetensors_header import METADATA, Header
 from restride.files.type_names import PACKED_BITS
+
+# The usual reason why a rule passes a tensor over.
+UNMATCHED = "--match does not name it"
 
 
 class NothingToChange(ValueError):
@@ -48,6 +51,10 @@ class Entry(NamedTuple):
     # Whether a cast passed over it, so that it does not count towards the model's dtype.
     is_spared: bool = False
     packing: Packing | None = None
+    # The names in the source of the tensors that it is made from.
+    origins: tuple[str, ...] = ()
+    # Whether `rules.merge` has joined the ranks' shares.
+    is_merged: bool = False
 
     @property
     def is_packed(self) -> bool:
@@ -74,9 +81,17 @@ class Checkpoint:
     # What the user should be told.
     notes: list[str] = field(default_factory=list)
     # The names in the folder's other checkpoints, such as a pipeline's other models.
-    names_elsewhere: Sequence[str] = ()
+    names_elsewhere: Collection[str] = ()
     # False for arrays of measurements, which have no quantised forms, and of which a cast spares none.
     holds_weights: bool = True
+    # What a state dict holds beside tensors, as JSON's types. One that cannot be read safely is the error that says so.
+    values: dict[str, Any] = field(default_factory=dict)
+    # Where the source is a list, the checkpoints of the other ranks, until they are merged.
+    peers: Sequence["Checkpoint"] = ()
+    # What it was before the rules.
+    before: "Checkpoint | None" = None
+    # For tensors that a rule passed over, why it did.
+    reasons: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def model(self) -> Architecture:
@@ -89,9 +104,10 @@ class Checkpoint:
     def quantized(self) -> dict[str, Quantized]:
         return {name: entry.tensor for name, entry in self.entries.items() if isinstance(entry.tensor, Quantized)}
 
-    def choose(self, matches: Sequence[str]) -> list[str]:
+    def choose(self, matches: Sequence[str], with_values: bool = False) -> list[str]:
         """The names that fit any of these shell patterns, each of which must fit some, here or elsewhere."""
-        names, chosen = {*self.entries, *self.names_elsewhere}, set[str]()
+        own = [*self.entries, *(self.values if with_values else ())]
+        names, chosen = {*own, *self.names_elsewhere}, set[str]()
         for match in matches:
             # Only a wildcard needs a pass over the names, so a list of every name takes linear time.
             found = {match, match.strip()} & names
@@ -100,9 +116,9 @@ class Checkpoint:
             if not found:
                 raise ValueError(f"--match {match!r} fits no whole name in {self.with_examples(match)}")
             chosen |= found
-        if chosen.isdisjoint(self.entries):
+        if chosen.isdisjoint(own):
             raise NothingToChange(f"--match fits no whole name in {self.with_examples('')}")
-        return [name for name in self.entries if name in chosen]
+        return [name for name in own if name in chosen]
 
     def with_examples(self, wanted: str) -> str:
         near = [name for name in self.entries if fnmatch.fnmatchcase(name.lower(), f"*{wanted.strip().lower()}*")]

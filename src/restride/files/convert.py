@@ -1,83 +1,81 @@
 """Converting a file or a folder: read the headers, apply the rules, check everything, and only then write."""
 
 import os
+import shutil
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 
 import rich.progress
 from rich.console import Console
+from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn, TransferSpeedColumn
 
 from restride.files import file_formats
-from restride.files.applying import Report, report_on
+from restride.files.arguments import PathLike, paths_of, require_rules
 from restride.files.interrupts import Interrupts
 from restride.files.protocol import Options
 from restride.files.steps import Rule
+from restride.files.summary import Summary, summarise
 from restride.files.writer import Progress, write
 
-PathLike = str | os.PathLike[str]
+
+class _Rehearsed(Exception):
+    """Makes a dry run take back the empty files that it has staged."""
 
 
 def convert(
-    source: PathLike,
+    source: PathLike | Sequence[PathLike],
     destination: PathLike | Sequence[PathLike],
     *rules: Rule,
     progress: Progress | bool = True,
     overwrite: bool = False,
 ) -> None:
-    """Write a .npy file, a .safetensors file or a Hugging Face folder anew, changed by `restride.rules` in order.
+    """Write a file or a folder of tensors anew, changed by `restride.rules` in order.
 
-    A list of destinations is for `rules.shard`, and has one for each rank. `progress` is whether to show a bar in a
-    terminal, or a function of the bytes written and their total. `overwrite` admits a folder that holds another model.
+    A list of sources is for `rules.merge`, and one of destinations for `rules.shard`. Each has a path for each rank.
+    `progress` is whether to show a bar in a terminal, or a function of the bytes written and their total. `overwrite`
+    admits a folder that holds another model.
     """
-    for rule in rules:
-        if not isinstance(rule, Rule):
-            raise TypeError(f"{rule!r:.100} is not a rule: expected each as an argument, such as rules.cast('float16')")
-    if isinstance(destination, str | os.PathLike) and any(rule.name == "shard" for rule in rules):
-        raise ValueError(f"shard has only the destination {destination}: expected a list, with one for each rank")
-    paths = _paths(destination)
+    require_rules(rules)
+    sources, paths = paths_of(source, "source", rules, "merge"), paths_of(destination, "destination", rules, "shard")
     with Interrupts() as interrupts:
         with progress_bar() if progress is True else nullcontext(progress or (lambda done, total: None)) as advance:
-            report = convert_path(_path(source), paths, rules, advance, interrupts, Options(overwrite))
-        for note in report.notes:
+            summary = convert_path(sources, paths, rules, advance, interrupts, Options(overwrite))
+        for note in summary.notes:
             warnings.warn(note, stacklevel=2)
     interrupts.release(f"The conversion had already finished: {', '.join(paths)} holds the result.")
 
 
-def _paths(given: object) -> list[str]:
-    # A dict or a set has no order of ranks.
-    if isinstance(given, str | bytes | os.PathLike | Mapping | Set) or not isinstance(given, Iterable):
-        return [_path(given)]
-    if not (paths := list(map(_path, given))):
-        raise ValueError("the list of destinations is empty: expected one for each rank")
-    return paths
-
-
-def _path(given: object) -> str:
-    if not isinstance(given, str | os.PathLike):
-        raise TypeError(
-            f"{given!r:.100} is a {type(given).__name__}: expected a path, or as destination a list of paths"
-        )
-    return os.fsdecode(given)
-
-
 def convert_path(
-    source: str,
+    sources: Sequence[str],
     destinations: Sequence[str],
     rules: Sequence[Rule],
     progress: Progress,
     interrupts: Interrupts,
     options: Options,
-) -> Report:
-    if len({Path(os.path.realpath(path)) for path in destinations}) < len(destinations):
-        raise ValueError(f"{', '.join(destinations)} has one path twice: expected one for each rank")
-    plan = file_formats.plan(file_formats.read(source, options), destinations, rules, options)
+) -> Summary:
+    source = file_formats.read_ranks(sources, options)
+    plan = file_formats.plan(source, destinations, rules, options)
+    summary = summarise(source, plan)
     with plan.staged() as files:
         write(files, progress)
         interrupts.hold()
-    return report_on(plan.results[0])
+    return summary
+
+
+def rehearse(path: str, destination: str, rules: Sequence[Rule], options: Options) -> Summary:
+    """Make every check of `convert_path` that needs no data, and leave nothing behind."""
+    source = file_formats.read(path, options)
+    plan = file_formats.plan(source, [destination], rules, options)
+    with suppress(_Rehearsed), plan.staged():
+        raise _Rehearsed
+    summary = summarise(source, plan)
+    nearest = destination if os.path.isdir(destination) else os.path.dirname(os.path.realpath(destination))
+    if (free := shutil.disk_usage(nearest).free) < plan.nbytes:
+        note = f"The disk has only {decimal(free)} free, which is too little unless the result is compressed."
+        return summary._replace(notes=[*summary.notes, note])
+    return summary
 
 
 @contextmanager

@@ -56,6 +56,17 @@ def read(path: str, options: Options) -> Source:
     return reader(path, options)
 
 
+def read_ranks(paths: Sequence[str], options: Options) -> Source:
+    """The first rank's source, whose checkpoints have the others' as their peers."""
+    first, *others = sources = [read(path, options) for path in paths]
+    for other in others:
+        if len(other.checkpoints) != len(first.checkpoints):
+            raise ValueError(f"{first.path} and {other.path} have other variants or components: expected the same")
+    for checkpoint, *peers in zip(*(source.checkpoints for source in sources)):
+        checkpoint.peers = peers
+    return first
+
+
 def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], options: Options) -> Plan:
     planners = {_destination_format(source, path).planner for path in destinations}
     if len(planners) > 1:

@@ -12,7 +12,7 @@ import numpy as np
 from restride.arrays.dtypes import to_dtype
 from restride.files import blocks, conventions, fused, lazy, quantizing
 from restride.files.blocks import Quantized, Tensor
-from restride.files.checkpoint import Checkpoint, Entry, FusedParts, NothingToChange, label, naming
+from restride.files.checkpoint import UNMATCHED, Checkpoint, Entry, FusedParts, NothingToChange, label, naming
 from restride.files.lazy import Lazy
 from restride.files.quantization_config import descriptions, model_dtype
 from restride.files.type_names import SAFETENSORS_NAMES
@@ -39,6 +39,8 @@ class Relayout:
     matches: tuple[str, ...] = ()
 
     def __call__(self, checkpoint: Checkpoint) -> None:
+        if self.matches:
+            checkpoint.reasons |= dict.fromkeys(checkpoint.entries, UNMATCHED)
         if checkpoint.holds_weights:
             self._change_weights(checkpoint)
         else:
@@ -62,18 +64,19 @@ class Relayout:
         for name in names:
             with naming(name, "" if self.matches else "; --match picks the tensors to change"):
                 entry = checkpoint.entries[name]
-                if entry.packing and self.pattern is None and not self.matches:
+                if (entry.packing or isinstance(entry.tensor, Quantized)) and self.pattern is None and not self.matches:
+                    checkpoint.reasons[name] = "a cast leaves quantised tensors alone"
                     continue
                 if isinstance(tensor := checkpoint.tensor(name), Quantized):
-                    if self.pattern is None and not self.matches:
-                        continue
                     raise ValueError("it is quantised, and would no longer fit its scales: dequantize it first")
                 if kind := self._spared_kind(checkpoint, name, tensor.dtype, name in coded):
                     left[kind].append(name)
                 entry = entry._replace(is_spared=bool(kind)) if self.cast_to is not None else entry
+                checkpoint.reasons[name] = f"a cast leaves {kind} alone" if kind else f"already {tensor.dtype}"
                 if not kind or self.pattern is not None:
                     wanted = replace(self, cast_to=None, dtype=None) if kind else self
-                    entry = entry.holding(wanted.of(tensor, "it", label(name)))
+                    result = wanted.of(tensor, "it", label(name))
+                    entry = entry if result is tensor and self.pattern is None else entry.holding(result)
                 if self.pattern is not None:
                     parts = fused.after_pattern(fused.parts_of(checkpoint, name), self.pattern, len(tensor.shape))
                     entry = entry._replace(parts=parts)
@@ -169,10 +172,13 @@ def _containing(checkpoint: Checkpoint, part: str) -> list[str]:
 
 
 def drop(checkpoint: Checkpoint, matches: Sequence[str]) -> None:
-    checkpoint.replace(dict.fromkeys(checkpoint.choose(matches), ()))
+    dropped = dict.fromkeys(checkpoint.choose(matches, with_values=True), ())
+    checkpoint.replace(dropped)
+    checkpoint.values = {name: value for name, value in checkpoint.values.items() if name not in dropped}
 
 
 def dequantize(checkpoint: Checkpoint, dtype: np.dtype | None, matches: Sequence[str]) -> None:
+    checkpoint.reasons |= dict.fromkeys(checkpoint.entries, UNMATCHED if matches else "not quantised")
     if not any(entry.packing for entry in checkpoint.entries.values()):
         quantizing.dequantize(checkpoint, dtype, matches)
         return
@@ -187,11 +193,11 @@ def split(checkpoint: Checkpoint, whole: str, parts: Sequence[str], dim: int, ra
     for name in _containing(checkpoint, whole):
         with naming(name):
             tensor, entry = checkpoint.tensor(name), checkpoint.entries[name]
-            axis = _wrapped(tensor, dim)
+            axis = wrapped(tensor, dim)
             entry = entry._replace(parts=None) if entry.parts and entry.parts.dim in (axis, None) else entry
             replacements[name] = [
                 (substituted(name, whole, part), entry.holding(blocks.narrowed(tensor, axis, section)))
-                for part, section in zip(parts, _sections(tensor.shape[axis], ratio))
+                for part, section in zip(parts, sections(tensor.shape[axis], ratio))
             ]
     checkpoint.replace(replacements)
 
@@ -207,9 +213,13 @@ def fuse(checkpoint: Checkpoint, parts: Sequence[str], whole: str, dim: int) -> 
             if missing := [other for other in names if other not in checkpoint.entries]:
                 raise ValueError(f"there is no {missing[0]!r:.200} to fuse it with")
             tensors = [checkpoint.tensor(other) for other in names]
-            axis = _wrapped(tensors[0], dim)
+            axis = wrapped(tensors[0], dim)
             entry = checkpoint.entries[name].holding(blocks.joined(tensors, axis))
-            entry = entry._replace(parts=fused.joined([checkpoint.entries[other] for other in names], axis))
+            joined = [checkpoint.entries[other] for other in names]
+            if len({each.is_merged for each in joined}) > 1:
+                raise ValueError("only some of the parts are merged: expected rules.merge to name all or none")
+            origins = tuple(dict.fromkeys(origin for each in joined for origin in each.origins))
+            entry = entry._replace(parts=fused.joined(joined, axis), origins=origins)
             replacements |= {other: [] for other in names} | {name: [(substituted(name, part, whole), entry)]}
     checkpoint.replace(replacements)
 
@@ -218,9 +228,9 @@ def shard(checkpoint: Checkpoint, matches: Sequence[str], dim: int, ratio: Seque
     for name in checkpoint.choose(matches):
         with naming(name):
             tensor, pieces = checkpoint.tensor(name), []
-            axis = _wrapped(tensor, dim)
-            for section in _sections(tensor.shape[axis], ratio or fused.extents_along(checkpoint, name, axis)):
-                share = _sections(len(section), [1] * checkpoint.ranks)[checkpoint.rank]
+            axis = wrapped(tensor, dim)
+            for section in sections(tensor.shape[axis], ratio or fused.extents_along(checkpoint, name, axis)):
+                share = sections(len(section), [1] * checkpoint.ranks)[checkpoint.rank]
                 pieces.append(blocks.narrowed(tensor, axis, section[share.start : share.stop]))
             entry = checkpoint.entries[name].holding(blocks.joined(pieces, axis))
             if entry.parts and entry.parts.dim == axis:
@@ -229,13 +239,13 @@ def shard(checkpoint: Checkpoint, matches: Sequence[str], dim: int, ratio: Seque
             checkpoint.entries[name] = entry
 
 
-def _wrapped(tensor: Tensor, dim: int) -> int:
+def wrapped(tensor: Tensor, dim: int) -> int:
     if not -len(tensor.shape) <= dim < len(tensor.shape):
         raise IndexError(f"dim={dim} is out of range for its shape, {tensor.shape}")
     return dim % len(tensor.shape)
 
 
-def _sections(extent: int, ratio: Sequence[int]) -> list[range]:
+def sections(extent: int, ratio: Sequence[int]) -> list[range]:
     shares = sum(ratio) // math.gcd(*ratio)
     if extent % shares:
         wanted = f"{len(ratio)} equal parts" if shares == len(ratio) else f"the ratio {':'.join(map(str, ratio))}"
