@@ -12,6 +12,7 @@ from typing import Any
 from restride.arrays.dtypes import to_dtype
 from restride.files import merging, quantizing, steps
 from restride.files.blocks import MX_BLOCK, WHOLE
+from restride.files.gguf.mixes import Mix, mix_name
 from restride.files.steps import Relayout, Rule
 from restride.formats import FORMATS, format_name
 from restride.ops.arguments import integers
@@ -38,7 +39,11 @@ def cast(dtype: Any, *, match: _Match | None = None) -> Rule:
 
 
 def quantize(format: str, *, block: Sequence[int] | None = None, match: _Match | None = None) -> Rule:
-    """Quantise the tensors that match, or the weights of linear layers."""
+    """Quantise the tensors that match, or the weights of linear layers. A mix such as "q4_k_m" is for a GGUF file."""
+    if mix := mix_name(format):
+        if block is not None:
+            raise ValueError(f"block={block} does not apply to {mix}: GGUF's types have blocks of their own")
+        return Rule("quantize", Mix(mix, _matches(match)))
     name, extents = format_name(format), _block(block)
     if FORMATS[name].block and extents not in (None, MX_BLOCK):
         raise ValueError(f"block={block} does not apply to {name}, whose blocks are always {MX_BLOCK}")

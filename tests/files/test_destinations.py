@@ -175,7 +175,7 @@ def test_each_component_of_a_pipeline_is_converted():
     assert "fits no whole name" in refusal("in", "new", "a b -> b a", "--match", "*o_proj*", "--match", "*to_k*")
 
 
-@pytest.mark.parametrize("name", ["m.gguf", "o.H5", "o.zarr", "o.zarr/", "o.nii.gz", "o.onnx ", "pytorch_model.bin"])
+@pytest.mark.parametrize("name", ["m.ggml", "o.H5", "o.zarr", "o.zarr/", "o.nii.gz", "o.onnx ", "pytorch_model.bin"])
 def test_a_result_is_not_named_for_another_format(name):
     save_folder("in", llama(), 0)
     np.save("in.npy", np.ones(2))

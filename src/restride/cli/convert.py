@@ -9,6 +9,7 @@ from restride.cli.options import one_line_errors, parse_axes, parse_integers
 from restride.cli.tables import fates_table, summary_lines
 from restride.files.convert import convert_path, progress_bar, rehearse
 from restride.files.file_formats import FILE_FORMATS, recognise
+from restride.files.gguf.mixes import MIXES
 from restride.files.interrupts import Interrupts
 from restride.files.protocol import Options
 from restride.files.steps import Relayout, Rule
@@ -30,7 +31,11 @@ def convert(
         list[str] | None, typer.Option(help="Change only the tensors named like this, such as '*.weight'. Repeatable.")
     ] = None,
     quantize: Annotated[
-        str | None, typer.Option(metavar="FORMAT", help=f"Quantise linear layers' weights: {', '.join(FORMATS)}.")
+        str | None,
+        typer.Option(
+            metavar="FORMAT",
+            help=f"Quantise linear layers' weights: {', '.join(FORMATS)}. For GGUF: {', '.join(MIXES)}.",
+        ),
     ] = None,
     block: Annotated[
         str | None, typer.Option(help="The rows and columns that share a scale, such as 128,128. -1 is all.")

@@ -37,7 +37,9 @@ def one_line_errors() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        typer.echo(f"error: {error}: install the extra that this command needs (see the README)", err=True)
+        # One of restride's own has no `name`, and says what to install.
+        advice = ": install the extra that this command needs (see the README)" if error.name else ""
+        typer.echo(f"error: {error}{advice}", err=True)
         raise typer.Exit(1) from None
     except (ValueError, TypeError, IndexError, OSError) as error:
         typer.echo(f"error: {' '.join(str(error).split())}", err=True)

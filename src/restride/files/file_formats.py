@@ -31,8 +31,11 @@ class FileFormat(NamedTuple):
 FILE_FORMATS = {
     "npy": FileFormat("convert_array:read", "convert_array:plan", (".npy",), NPY_OPENING, holds_weights=False),
     "safetensors": FileFormat("convert_file:read", "convert_file:plan", (".safetensors",), SAFETENSORS_OPENING),
+    "gguf": FileFormat("gguf.source:read", "gguf.destination:plan", (".gguf",), b"GGUF"),
     "folder": FileFormat("convert_folder:read", "convert_folder:plan"),
 }
+# The extra that brings each library.
+_EXTRAS = {"gguf": "gguf", "h5py": "hdf5", "zarr": "zarr", "torch": "torch"}
 
 
 def recognise(path: str, options: Options) -> str:
@@ -85,4 +88,11 @@ def _destination_format(source: Source, path: str) -> FileFormat:
 
 def _function(name: str) -> Any:
     module, _, function = name.partition(":")
-    return getattr(import_late(f"restride.files.{module}"), function)
+    try:
+        return getattr(import_late(f"restride.files.{module}"), function)
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        raise ModuleNotFoundError(
+            f"this format needs {error.name}: pip install 'restride[{_EXTRAS[error.name]}]'"
+        ) from None

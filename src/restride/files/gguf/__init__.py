@@ -1,0 +1,1 @@
+"""GGUF, the format of llama.cpp. All but `mixes.py` needs the `gguf` package, and is imported when a file is met."""
