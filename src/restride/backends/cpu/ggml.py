@@ -28,9 +28,9 @@ from restride.plan.conversion import FLOATS
 from restride.plan.nest import Loop, Nest
 
 # The values of a tile, unless a batch has more. The next tile is prefetched meanwhile.
-TILE_VALUES = 4 << 10
+TILE_VALUES = 16 << 10
 # A staging copy needs longer runs to be fast.
-STAGED_TILE_VALUES = 32 << 10
+STAGED_TILE_VALUES = 64 << 10
 _BYTE = np.dtype(np.uint8)
 
 

@@ -19,7 +19,7 @@ from restride.backends.cpu.tile_driver import TileAddresses
 from restride.backends.cpu.tuning import LANE, LINE
 from restride.backends.cpu.vectors import byte_range, concatenate
 from restride.formats.format import INFINITY, as_bits, as_float, magnitude
-from restride.formats.ggml.format import Bits, GgmlFormat, Place, places
+from restride.formats.ggml.format import Bits, GgmlFormat, Peaks, Place, places
 from restride.formats.ggml.lanes import Lanes, Rows, any_lane, to_float
 from restride.formats.quantization import DATA, VALUES
 from restride.jit import casts
@@ -29,6 +29,7 @@ from restride.jit.structs import WORD, Struct
 from restride.jit.target import Target
 
 _HALF_INFINITY, _HALF_NAN = 0x7C00, 0x7E00
+_SIGN = -(1 << 31)
 
 
 class GgmlArguments(Struct):
@@ -97,19 +98,21 @@ class _Writer:
 class _Quantizer(_Writer):
     def write_batch(self, first: Value) -> None:
         lanes, format, width = self._lanes, self._format, self._body.width
-        values, amax, codes = lanes.rows(format.block), lanes.rows(1), lanes.rows(format.block // 4, "i32")
+        values, peaks, codes = lanes.rows(format.block), lanes.rows(2), lanes.rows(format.block // 4, "i32")
         with self._code.loop(lanes.count, step=width) as lane:
-            self._read_values(self._blocks(VALUES, first + lane, width), values, amax, lane * 4)
+            self._read_values(self._blocks(VALUES, first + lane, width), values, peaks, lane * 4)
 
         header = lanes.rows(len(self._header), "i32")
-        for at, number in enumerate(format.encode(lanes, values, amax[0], codes)):
+        for at, number in enumerate(format.encode(lanes, values, Peaks(peaks[0], peaks[1]), codes)):
             header[at] = number
         with self._code.loop(lanes.count, step=width) as lane:
             self._write_blocks(self._blocks(DATA, first + lane, width), header, codes, lane * 4)
-        self._mark_non_finite(first, amax)
+        self._mark_non_finite(first, peaks)
 
-    def _read_values(self, blocks: Sequence[Value], values: Rows, amax: Rows, column: Value) -> None:
-        size, largest = self._body.dtype.itemsize, Variable(self._code.constant(self._register, 0))
+    def _read_values(self, blocks: Sequence[Value], values: Rows, peaks: Rows, column: Value) -> None:
+        # As signed integers, the greatest bits are the positive peak's. As unsigned, they are the negative peak's.
+        size, zero = self._body.dtype.itemsize, self._code.constant(self._register, 0)
+        greatest = {"smax": Variable(zero), "umax": Variable(zero.like(_SIGN))}
         with self._code.loop(self._format.block * size, step=LINE) as line:
             for block in blocks:
                 (block + line + self._ahead).prefetch(level=2)
@@ -117,8 +120,10 @@ class _Quantizer(_Writer):
             row = values.address(line // size) + column
             for at, value in enumerate(value for word in words for value in self._floats_in(word)):
                 (row + at * 4 * self._lanes.count).store(value)
-                largest.set(largest.get().maximum(magnitude(as_bits(value))))
-        (amax.address(0) + column).store(largest.get())
+                for operation, so_far in greatest.items():
+                    so_far.set(so_far.get().intrinsic(operation, as_bits(value)))
+        for at, found in enumerate(greatest.values()):
+            (peaks.address(at) + column).store(magnitude(found.get()))
 
     def _floats_in(self, word: Value) -> list[Value]:
         dtype, count = self._body.dtype, 2 * self._body.width
@@ -171,13 +176,18 @@ class _Quantizer(_Writer):
         for start in range(front, nbytes - back, LANE):
             yield start, range(4)
 
-    def _mark_non_finite(self, first: Value, amax: Rows) -> None:
+    def _mark_non_finite(self, first: Value, peaks: Rows) -> None:
         """A block with an infinity or a NaN becomes zero bytes, but for a scale of NaN."""
         code = self._code
+
+        def amax_of(lane: Value) -> Value:
+            positive, negative = ((peaks.address(at) + lane * 4).load(I32) for at in range(2))
+            return positive.maximum(negative)
+
         with (
-            code.when(any_lane(as_bits(amax[0]) >= INFINITY)),
+            code.when(any_lane(as_bits(peaks[0]).maximum(as_bits(peaks[1])) >= INFINITY)),
             code.loop(self._lanes.count) as lane,
-            code.when((amax.address(0) + lane * 4).load(I32) >= INFINITY),
+            code.when(amax_of(lane) >= INFINITY),
         ):
             (block,) = self._blocks(DATA, first + lane, 1)
             with code.loop(self._format.nbytes, step=2) as at:

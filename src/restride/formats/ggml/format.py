@@ -28,6 +28,13 @@ def places(count: int, *fields: BitField) -> list[Place]:
     return [[Bits(8 * each.start + each.order(at) * each.bits, each.bits) for each in fields] for at in range(count)]
 
 
+class Peaks(NamedTuple):
+    """The largest magnitude among a block's positive values, and among its negative ones. 0 if there are none."""
+
+    positive: Value
+    negative: Value
+
+
 class GgmlFormat(ABC):
     packing: Packing
     # The byte at which each float16 lies. The scale comes first.
@@ -59,10 +66,10 @@ class GgmlFormat(ABC):
         return self.block // self.sub_block
 
     @abstractmethod
-    def encode(self, lanes: Lanes, values: Rows, amax: Value, codes: Rows) -> list[Value]:
+    def encode(self, lanes: Lanes, values: Rows, peaks: Peaks, codes: Rows) -> list[Value]:
         """Fill `codes`, four to a word. Gives the bits of each float16, and then each multiplier, as words.
 
-        `amax` is the block's largest magnitude. The result for a block with an infinity or a NaN is not used.
+        The result for a block with an infinity or a NaN is not used.
         """
 
     def factors(self, halves: Sequence[Value], multipliers: Sequence[Value]) -> list[Value]:

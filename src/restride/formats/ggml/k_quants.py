@@ -6,7 +6,7 @@ fit each sub-block -> quantise the fits to multipliers -> round the values again
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from restride.formats.ggml.format import Bits, GgmlFormat, Place, places
+from restride.formats.ggml.format import Bits, GgmlFormat, Peaks, Place, places
 from restride.formats.ggml.lanes import Lanes, Rows, absolute, divide, nearest, to_float
 from restride.formats.ggml.searches import NEGLIGIBLE, AffineSearch, fit_by_descent, fit_by_trials
 from restride.formats.packing import BitField, Packing
@@ -32,7 +32,7 @@ class _KQuant(GgmlFormat):
     ) -> list[Value]:
         """Fill `multipliers`. Gives the float32s that are to be stored as float16s."""
 
-    def encode(self, lanes: Lanes, values: Rows, amax: Value, codes: Rows) -> list[Value]:
+    def encode(self, lanes: Lanes, values: Rows, peaks: Peaks, codes: Rows) -> list[Value]:
         fits = [lanes.rows(self.sub_blocks) for _ in self.halves]
         multipliers = [lanes.rows(self.sub_blocks, "i32") for _ in self.halves]
         size, highest = self.sub_block, (1 << sum(field.bits for field in self.packing.fields)) - 1

@@ -12,6 +12,8 @@ from restride.jit.target import Target
 HALF = np.dtype(np.float16)
 # Next to this float the last bit is worth 1, so adding it rounds to nearest even.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+# From this magnitude on, the sum may leave that float's binade.
+WRAPS_FROM = 2.0**22 - 1
 _MANTISSA = (1 << 23) - 1
 _ALIGNMENT = 16
 
@@ -121,7 +123,7 @@ def nearest(number: Value) -> Value:
 
 
 def nearest_level(number: Value, lowest: int, highest: int, may_wrap: bool = True) -> Value:
-    """`nearest`, clamped, as a float. It is quicker if the number is known to be below 2^22 in magnitude."""
+    """`nearest`, clamped, as a float. It is quicker if the number is known to be below `WRAPS_FROM` in magnitude."""
     bits = as_bits(number + _ROUNDER)
     if may_wrap:
         bits = bits & _MANTISSA | _ROUNDER_BITS & ~_MANTISSA

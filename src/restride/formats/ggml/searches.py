@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from restride.formats.ggml.lanes import (
+    WRAPS_FROM,
     Lanes,
     Rows,
     absolute,
@@ -49,8 +50,8 @@ class AffineSearch(NamedTuple):
         least, greatest = lanes.bounds(values)
         least = (least > 0.0).select(least.like(0.0), least)
 
-        def level_at(at: Value, inverse: Value, origin: Value) -> Value:
-            return nearest_level(inverse * (values[at] - origin), 0, self.highest)
+        def level_at(at: Value, inverse: Value, origin: Value, may_wrap: bool = True) -> Value:
+            return nearest_level(inverse * (values[at] - origin), 0, self.highest, may_wrap)
 
         def error_of(scale: Value, origin: Value, level: Callable[[Value], Value], unrolled: int) -> Value:
             (total,) = lanes.variables(0)
@@ -70,11 +71,13 @@ class AffineSearch(NamedTuple):
             start = best_origin.get()
             inverse = divide(steps, greatest - start)
             sums = lanes.variables(0, 0, 0)
-            for at in lanes.each(values):
-                levels[at] = level = level_at(at, inverse, start)
-                weighted = weights[at] * level
-                for total, term in zip(sums, (weighted, weighted * level, weighted * values[at])):
-                    accumulate(total, term)
+            lowest, highest = (absolute(inverse * (bound - start)) for bound in (least, greatest))
+            for may_wrap in lanes.code.cases(any_lane(~((lowest < WRAPS_FROM) & (highest < WRAPS_FROM)))):
+                for at in lanes.each(values):
+                    levels[at] = level = level_at(at, inverse, start, may_wrap)
+                    weighted = weights[at] * level
+                    for total, term in zip(sums, (weighted, weighted * level, weighted * values[at])):
+                        accumulate(total, term)
             sum_wl, sum_wll, sum_wlx = (total.get() for total in sums)
 
             determinant = sum_w * sum_wll - sum_wl * sum_wl

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from restride.formats.ggml.format import GgmlFormat
-from restride.formats.ggml.lanes import Lanes, Rows, absolute, divide, to_integer
+from restride.formats.ggml.format import GgmlFormat, Peaks
+from restride.formats.ggml.lanes import Lanes, Rows, absolute, any_lane, divide, to_integer
 from restride.formats.packing import BitField, Packing
-from restride.jit.code import Value
+from restride.jit.code import Value, Variable
 from restride.layout.core import Layout
 
 # Code j shares a byte with code j + 16.
@@ -27,8 +27,8 @@ class Q8_0(GgmlFormat):
 
     packing, halves = Packing(BitField(8, _IN_ORDER, 2)), (0,)
 
-    def encode(self, lanes: Lanes, values: Rows, amax: Value, codes: Rows) -> list[Value]:
-        scale = divide(amax, 127.0)
+    def encode(self, lanes: Lanes, values: Rows, peaks: Peaks, codes: Rows) -> list[Value]:
+        scale = divide(peaks.positive.maximum(peaks.negative), 127.0)
         inverse, _ = _reciprocal(scale)
 
         def code_at(at: Value) -> Value:
@@ -45,8 +45,12 @@ class _Centred(GgmlFormat):
 
     halves = (0,)
 
-    def encode(self, lanes: Lanes, values: Rows, amax: Value, codes: Rows) -> list[Value]:
-        scale = divide(lanes.extreme(values), -self.zero)
+    def encode(self, lanes: Lanes, values: Rows, peaks: Peaks, codes: Rows) -> list[Value]:
+        extreme = Variable((peaks.negative > peaks.positive).select(-peaks.negative, peaks.positive))
+        # In a tie, the sign is that of the value that comes first.
+        with lanes.code.when(any_lane(peaks.negative.equals(peaks.positive))):
+            extreme.set(lanes.extreme(values))
+        scale = divide(extreme.get(), -self.zero)
         inverse, is_finite = _reciprocal(scale)
         shift = (is_finite | scale.equals(0.0)).select(scale.like(self.zero + 0.5), 0.0)
         for at, word in lanes.words(codes, lambda at: to_integer(values[at] * inverse + shift)):
@@ -60,8 +64,13 @@ class _FromMinimum(GgmlFormat):
     halves = (0, 2)
     highest: int
 
-    def encode(self, lanes: Lanes, values: Rows, amax: Value, codes: Rows) -> list[Value]:
-        least, greatest = lanes.bounds(values)
+    def encode(self, lanes: Lanes, values: Rows, peaks: Peaks, codes: Rows) -> list[Value]:
+        bounds = Variable(-peaks.negative), Variable(peaks.positive)
+        # The peaks are the bounds only of a block with values of both signs.
+        with lanes.code.when(any_lane(peaks.negative.minimum(peaks.positive).equals(0.0))):
+            for bound, found in zip(bounds, lanes.bounds(values)):
+                bound.set(found)
+        least, greatest = (bound.get() for bound in bounds)
         scale = divide(greatest - least, self.highest)
         inverse, _ = _reciprocal(scale)
         # If the range overflows, every code is 0. Subtracting nothing then avoids infinity times 0.
