@@ -5,7 +5,7 @@ The methods generate code in which each lane is a block, so they read like the f
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from restride.formats.ggml.lanes import Lanes, Rows
@@ -66,7 +66,7 @@ class GgmlFormat(ABC):
         return self.block // self.sub_block
 
     @abstractmethod
-    def encode(self, lanes: Lanes, values: Rows, peaks: Peaks, codes: Rows) -> list[Value]:
+    def encode(self, lanes: Lanes, values: Rows, peaks: Peaks, codes: Rows) -> Iterable[Value]:
         """Fill `codes`, four to a word. Gives the bits of each float16, and then each multiplier, as words.
 
         The result for a block with an infinity or a NaN is not used.

@@ -3,8 +3,9 @@
 fit each sub-block -> quantise the fits to multipliers -> round the values again, with the factors as they are stored
 """
 
+import itertools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from restride.formats.ggml.format import Bits, GgmlFormat, Peaks, Place, places
 from restride.formats.ggml.lanes import Lanes, Rows, absolute, divide, nearest, to_float
@@ -32,7 +33,7 @@ class _KQuant(GgmlFormat):
     ) -> list[Value]:
         """Fill `multipliers`. Gives the float32s that are to be stored as float16s."""
 
-    def encode(self, lanes: Lanes, values: Rows, peaks: Peaks, codes: Rows) -> list[Value]:
+    def encode(self, lanes: Lanes, values: Rows, peaks: Peaks, codes: Rows) -> Iterable[Value]:
         fits = [lanes.rows(self.sub_blocks) for _ in self.halves]
         multipliers = [lanes.rows(self.sub_blocks, "i32") for _ in self.halves]
         size, highest = self.sub_block, (1 << sum(field.bits for field in self.packing.fields)) - 1
@@ -52,7 +53,7 @@ class _KQuant(GgmlFormat):
 
             for at, word in lanes.words(own_codes, code_at):
                 own_codes[at] = step.differs(0.0).select(word, own_codes[at])
-        return [*halves, *(rows[sub] for rows in multipliers for sub in range(self.sub_blocks))]
+        return itertools.chain(halves, (rows[sub] for rows in multipliers for sub in range(self.sub_blocks)))
 
 
 class _Affine(_KQuant):
