@@ -1,14 +1,18 @@
 """`restride convert`."""
 
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from restride import rules
+from restride.cli.cluster import dask_executor
 from restride.cli.options import one_line_errors, parse_axes, parse_integers
 from restride.cli.tables import fates_table, summary_lines
 from restride.files.convert import convert_path, progress_bar, rehearse
 from restride.files.file_formats import FILE_FORMATS, recognise
+from restride.files.framing import format_suffix
 from restride.files.gguf.mixes import MIXES
 from restride.files.interrupts import Interrupts
 from restride.files.protocol import Options
@@ -52,11 +56,28 @@ def convert(
         typer.Option(metavar="OLD=NEW", help="Replace a part of names. 'module=' removes that part. Repeatable."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, and show what would change.")] = False,
+    chunks: Annotated[
+        str | None, typer.Option(help="The result's chunks, such as 64,64,64. -1 is a whole dim.")
+    ] = None,
+    compression: Annotated[
+        str | None, typer.Option(help="For HDF5 or zarr: none, gzip, zstd, blosc or lzf, or such as gzip:6.")
+    ] = None,
+    zarr_format: Annotated[int | None, typer.Option(help="2 or 3. The default is the input's, or 3.")] = None,
+    shape: Annotated[str | None, typer.Option(help="Read the input as raw data of this shape, and of --dtype.")] = None,
+    offset: Annotated[int, typer.Option(help="The bytes to skip at the start of raw data.")] = 0,
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Have a Dask cluster do the work.")] = None,
 ) -> None:
     """Rearrange, cast or quantise a file or a checkpoint, which may be larger than memory."""
     # A signal that comes once the result is in place is dropped, so that the report and the exit code tell the truth.
     with one_line_errors(), Interrupts() as interrupts:
-        options = Options(overwrite)
+        options = Options(
+            overwrite,
+            None if chunks is None else parse_integers(chunks, "--chunks"),
+            compression,
+            zarr_format,
+            shape=None if shape is None else parse_integers(shape, "--shape"),
+            offset=offset,
+        )
         suffix = ".safetensors" if FILE_FORMATS[recognise(input, options)].holds_weights else ".npy"
         relayout = Relayout(
             pattern,
@@ -65,14 +86,26 @@ def convert(
             None if dtype is None else parse_type(dtype, "--dtype", suffix),
             tuple(match or ()),
         )
-        steps = [*_rules_for_names(drop or [], rename or []), *_rules(relayout, quantize, block, dequantize)]
+        if shape is not None:
+            options, relayout = options._replace(dtype=relayout.dtype), replace(relayout, dtype=None)
+        changes = _rules(relayout, quantize, block, dequantize)
+        if chunks is not None or compression is not None or format_suffix(output) == ".npy":
+            options = options._replace(matches=relayout.matches)
+        elif match and not changes:
+            raise ValueError(
+                "--match picks tensors, but nothing changes them: expected a pattern, --cast or --quantize"
+            )
+        steps = [*_rules_for_names(drop or [], rename or []), *changes]
         if dry_run:
             summary = rehearse(input, output, steps, options)
             typer.echo(f"{fates_table(summary)}\n")
         else:
             try:
-                with progress_bar() as progress:
-                    summary = convert_path([input], [output], steps, progress, interrupts, options)
+                with (
+                    nullcontext() if scheduler is None else dask_executor(scheduler) as executor,
+                    progress_bar() as progress,
+                ):
+                    summary = convert_path([input], [output], steps, progress, interrupts, options, executor)
             except MemoryError:
                 raise OSError(f"{output} was not written: out of memory") from None
         if cast_to is not None and is_doubtful(cast_to, suffix):
@@ -109,6 +142,4 @@ def _rules(relayout: Relayout, quantize: str | None, block_text: str | None, deq
         found.append(Rule("rearrange", relayout))
     if quantize is not None:
         found.append(rules.quantize(quantize, block=block, match=match))
-    if match and not found:
-        raise ValueError("--match picks tensors, but nothing changes them: expected a pattern, --cast or --quantize")
     return found

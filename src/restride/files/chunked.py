@@ -1,6 +1,7 @@
 """Arrays that are stored as a grid of equal chunks, each of which is decoded or encoded whole."""
 
 import itertools
+import math
 import zlib
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -8,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from restride.files.lazy import Lazy
-from restride.files.tiles import Box, bytes_of, dense, extents_of, within
+from restride.files.lazy import InputFile, Lazy, Stored
+from restride.files.tiles import Box, bytes_of, dense, extents_of, whole, within
 from restride.files.workers import in_parallel
 
 # A chunk's place in the grid.
@@ -62,15 +63,24 @@ def encoded(chunk: np.ndarray, codecs: Sequence[Codec]) -> np.ndarray:
     return bytes_of(buffer)
 
 
-def decoded(buffer: Any, codecs: Sequence[Codec], shape: Sequence[int], dtype: np.dtype, name: str) -> np.ndarray:
+def read_stored(
+    file: InputFile, offset: int, length: int, codecs: Sequence[Codec], shape: Sequence[int], dtype: np.dtype, part: Box
+) -> np.ndarray:
+    """A part of the chunk that takes `length` bytes from `offset` on."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if not 0 <= offset <= file.version[0] - length or not length or (length != nbytes and not codecs):
+        raise ValueError(f"{file.path} is truncated or damaged: a chunk does not have the bytes that it should")
+    if not codecs:
+        return Stored(file, offset, shape, dtype).read(part)
+    buffer = Stored(file, offset, [length], np.dtype(np.uint8)).read((range(length),))
     try:
         for codec in reversed(codecs):
             buffer = codec.decode(buffer)
-        return bytes_of(buffer).view(dtype).reshape(shape)
+        return bytes_of(buffer).view(dtype).reshape(shape)[within(part, whole(shape))]
     except MemoryError:
         raise
     except Exception as error:  # Each codec has errors of its own.
-        raise ValueError(f"{name} has a damaged chunk: {error!s:.200}") from None
+        raise ValueError(f"{file.path} has a damaged chunk: {error!s:.200}") from None
 
 
 def chunks_under(box: Box, chunks: Sequence[int]) -> list[Index]:

@@ -26,20 +26,47 @@ class FileFormat(NamedTuple):
     markers: tuple[str, ...] = ()
     # As opposed to arrays of measurements, whose types have NumPy's names.
     holds_weights: bool = True
+    # The fields of `Options` that it heeds as a destination, and that others refuse.
+    options: tuple[str, ...] = ()
 
 
+HDF5_SUFFIXES, ZARR_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4"), (".zarr",)
+# The signature may follow a user block.
+_HDF5_OPENING = rb"(|.{512}|.{1024}|.{2048})\x89HDF\r\n\x1a\n"
+_STORAGE_OPTIONS = ("chunks", "compression", "zarr_format")
 FILE_FORMATS = {
     "npy": FileFormat("convert_array:read", "convert_array:plan", (".npy",), NPY_OPENING, holds_weights=False),
     "safetensors": FileFormat("convert_file:read", "convert_file:plan", (".safetensors",), SAFETENSORS_OPENING),
     "gguf": FileFormat("gguf.source:read", "gguf.destination:plan", (".gguf",), b"GGUF"),
+    "raw": FileFormat("convert_array:read_raw", "convert_array:plan", holds_weights=False),
+    "hdf5": FileFormat(
+        "volumes.hdf5_source:read",
+        "volumes.hdf5_destination:plan",
+        HDF5_SUFFIXES,
+        _HDF5_OPENING,
+        holds_weights=False,
+        options=("chunks", "compression"),
+    ),
+    "zarr": FileFormat(
+        "volumes.zarr_source:read",
+        "volumes.zarr_destination:plan",
+        ZARR_SUFFIXES,
+        markers=("zarr.json", ".zarray", ".zgroup"),
+        holds_weights=False,
+        options=_STORAGE_OPTIONS,
+    ),
     "folder": FileFormat("convert_folder:read", "convert_folder:plan"),
 }
 # The extra that brings each library.
-_EXTRAS = {"gguf": "gguf", "h5py": "hdf5", "zarr": "zarr", "torch": "torch"}
+_EXTRAS = {"gguf": "gguf", "h5py": "hdf5", "zarr": "zarr", "numcodecs": "zarr", "torch": "torch"}
 
 
 def recognise(path: str, options: Options) -> str:
     """A key of `FILE_FORMATS`, going by what is at `path` and not by its name."""
+    if options.shape is not None:
+        return "raw"
+    if options.offset:
+        raise ValueError("--offset is for raw input: expected --shape and --dtype with it")
     if os.path.isdir(path):
         marked = (name for name, each in FILE_FORMATS.items() for file in each.markers if Path(path, file).is_file())
         return next(marked, "folder")
@@ -47,7 +74,11 @@ def recognise(path: str, options: Options) -> str:
     for name, format in FILE_FORMATS.items():
         if format.opening and re.match(format.opening, opening, re.DOTALL):
             return name
-    raise unknown_format(path, opening, f"a file of one of the formats {', '.join(_names_of_files())}")
+    raise unknown_format(
+        path,
+        opening,
+        f"a file of one of the formats {', '.join(_names_of_files())}, or --shape and --dtype for raw data",
+    )
 
 
 def _names_of_files() -> list[str]:
@@ -74,6 +105,14 @@ def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], opt
     planners = {_destination_format(source, path).planner for path in destinations}
     if len(planners) > 1:
         raise ValueError(f"{', '.join(destinations)} are named for several formats: expected one for all ranks")
+    for option in _STORAGE_OPTIONS:
+        if getattr(options, option) is not None and option not in _destination_format(source, destinations[0]).options:
+            takers = " or ".join(format.suffixes[0] for format in FILE_FORMATS.values() if option in format.options)
+            raise ValueError(
+                f"--{option.replace('_', '-')} does not apply to {destinations[0]}: expected a {takers} result"
+            )
+    if options.matches and options.chunks is options.compression is None and format_suffix(destinations[0]) != ".npy":
+        raise ValueError("match= is for chunks=, compression= or a .npy result: each rule takes a match of its own")
     planner: Planner = _function(planners.pop())
     return planner(source, destinations, rules, options)
 

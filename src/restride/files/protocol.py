@@ -8,15 +8,26 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from restride.files.checkpoint import Checkpoint
 from restride.files.steps import Rule
-from restride.files.writer import Contents
+from restride.files.writer import Contents, Filler
 
 
 class Options(NamedTuple):
     """The arguments of a conversion that are not rules."""
 
     overwrite: bool = False
+    # How a volume is stored. `matches` picks the arrays for the first two, or the one array for a .npy file.
+    chunks: tuple[int, ...] | None = None
+    compression: str | None = None
+    zarr_format: int | None = None
+    matches: tuple[str, ...] = ()
+    # A source with a `shape` is raw: elements of `dtype` in C order, from `offset` on.
+    shape: tuple[int, ...] | None = None
+    dtype: np.dtype | None = None
+    offset: int = 0
 
 
 class Source(NamedTuple):
@@ -38,7 +49,7 @@ class Plan(NamedTuple):
     nbytes: int
     # Gives empty files, and what `writer.write` is to put in each. They move into place if the block succeeds, and
     # vanish if it raises. A dry run enters it and raises.
-    staged: Callable[[], AbstractContextManager[Mapping[Path, Contents]]]
+    staged: Callable[[], AbstractContextManager[Mapping[Path, Contents | Filler]]]
 
 
 Reader = Callable[[str, Options], Source]

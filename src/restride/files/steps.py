@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from restride.arrays.dtypes import to_dtype
-from restride.files import blocks, conventions, fused, lazy, quantizing
+from restride.files import array_info, blocks, conventions, fused, lazy, quantizing
 from restride.files.blocks import Quantized, Tensor
 from restride.files.checkpoint import UNMATCHED, Checkpoint, Entry, FusedParts, NothingToChange, label, naming
 from restride.files.lazy import Lazy
@@ -47,10 +47,51 @@ class Relayout:
             self._change_arrays(checkpoint)
 
     def _change_arrays(self, checkpoint: Checkpoint) -> None:
+        is_alone, spared, lengths = len(checkpoint.entries) == 1, [], dict[str, int]()
+        infos = {name: array_info.info_of(entry) for name, entry in checkpoint.entries.items()}
+        taken = {*checkpoint.entries, *(dim for info in infos.values() if info for dim in info.dim_names or () if dim)}
         for name in checkpoint.choose(self.matches) if self.matches else list(checkpoint.entries):
-            entry, called = checkpoint.entries[name], label(name) if len(checkpoint.entries) > 1 else checkpoint.path
-            assert isinstance(entry.tensor, Lazy)
-            checkpoint.entries[name] = entry.holding(self.of(entry.tensor, called))
+            entry, info, rule = checkpoint.entries[name], infos[name], self
+            tensor = entry.tensor
+            assert isinstance(tensor, Lazy)
+            if info is None:
+                checkpoint.entries[name] = entry.holding(self.of(tensor, checkpoint.path))
+                continue
+            if (
+                self.cast_to is not None
+                and not (self.matches or is_alone)
+                and (info.is_coordinate or tensor.dtype.kind not in "biufc")
+            ):
+                spared.append(name)
+                checkpoint.reasons[name], rule = "coordinates, or not numbers", replace(self, cast_to=None, dtype=None)
+                if self.pattern is None:
+                    continue
+            with naming(name, "" if self.matches or is_alone else "; --match picks the arrays to change"):
+                result, dims = rule._of_chunks(tensor, label(name))
+                if self.pattern is not None:
+                    info = array_info.rearranged(info, dims, result.shape, lengths, taken)
+                if result.dtype != tensor.dtype:
+                    info = array_info.cast(info, tensor.dtype, result.dtype, label(name), checkpoint.notes)
+            checkpoint.entries[name] = entry.holding(result)._replace(header=info.header)
+        if spared:
+            checkpoint.notes.append(
+                f"The cast left coordinates and what is not numbers alone: {len(spared)}, such as {spared[0]!r:.100}. "
+                "--match casts those that it names."
+            )
+
+    def _of_chunks(self, tensor: Lazy, name: str) -> tuple[Lazy, list[int | str]]:
+        """Like `of`, but what can still be tiled by its chunks stays so. Also gives the pattern's `moved_dims`."""
+        casting = replace(self, pattern=None)
+        if self.pattern is None:
+            return casting.of(tensor, name), []
+        # This checks the pattern against the shape, for any type.
+        lazy.rearranged(lazy.Constant(np.broadcast_to(False, tensor.shape)), self.pattern, self.axis_lengths, "it")
+        dims = array_info.moved_dims(self.pattern, len(tensor.shape))
+        if len(order := [dim for dim in dims if isinstance(dim, int)]) == len(dims) == len(tensor.shape):
+            return casting.of(lazy.Permuted(tensor, order), name), dims
+        if tensor.dtype.hasobject:
+            raise TypeError("its elements vary in length: expected a pattern that only permutes its dims")
+        return lazy.rearranged(casting.of(tensor, name), self.pattern, self.axis_lengths, name), dims
 
     def _change_weights(self, checkpoint: Checkpoint) -> None:
         if self.cast_to is not None and self.cast_to not in SAFETENSORS_NAMES:
