@@ -6,13 +6,14 @@ import torch
 import typer
 
 from stress.caches import cache, shapes
+from stress.gguf_mutations import gguf
 from stress.leaks import leaks
 from stress.mutations import checkpoints, programs
 from stress.operations import large, operations
 from stress.parsers import parsers
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (operations, large, parsers, checkpoints, programs, shapes, leaks, cache):
+for command in (operations, large, parsers, checkpoints, gguf, programs, shapes, leaks, cache):
     app.command()(command)
 
 if __name__ == "__main__":

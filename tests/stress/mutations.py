@@ -39,15 +39,15 @@ _command = typer.main.get_command(app)
 
 def checkpoints(count: int = 30_000, first_seed: int = 0):
     """`restride convert` on mutated indexes, config.json files and safetensors headers."""
-    _run(_checkpoint_case, _sound_checkpoints, count, first_seed)
+    run_cases(_checkpoint_case, _sound_checkpoints, count, first_seed)
 
 
 def programs(count: int = 10_000, first_seed: int = 0):
     """`restride executorch` on mutated .pte files."""
-    _run(_program_case, _sound_programs, count, first_seed)
+    run_cases(_program_case, _sound_programs, count, first_seed)
 
 
-def _run(case, make_samples, count, first_seed):
+def run_cases(case, make_samples, count, first_seed):
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         samples = make_samples()
 
@@ -64,7 +64,7 @@ def _run(case, make_samples, count, first_seed):
     assert not failures, f"{len(failures)} failed"
 
 
-def _succeeds(*arguments):
+def succeeds(*arguments):
     """Run a command, and check its refusal if there is one."""
     before = tree()
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as stderr:
@@ -117,7 +117,7 @@ def _checkpoint_case(generator, samples):
     paths = ["in", generator.choice(["in", "out", "out"])]
     if kind == ".safetensors" and generator.random() < 0.3:
         paths = [f"in/{victim}", "out.safetensors"]
-    if not _succeeds("convert", *paths, *generator.choice(_CONVERSIONS)):
+    if not succeeds("convert", *paths, *generator.choice(_CONVERSIONS)):
         return f"{kind} refused"
     _check_readable(Path(paths[1]))
     return f"{kind} converted"
@@ -150,7 +150,7 @@ def _sound_programs():
 
 def _program_case(generator, samples):
     Path("model.pte").write_bytes(damaged_bytes(generator, generator.choice(samples)))
-    if not _succeeds("executorch", "model.pte", "-o", "out"):
+    if not succeeds("executorch", "model.pte", "-o", "out"):
         return "refused"
     assert "RESTRIDE_KERNEL" in Path("out/restride_keys.inc").read_text()
     return "written"
