@@ -2,6 +2,8 @@
 
 Each minimises a weighted error. They are sensitive to the last bit, so every sum and product is taken in ggml's order,
 and none is fused. Each also leaves the codes of its best fit, which stand if the sub-block's step later rounds to 0.
+
+A name such as `sum_wxl` spells the terms of a sum: w is a weight, x a value, l its level, and l2 that squared.
 """
 
 from collections.abc import Callable
@@ -78,13 +80,13 @@ class AffineSearch(NamedTuple):
                     weighted = weights[at] * level
                     for total, term in zip(sums, (weighted, weighted * level, weighted * values[at])):
                         accumulate(total, term)
-            sum_wl, sum_wll, sum_wlx = (total.get() for total in sums)
+            sum_wl, sum_wl2, sum_wxl = (total.get() for total in sums)
 
-            determinant = sum_w * sum_wll - sum_wl * sum_wl
-            origin = divide(sum_wll * sum_wx - sum_wl * sum_wlx, determinant)
+            determinant = sum_w * sum_wl2 - sum_wl * sum_wl
+            origin = divide(sum_wl2 * sum_wx - sum_wl * sum_wxl, determinant)
             # A line that would start above 0 is fitted through 0 instead.
             is_above = origin > 0.0
-            scale = is_above.select(divide(sum_wlx, sum_wll), divide(sum_w * sum_wlx - sum_wx * sum_wl, determinant))
+            scale = is_above.select(divide(sum_wxl, sum_wl2), divide(sum_w * sum_wxl - sum_wx * sum_wl, determinant))
             origin = is_above.select(origin.like(0.0), origin)
             error = error_of(scale, origin, levels.__getitem__, 2)
             update(
@@ -138,14 +140,14 @@ class _Symmetric:
 
     def sums(self, inverse: Value, levels: Rows | None = None) -> tuple[Value, Value]:
         """The weighted sums of x * level and of level^2. Their ratio is the best scale for these levels."""
-        sum_wxl, sum_wll = self._lanes.variables(0, 0)
+        sum_wxl, sum_wl2 = self._lanes.variables(0, 0)
         for at in self._lanes.each(self._values):
             level = self.level_at(at, inverse)
             accumulate(sum_wxl, self.moments[at] * level)
-            accumulate(sum_wll, self.weights[at] * level * level)
+            accumulate(sum_wl2, self.weights[at] * level * level)
             if levels:
                 levels[at] = level
-        return sum_wxl.get(), sum_wll.get()
+        return sum_wxl.get(), sum_wl2.get()
 
     def finish(self, scale: Value, level_at: Callable[[Value], Value], codes: Rows) -> list[Value]:
         counts = absolute(self._extreme) >= self._lanes.constant(NEGLIGIBLE)
@@ -159,16 +161,16 @@ def fit_by_trials(lanes: Lanes, values: Rows, codes: Rows, zero: int) -> list[Va
     """A symmetric scale. Each trial puts the extreme value from `zero - 0.9` to `zero + 0.9` steps from 0."""
     block = _Symmetric(lanes, values, zero)
     best_inverse = Variable(block.inverse(lanes.constant(zero)))
-    sum_wxl, sum_wll = block.sums(best_inverse.get())
-    best_scale = Variable(sum_wll.differs(0.0).select(divide(sum_wxl, sum_wll), 0.0))
+    sum_wxl, sum_wl2 = block.sums(best_inverse.get())
+    best_scale = Variable(sum_wl2.differs(0.0).select(divide(sum_wxl, sum_wl2), 0.0))
     # By how much the fit lowers the error.
     best_gain = Variable(best_scale.get() * sum_wxl)
     with lanes.code.loop(_SYMMETRIC_TRIALS_EACH_WAY, start=-_SYMMETRIC_TRIALS_EACH_WAY) as index:
         # Trial 0 has been made.
         inverse = block.inverse(_spaced(lanes, index + (index >= 0).resize(64)) + zero)
-        sum_wxl, sum_wll = block.sums(inverse)
-        scale = divide(sum_wxl, sum_wll)
-        is_better = (sum_wll > 0.0) & (sum_wxl * sum_wxl > best_gain.get() * sum_wll)
+        sum_wxl, sum_wl2 = block.sums(inverse)
+        scale = divide(sum_wxl, sum_wl2)
+        is_better = (sum_wl2 > 0.0) & (sum_wxl * sum_wxl > best_gain.get() * sum_wl2)
         update(is_better, (best_inverse, inverse), (best_scale, scale), (best_gain, scale * sum_wxl))
     return block.finish(best_scale.get(), lambda at: block.level_at(at, best_inverse.get()), codes)
 
@@ -176,25 +178,25 @@ def fit_by_trials(lanes: Lanes, values: Rows, codes: Rows, zero: int) -> list[Va
 def fit_by_descent(lanes: Lanes, values: Rows, codes: Rows, zero: int) -> list[Value]:
     """A symmetric scale. Each value in turn takes the level that the others' best scale gives it, if that helps."""
     block, levels = _Symmetric(lanes, values, zero), lanes.rows(values.count)
-    sum_wxl, sum_wll = map(Variable, block.sums(block.inverse(lanes.constant(zero)), levels))
+    sum_wxl, sum_wl2 = map(Variable, block.sums(block.inverse(lanes.constant(zero)), levels))
     sweeps = Variable(lanes.code.word(0))
     # A sweep that changes nothing in a lane would change nothing there again, so lanes can wait for one another.
     with lanes.code.forever() as exit:
         changed = Variable(to_integer(lanes.constant(0)))
         for at in lanes.each(values):
             weight, moment, old = block.weights[at], block.moments[at], levels[at]
-            wxl, wll = sum_wxl.get(), sum_wll.get()
-            other_wxl, other_wll = wxl - moment * old, wll - weight * old * old
-            new = nearest_level(divide(values[at] * other_wll, other_wxl), -zero, zero - 1)
-            new_wxl, new_wll = other_wxl + moment * new, other_wll + weight * new * new
-            helps = (other_wxl > 0.0) & new.differs(old) & (new_wll > 0.0)
-            helps &= new_wxl * new_wxl * wll > wxl * wxl * new_wll
-            update(helps, (sum_wxl, new_wxl), (sum_wll, new_wll))
+            wxl, wl2 = sum_wxl.get(), sum_wl2.get()
+            other_wxl, other_wl2 = wxl - moment * old, wl2 - weight * old * old
+            new = nearest_level(divide(values[at] * other_wl2, other_wxl), -zero, zero - 1)
+            new_wxl, new_wl2 = other_wxl + moment * new, other_wl2 + weight * new * new
+            helps = (other_wxl > 0.0) & new.differs(old) & (new_wl2 > 0.0)
+            helps &= new_wxl * new_wxl * wl2 > wxl * wxl * new_wl2
+            update(helps, (sum_wxl, new_wxl), (sum_wl2, new_wl2))
             levels[at] = helps.select(new, old)
             changed.set(changed.get() | helps.resize(32, signed=True))
         sweeps.set(sweeps.get() + 1)
         exit.when(sweeps.get().equals(_DESCENT_SWEEPS) | ~any_lane(changed.get() < 0))
-    scale = (sum_wll.get() > 0.0).select(divide(sum_wxl.get(), sum_wll.get()), 0.0)
+    scale = (sum_wl2.get() > 0.0).select(divide(sum_wxl.get(), sum_wl2.get()), 0.0)
     return block.finish(scale, levels.__getitem__, codes)
 
 
