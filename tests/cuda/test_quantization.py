@@ -8,8 +8,9 @@ from hypothesis import given, settings
 
 import restride
 
+from support.compressed import FOUR_BITS, check_random_layout
 from support.configure import small_cuda_teams
-from support.formats import AwqInt4, InlineInt5, TensorScaledInt2, check_declared_format
+from support.formats import InlineInt5, check_declared_format
 from support.guarded import assert_same_bits, guarded_bytes
 from support.quantization import check_extreme_int8_blocks, check_random_call, random_values
 from support.strategies import generators
@@ -74,12 +75,22 @@ def test_tiny_and_huge_int8_blocks_keep_their_values(gpu):
 
 
 @pytest.mark.parametrize("limits", ["usual", "small"])
-@pytest.mark.parametrize("format", [AwqInt4(), TensorScaledInt2()], ids=repr)
-def test_a_format_that_only_declares_itself(gpu, format, limits, request):
+@pytest.mark.parametrize("format", FOUR_BITS)
+def test_the_bits_of_compressed_tensors(gpu, format, limits, request):
     if limits == "small":
         request.getfixturevalue("small_limits")
-    for seed in range(6):
-        check_declared_format(format, random.Random(seed), 6000, gpu.ndarray, lambda array: array.get())
+    for seed in range(3):
+        check_random_layout(random.Random(f"{seed} {limits}"), format, gpu.ndarray, lambda array: array.get())
+
+
+@pytest.mark.parametrize("format", FOUR_BITS)
+def test_nan_and_infinity_give_the_cpus_bits_in_four(gpu, format):
+    with np.errstate(all="ignore"):
+        values = random_values(np.random.default_rng(0), (32, 256), special=True).astype("bfloat16")
+    given = {"global_scale": 3.0} if format == "nvfp4" else {}
+    expected, pair = (restride.quantize(array, format, **given) for array in (values, gpu.ndarray(values)))
+    assert_same_bits(pair[0].get(), expected[0])
+    assert_same_bits(restride.dequantize(*pair, format).get(), restride.dequantize(*expected, format))
 
 
 def test_a_format_with_several_fields_is_refused(emulated):

@@ -1,4 +1,4 @@
-"""A format is only a declaration: ones that restride does not have run through the CPU's tile driver."""
+"""A format is only a declaration: one that restride does not have runs through the CPU's tile driver."""
 
 import contextlib
 import random
@@ -9,16 +9,15 @@ from restride import Layout
 from restride.formats.packing import BitField, Packing
 
 from support.configure import small_tiles
-from support.formats import AwqInt4, InlineInt5, TensorScaledInt2, check_declared_format
+from support.formats import InlineInt5, check_declared_format
 
 
 @pytest.mark.parametrize("tiles", [contextlib.nullcontext, small_tiles])
-@pytest.mark.parametrize("format", [AwqInt4(), TensorScaledInt2(), InlineInt5()], ids=repr)
-def test_any_layout_and_block(cpu_level, format, tiles):
-    generator = random.Random(f"{cpu_level} {format} {tiles.__name__}")
+def test_any_layout_and_block(cpu_level, tiles):
+    generator = random.Random(f"{cpu_level} {tiles.__name__}")
     with tiles():
         for _ in range(4):
-            check_declared_format(format, generator, 30_000)
+            check_declared_format(InlineInt5(), generator, 30_000)
 
 
 def test_an_order_must_place_every_code_once():

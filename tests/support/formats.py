@@ -1,9 +1,9 @@
-"""Formats that restride does not have. Each is a declaration, and beside it the same arithmetic in NumPy."""
+"""A format that restride does not have: a declaration, and beside it the same arithmetic in NumPy."""
 
 import numpy as np
 
 from restride import Layout, arrays
-from restride.formats.format import FLOAT32, MAXIMUM, MINIMUM, PORTABLE, Format, Plane, as_bits, as_float, round_to_byte
+from restride.formats.format import PORTABLE, Format, Plane, as_float, round_to_byte
 from restride.formats.packing import BitField, Packing
 from restride.jit import casts
 from restride.runtime.quantization import run_format
@@ -16,70 +16,6 @@ BYTE, HALF = np.dtype(np.uint8), np.dtype(np.float16)
 
 def _unsigned(code):
     return code.resize(32).cast("sitofp", "float")
-
-
-class AwqInt4(Format):
-    """`x = (code - zero) * scale`, with eight codes in an int32, in AWQ's order."""
-
-    data_dtypes = (np.dtype(np.int32),)
-    packing = Packing(BitField(4, Layout((2, 4), (4, 1))))
-    planes = (Plane(FLOAT32), Plane(BYTE))
-    statistics = (MINIMUM, MAXIMUM)
-
-    def choose(self, measured, given):
-        low, high = map(as_float, measured)
-        scale = (high - low).maximum(2.0**-20).binary("div", 15.0)
-        zero = round_to_byte((-low).binary("div", scale).maximum(0.0).minimum(15.0))
-        return [as_bits(scale), zero], [scale, _unsigned(zero)]
-
-    def encode(self, bits, dtype, factors, ordinary, target):
-        scale, zero = factors
-        return round_to_byte((casts.decode(bits, dtype, target).binary("div", scale) + zero).maximum(0.0).minimum(15.0))
-
-    def read(self, entries):
-        return [as_float(entries[0]), _unsigned(entries[1])]
-
-    def decode(self, code, factors, target):
-        return (_unsigned(code) - factors[1]) * factors[0]
-
-    def reference(self, values, blocks):
-        low, high = blocks.reduce(np.minimum, values), blocks.reduce(np.maximum, values)
-        scale = np.maximum(high - low, np.float32(2**-20)) / np.float32(15)
-        zero = np.rint((-low / scale).clip(0, 15))
-        codes = np.rint((values / blocks.spread(scale) + blocks.spread(zero)).clip(0, 15))
-        eights = codes.astype(np.uint32).reshape(*values.shape[:-1], -1, 8)
-        words = sum(eights[..., code] << 4 * nibble for nibble, code in enumerate([0, 2, 4, 6, 1, 3, 5, 7]))
-        back = (abs(codes) - abs(blocks.spread(zero))) * blocks.spread(scale)
-        return words.view(np.int32), [scale, zero.astype(BYTE)], back
-
-
-class TensorScaledInt2(Format):
-    """`x = (code - 1.5) * (scale * shared)`, where the caller gives `shared` for the whole tensor."""
-
-    data_dtypes = (BYTE,)
-    packing = Packing(BitField(2, Layout((2, 2), (2, 1))))
-    planes = (Plane(FLOAT32), Plane(FLOAT32, is_per_tensor=True))
-
-    def choose(self, measured, given):
-        scale = as_bits(as_float(measured[0]).maximum(2.0**-20).binary("div", as_float(given[0]) * 1.5))
-        return [scale], self.read([scale, *given])
-
-    def encode(self, bits, dtype, factors, ordinary, target):
-        return round_to_byte(casts.decode(bits, dtype, target).binary("div", factors[0]) + 1.5)
-
-    def read(self, entries):
-        return [as_float(entries[0]) * as_float(entries[1])]
-
-    def decode(self, code, factors, target):
-        return (_unsigned(code) - 1.5) * factors[0]
-
-    def reference(self, values, blocks):
-        shared, middle = np.array(0.3, np.float32), np.float32(1.5)
-        scale = np.maximum(blocks.reduce(np.maximum, abs(values)), np.float32(2**-20)) / (shared * middle)
-        step = blocks.spread(scale * shared)
-        codes = np.rint(values / step + middle).astype(BYTE)
-        data = codes[..., 0::4] | codes[..., 2::4] << 2 | codes[..., 1::4] << 4 | codes[..., 3::4] << 6
-        return data, [scale, shared], (codes - middle) * step
 
 
 class InlineInt5(Format):
@@ -159,9 +95,6 @@ def check_declared_format(format, random, size, upload=lambda array: array, down
     values[...] = generator.normal(size=shape) + generator.choice([-9, 0, 0, 9], (*shape[:2], 1))
     data, planes, back = format.reference(np.array(values, np.float32, order="C"), _Blocks(shape, block))
     outs = [placed(array.shape, array.dtype) for array in (data, *planes)]
-    for ((out, _), _), array in zip(outs, (data, *planes)):
-        if not array.ndim:
-            out[...] = array
     results = [upload(out[0][0]) for out in outs]
     run(True, upload(values), *results)
     for each in zip(outs, results, (data, *planes)):

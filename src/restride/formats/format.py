@@ -6,6 +6,7 @@
 The methods generate code. They get scalars or vectors, for any target, and must give the same bits on all.
 """
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -83,12 +84,22 @@ class Format(ABC):
     statistics: tuple[Statistic, ...] = (AMAX,)
     # How many elements of the last dim make a block, if the format fixes that.
     block: int | None = None
+    # The same if the caller may choose, and does not. None is the whole tensor.
+    usual_block: int | None = None
     # The largest magnitude that a code stands for.
     largest: float
+    # False for a format that only measures: quantising writes its planes, and never touches the data.
+    has_codes = True
+    # Such a format, whose scale is this one's plane for the tensor unless the caller gives that.
+    tensor_scale: "Format | None" = None
 
     def __repr__(self) -> str:
         # Part of the key of generated code on disk.
         return f"{type(self).__module__}.{type(self).__qualname__}"
+
+    def for_dtype(self, dtype: np.dtype) -> "Format":
+        """The variant that quantises values of `dtype`, or that reads scales of it."""
+        return self
 
     @property
     def data_dtype(self) -> np.dtype:
@@ -138,6 +149,31 @@ class Format(ABC):
         return value.equals(value).select(bits, np.array(math.nan, dtype).view(f"i{dtype.itemsize}").item())
 
 
+class RoundedFormat(Format):
+    """Its maker computes in the values' own type, `working`: bfloat16, float16, or else float32."""
+
+    def __init__(self, working: np.dtype) -> None:
+        self.working = working
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}({self.working})"
+
+    def for_dtype(self, dtype: np.dtype) -> Format:
+        return _variant(type(self), np.dtype(dtype.type) if dtype.name in ("bfloat16", "float16") else FLOAT32)
+
+    def rounded(self, number: Value, target: Target = PORTABLE) -> Value:
+        """A float32 rounded to `working`. What a NaN becomes depends on the device."""
+        if self.working.name == "bfloat16":
+            return casts.decode(casts.round_to_bfloat(number), self.working, target)
+        return casts.decode(casts.encode(number, self.working, target), self.working, target)
+
+
+# Plans and kernels are cached by a format's identity.
+@functools.cache
+def _variant(kind: Callable[[np.dtype], Format], working: np.dtype) -> Format:
+    return kind(working)
+
+
 def as_float(bits: Value) -> Value:
     return bits.cast("bitcast", "float")
 
@@ -146,7 +182,7 @@ def as_bits(number: Value) -> Value:
     return number.cast("bitcast", "i32")
 
 
-def round_to_byte(number: Value) -> Value:
-    """The nearest integer's low byte, with ties to even, for a float32 below 2^22 in magnitude."""
+def round_to_byte(number: Value, offset: int = 0) -> Value:
+    """The low byte of the nearest integer plus an even `offset`. Ties go to even. `number` is a float32 below 2^21."""
     # Next to this number a float's last bit is worth 1, so the addition rounds.
-    return as_bits(number + 1.5 * 2**23).resize(8)
+    return as_bits(number + (1.5 * 2**23 + offset)).resize(8)

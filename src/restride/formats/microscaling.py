@@ -54,7 +54,11 @@ class Mxfp4(_Microscaled):
     element, largest = E2M1, E2M1.ceiling
 
     def decode(self, code: Value, factors: Sequence[Value], target: Target) -> Value:
-        # Placed in a half's fields, every value is 2^14 too small, subnormals included.
-        wide = code.resize(16)
-        half = (wide & 7) << 9 | (wide & 8) << 12
-        return casts.decode(half, np.dtype(np.float16), target) * 2.0**14 * factors[0]
+        return e2m1_to_single(code, target) * factors[0]
+
+
+def e2m1_to_single(code: Value, target: Target) -> Value:
+    # Placed in a half's fields, every value is 2^14 too small, subnormals included.
+    # The mask is 0x8E00: the sign of the first shift, and the magnitude of the second.
+    wide = code.resize(16)
+    return casts.decode((wide << 12 | wide << 9) & -0x7200, np.dtype(np.float16), target) * 2.0**14

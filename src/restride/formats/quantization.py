@@ -35,7 +35,7 @@ def block_extents(format: Format, block: Sequence[int] | None, rank: int) -> Sha
             raise ValueError(f"block={tuple(block)} is not this format's: expected None or ({format.block},)")
         block = block or (format.block,)
     if block is None:
-        return (-1,) * rank
+        return (*[1] * (rank - 1), format.usual_block) if format.usual_block else (-1,) * rank
     if len(block) > rank:
         raise ValueError(f"block={tuple(block)} has {len(block)} extents: expected at most the array's rank, {rank}")
     if any(extent < 1 and extent != -1 for extent in block):

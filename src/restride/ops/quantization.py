@@ -1,9 +1,10 @@
 """Quantising and dequantising in blocks."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any, SupportsIndex, cast
 
-from restride.formats import format_name
+from restride.formats import FORMATS, format_name
 from restride.formats.ggml import GGML_NAMES
 from restride.ops.arguments import integers
 from restride.ops.ggml import dequantize_ggml, quantize_ggml
@@ -11,48 +12,79 @@ from restride.ops.torch.tracing import is_traced
 from restride.runtime.dispatch import ArrayT
 from restride.runtime.quantization import dequantize_now, quantize_now
 
+# The formats whose scale is a pair, and what its second array is.
+_PAIRS = {"int4_asymmetric": "zero_point", "nvfp4": "global_scale"}
+# float32's normal numbers.
+_LEAST_SCALE, _LARGEST_SCALE = 2.0**-126, (2 - 2.0**-23) * 2.0**127
+
 
 def quantize(
     input: ArrayT,
     format: str,
     *,
     block: Sequence[SupportsIndex] | None = None,
-    out: tuple[ArrayT, ArrayT] | None = None,
-) -> tuple[ArrayT, ArrayT]:
-    """The data and the scales of `input` as "float8_e4m3fn", "int8", "mxfp8" or "mxfp4", with a scale for each block.
+    out: tuple[ArrayT, Any] | None = None,
+    global_scale: ArrayT | float | None = None,
+) -> tuple[ArrayT, Any]:
+    """The data and the scale of `input` as "float8_e4m3fn", "int8", "int4", "mxfp8", "mxfp4" or "nvfp4".
 
-    `block` has extents for the last dims, in which -1 is a whole dim. None is the whole array, or for the MX formats
-    their 32 elements of the last dim.
+    `block` has extents for the last dims, in which -1 is a whole dim. None is the format's own, or the whole array.
+    The scale of "int4_asymmetric" is the pair (scale, zero_point), and that of "nvfp4" is (scale, global_scale).
+    Tensors that have to share a `global_scale` are given it.
     """
     name, extents = format_name(format, GGML_NAMES), None if block is None else integers(block, "block")
+    given, outputs = None if global_scale is None else _global_scale(global_scale, name), None
     if name in GGML_NAMES:
         return quantize_ggml(input, name, extents, out)
     if out is not None:
         if not isinstance(out, tuple | list) or len(pair := (*out,)) != 2:
             raise TypeError(f"out is a {type(out).__name__} that is not a pair: expected (data, scale)")
-        out = pair
+        outputs = [pair[0], *_planes(pair[1], "out[1]", name)]
     if is_traced(input):
         from restride.ops.torch import quantization
 
-        return cast(tuple[ArrayT, ArrayT], quantization.record_quantize(input, name, extents, out))
-    return quantize_now(input, name, extents, out)
+        data, *planes = quantization.record_quantize(input, name, extents, outputs, given)
+    else:
+        data, *planes = quantize_now(input, FORMATS[name], extents, outputs, given)
+    return data, tuple(planes) if name in _PAIRS else planes[0]
 
 
 def dequantize(
     data: ArrayT,
-    scale: ArrayT,
+    scale: Any,
     format: str,
     *,
     block: Sequence[SupportsIndex] | None = None,
     dtype: Any = "bfloat16",
     out: ArrayT | None = None,
 ) -> ArrayT:
-    """Each element of `data` times its block's scale, computed in float32 and rounded to `dtype`."""
+    """The values for the `data` and `scale` that `quantize` gave, computed in float32 and rounded to `dtype`."""
     name, extents = format_name(format, GGML_NAMES), None if block is None else integers(block, "block")
     if name in GGML_NAMES:
         return cast(ArrayT, dequantize_ggml(data, scale, name, extents, dtype, out))
+    planes = _planes(scale, "scale", name)
     if is_traced(data):
         from restride.ops.torch import quantization
 
-        return cast(ArrayT, quantization.record_dequantize(data, scale, name, extents, dtype, out))
-    return cast(ArrayT, dequantize_now(data, scale, name, extents, dtype, out))
+        return cast(ArrayT, quantization.record_dequantize(data, planes, name, extents, dtype, out))
+    return cast(ArrayT, dequantize_now(data, planes, FORMATS[name], extents, dtype, out))
+
+
+def _planes(scale: Any, argument: str, format: str) -> list[Any]:
+    is_pair = isinstance(scale, tuple | list) and len(scale) == 2
+    if format in _PAIRS and not is_pair:
+        raise TypeError(f"{argument} is not a pair: for {format}, expected (scale, {_PAIRS[format]})")
+    if format == "int4" and is_pair:
+        raise TypeError(f'{argument} is a pair: expected one array, or the format "int4_asymmetric" for zero points')
+    return list(scale) if format in _PAIRS else [scale]
+
+
+def _global_scale(given: Any, format: str) -> Any:
+    """An array, or a float."""
+    if _PAIRS.get(format) != "global_scale":
+        raise ValueError(f"{format} has no global_scale: expected None, or the format nvfp4")
+    if not isinstance(given, numbers.Real):
+        return given
+    if not _LEAST_SCALE <= float(given) <= _LARGEST_SCALE:
+        raise ValueError(f"global_scale={given}: expected a positive float32, such as 448 * 6 / amax")
+    return float(given)

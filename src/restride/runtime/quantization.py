@@ -1,5 +1,6 @@
 """Checking and running `quantize` and `dequantize`."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, cast
@@ -11,7 +12,7 @@ from restride.arrays.dtypes import to_dtype
 from restride.arrays.operand import Operand, require_distinct_elements
 from restride.backends.protocol import QuantizingBackend
 from restride.caches import cached
-from restride.formats import E8M0, FLOAT32, FORMATS, Format
+from restride.formats.format import FLOAT32, Format, Plane
 from restride.formats.quantization import (
     FIRST_PLANE,
     Quantization,
@@ -32,67 +33,128 @@ from restride.runtime.request import check_device, check_reach
 _BYTE = np.dtype(np.uint8)
 _DEVICE_KINDS = ("cpu", "cuda")
 
+# The shape and dtype of an array.
+Kind = tuple[Shape, np.dtype]
 
-def check_quantize(shape: Shape, dtype: np.dtype, format: Format, block: Shape | None) -> tuple[Shape, Shape, Shape]:
-    """The block's extents, and the shapes of the data and of the scale."""
+
+def check_quantize(shape: Shape, dtype: np.dtype, format: Format, block: Shape | None) -> tuple[Shape, list[Kind]]:
+    """The block's extents, and what the data and each plane will be."""
     if native(dtype) not in (*FLOATS, *FLOAT8S):
         raise TypeError(f"input has dtype {dtype}: expected floats, such as bfloat16, float16 or float32")
-    extents = block_extents(format, block, len(shape))
-    return extents, data_shape(format, shape), scale_shape(shape, extents)
+    extents, planes = block_extents(format, block, len(shape)), format.for_dtype(dtype).planes
+    kinds = [((1,) if plane.is_per_tensor else scale_shape(shape, extents), plane.dtype) for plane in planes]
+    return extents, [(data_shape(format, shape), format.data_dtype), *kinds]
 
 
 def check_dequantize(
-    data: tuple[Shape, np.dtype], scale: tuple[Shape, np.dtype], format: Format, block: Shape | None, dtype: np.dtype
+    data: Kind, planes: Sequence[Kind], format: Format, block: Shape | None, dtype: np.dtype
 ) -> tuple[Shape, Shape]:
-    """From the shape and dtype of each argument, the block's extents and the result's shape."""
+    """The block's extents and the result's shape."""
     if native(dtype) not in FLOATS:
         raise TypeError(f"dtype={dtype} cannot hold the result: expected bfloat16, float16, float32 or float64")
     extents, shape = block_extents(format, block, len(data[0])), values_shape(format, data[0])
     _check_dtype(data[1], "data", format.data_dtypes)
-    _check_dtype(native(scale[1]), "scale", _scale_dtypes(format) if format.scale_dtype == E8M0 else (FLOAT32, *FLOATS))
-    _check_scale_shape(scale[0], "scale", shape, extents)
+    for name, plane, (its_shape, its_dtype) in zip(_names("scale", format), format.planes, planes, strict=True):
+        _check_dtype(native(its_dtype), name, (FLOAT32, *FLOATS) if plane.dtype in FLOATS else _dtypes_of(plane))
+        _check_plane_shape(its_shape, name, plane, shape, extents)
     return extents, shape
 
 
-def quantize_now(input: Any, name: str, block: Shape | None, out: Sequence[Any] | None) -> tuple[Any, Any]:
-    format, values = FORMATS[name], arrays.operand(input)
+def quantize_now(
+    input: Any, format: Format, block: Shape | None, out: Sequence[Any] | None, global_scale: Any = None
+) -> list[Any]:
+    """Gives the data and then each plane, which is also what `out` lists."""
+    values = arrays.operand(input)
     shape, _, dtype, device = values.description
     _require_backend(device)
-    extents, *shapes = check_quantize(shape, dtype, format, block)
+    extents, kinds = check_quantize(shape, dtype, format, block)
+    format, given = format.for_dtype(dtype), None if global_scale is None else _given_scale(global_scale, device)
     if out is None:
-        data, scale = map(values.adapter.allocate, [values] * 2, shapes, (format.data_dtype, format.scale_dtype))
+        results = [values.adapter.allocate(values, *kind) for kind in kinds]
     else:
-        data, scale = (arrays.operand(array, f"out[{at}]", write=True) for at, array in enumerate(out))
-        _check_out(data, "out[0]", shapes[0], format.data_dtypes, device)
-        _check_scale_shape(scale.description.shape, "out[1]", shape, extents)
-        _check_out(scale, "out[1]", scale.description.shape, _scale_dtypes(format), device)
-        if not are_apart(data, scale):
-            raise ValueError("out[0] and out[1] share memory: expected a separate place for the data and the scale")
+        results = _outputs(out, format, kinds[0][0], shape, extents, device)
+    data, *planes = results
+    if format.tensor_scale:
+        # In a temporary, since `out` may overlap the input, which is still to be read.
+        planes[-1] = _tensor_scale(format.tensor_scale, values, given)
     if 0 not in shape:
-        run_format(format, extents, values, data, [scale], encodes=True)
+        run_format(format, extents, values, data, planes, encodes=True)
+    if format.tensor_scale:
+        run_anywhere([plain_task(_in_shape(planes[-1], results[-1].description.shape), results[-1])])
     if out is None:
-        return values.adapter.publish(data, values), values.adapter.publish(scale, values)
-    return finish(data, out[0]), finish(scale, out[1])
+        return [values.adapter.publish(result, values) for result in results]
+    return list(map(finish, results, out))
 
 
-def dequantize_now(data: Any, scale: Any, name: str, block: Shape | None, dtype: Any, out: Any) -> Any:
-    format, dtype = FORMATS[name], to_dtype(dtype)
-    codes, scales = arrays.operand(data, "data"), arrays.operand(scale, "scale")
-    device = codes.description.device
+def _outputs(out: Sequence[Any], format: Format, data: Shape, shape: Shape, block: Shape, device: str) -> list[Operand]:
+    names = ["out[0]", *_names("out[1]", format)]
+    results = [arrays.operand(array, name, write=True) for array, name in zip(out, names, strict=True)]
+    _check_out(results[0], names[0], data, format.data_dtypes, device)
+    for name, plane, result in zip(names[1:], format.planes, results[1:]):
+        _check_plane_shape(result.description.shape, name, plane, shape, block)
+        _check_out(result, name, result.description.shape, _dtypes_of(plane), device)
+    for (name, result), (other_name, other) in itertools.combinations(zip(names, results), 2):
+        if not are_apart(result, other):
+            raise ValueError(f"{name} and {other_name} share memory: expected a separate place for each result")
+    return results
+
+
+def check_global_scale(kind: Kind) -> None:
+    _check_dtype(native(kind[1]), "global_scale", (FLOAT32, *FLOATS))
+    _check_single(kind[0], "global_scale")
+
+
+def _given_scale(global_scale: Any, device: str) -> Operand:
+    if isinstance(global_scale, float):
+        return arrays.operand(np.array(global_scale, FLOAT32))
+    given = arrays.operand(global_scale, "global_scale")
+    check_device(given.description, "global_scale", device)
+    check_global_scale(_shape_and_dtype(given))
+    return given
+
+
+def _tensor_scale(measuring: Format, values: Operand, given: Operand | None) -> Operand:
+    """A new float32 beside the values: the one that is given, or else their own."""
+    shape, _, dtype, device = values.description
+    if given is None and 0 in shape:
+        given = _given_scale(1.0, device)
+    scale = values.adapter.allocate(values, () if given is None else given.description.shape, FLOAT32)
+    if given is not None:
+        run_anywhere([plain_task(given, scale)])
+        return scale
+    # Data that is never touched needs no memory.
+    run_format(measuring.for_dtype(dtype), (-1,) * len(shape), values, _in_shape(scale, shape), [scale], encodes=True)
+    return scale
+
+
+def _in_shape(single: Operand, shape: Shape) -> Operand:
+    return single._replace(description=single.description._replace(shape=shape, strides=(0,) * len(shape)))
+
+
+def dequantize_now(data: Any, planes: Sequence[Any], format: Format, block: Shape | None, dtype: Any, out: Any) -> Any:
+    codes, dtype, names = arrays.operand(data, "data"), to_dtype(dtype), _names("scale", format)
+    given, device = list(map(arrays.operand, planes, names)), codes.description.device
     _require_backend(device)
-    check_device(scales.description, "scale", device)
-    extents, shape = check_dequantize(_shape_and_dtype(codes), _shape_and_dtype(scales), format, block, dtype)
+    for name, plane in zip(names, given):
+        check_device(plane.description, name, device)
+    extents, shape = check_dequantize(_shape_and_dtype(codes), list(map(_shape_and_dtype, given)), format, block, dtype)
     if out is None:
         values = codes.adapter.allocate(codes, shape, dtype)
     else:
         values = arrays.operand(out, "out", write=True)
         _check_out(values, "out", shape, (dtype,), device)
     if 0 not in shape:
-        if format.scale_dtype == FLOAT32 and scales.description.dtype != FLOAT32:
-            given, scales = scales, scales.adapter.allocate(scales, scales.description.shape, FLOAT32)
-            copy_between(given, scales)
-        run_format(format, extents, values, codes, [scales], encodes=False)
+        format = format.for_dtype(given[0].description.dtype)
+        run_format(format, extents, values, codes, list(map(_as_declared, given, format.planes)), encodes=False)
     return codes.adapter.publish(values, codes) if out is None else finish(values, out)
+
+
+def _as_declared(given: Operand, plane: Plane) -> Operand:
+    if plane.dtype not in FLOATS or given.description.dtype == plane.dtype:
+        return given
+    converted = given.adapter.allocate(given, given.description.shape, plane.dtype)
+    copy_between(given, converted)
+    return converted
 
 
 def run_format(
@@ -103,12 +165,14 @@ def run_format(
     Nested storage, an output on another device, and an input that an output overlaps, go through temporaries.
     """
     given, first = [values, data, *planes], values if encodes else data
-    are_outputs = [not encodes, encodes]
+    are_outputs = [not encodes, encodes and format.has_codes]
     are_outputs += [encodes and not format.planes[at].is_per_tensor for at in plane_operands(format)]
     outputs = [side for side, is_output in zip(given, are_outputs, strict=True) if is_output]
     device, temporaries = first.description.device, []
 
     def usable(side: Operand, is_output: bool) -> Operand:
+        if side is data and not format.has_codes:
+            return side
         if not is_output:
             return side if _is_strided(side) and all(are_apart(side, output) for output in outputs) else snapshot(side)
         is_direct = _is_strided(side) and side.description.device == device
@@ -150,9 +214,14 @@ def _is_strided(operand: Operand) -> bool:
     return isinstance(operand.description.strides, tuple)
 
 
-def _scale_dtypes(format: Format) -> tuple[np.dtype, ...]:
-    """Checkpoints keep E8M0 scales as plain bytes."""
-    return (E8M0, _BYTE) if format.scale_dtype == E8M0 else (format.scale_dtype,)
+def _names(argument: str, format: Format) -> list[str]:
+    """What errors call each plane."""
+    return [argument] if len(format.planes) == 1 else [f"{argument}[{at}]" for at in range(len(format.planes))]
+
+
+def _dtypes_of(plane: Plane) -> tuple[np.dtype, ...]:
+    """Checkpoints may keep float8 scales as plain bytes."""
+    return (plane.dtype, _BYTE) if plane.dtype.name.startswith("float8") else (plane.dtype,)
 
 
 def _check_dtype(dtype: np.dtype, name: str, expected: Sequence[np.dtype], hint: str = "") -> None:
@@ -161,7 +230,15 @@ def _check_dtype(dtype: np.dtype, name: str, expected: Sequence[np.dtype], hint:
         raise TypeError(f"{name} has dtype {dtype}: expected {' or '.join(names)}{hint}")
 
 
-def _check_scale_shape(given: Shape, name: str, shape: Shape, block: Shape) -> None:
+def _check_single(given: Shape, name: str) -> None:
+    if any(extent != 1 for extent in given):
+        raise ValueError(f"{name} has shape {tuple(given)}: expected one number for the whole tensor")
+
+
+def _check_plane_shape(given: Shape, name: str, plane: Plane, shape: Shape, block: Shape) -> None:
+    if plane.is_per_tensor:
+        _check_single(given, name)
+        return
     expected = scale_shape(shape, block)
     if tuple(given) != expected and not all(extent == 1 for extent in (*given, *expected)):
         raise ValueError(

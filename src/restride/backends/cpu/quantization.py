@@ -85,6 +85,7 @@ class _QuantizePlanner:
         self._sizes = self._dtype.itemsize * self._packing.codes, self._packing.nbytes
         self._staged = [loops[0].strides[side] != self._sizes[side] for side in (VALUES, DATA)]
         self._staged[VALUES] |= self._dtype != job.dtype
+        self._staged[DATA] &= job.format.has_codes
         # Whether results should go past the caches, because the values push all else out of them.
         self._is_large = math.prod(job.shape) * job.dtype.itemsize >= tuning.stream_bytes
         self._extents = [1] * len(loops)
@@ -99,20 +100,22 @@ class _QuantizePlanner:
         values = STEP_VALUES if self._target.vector_bytes > LANE else STEP_VALUES // 2
         most = max(values // self._packing.codes, 1) if self._packing.is_dense else 1
         step = min(previous_power_of_two(most), previous_power_of_two(loops[0].extent))
-        streams = 0 if stage == "measure" else self._stream_bytes(step)
-        body = QuantizeBody(self._job.format, stage, self._dtype, step, self._across == 0, streams)
+        has_codes = self._job.format.has_codes
+        streams = self._stream_bytes(step) if has_codes and stage != "measure" else 0
 
         across = self._once if self._across is None else loops[self._across]
         others = [loop for at, loop in enumerate(loops) if at not in (0, self._across)]
         rows = offsets_of([loop for loop in others if stays_in_block(loop)], 2)
         groups = offsets_of([loop for loop in others if not stays_in_block(loop)], operands)
+        is_short = self._across != 0 and loops[0].extent == step and len(rows) == 1
+        body = QuantizeBody(self._job.format, stage, self._dtype, step, self._across == 0, streams, is_short)
         fields = {"run": loops[0].extent, "count": across.extent, "steps": np.array(across.strides, np.int64)}
         fields |= {"rows": rows, "row_count": len(rows), "groups": groups, "group_count": len(groups)}
         return TiledPass(
             body,
             Tiling(Nest(tuple(self._loops), self._offsets), self._extents),
             (QuantizeArguments, fields),
-            stage_in=self._staging(body.sides[0]),
+            stage_in=self._staging(body.sides[0]) if has_codes or stage != "encode" else None,
             stage_out=None if stage == "measure" else self._staging(body.sides[1]),
             element_bytes=self._sizes[VALUES],
             scratch_bytes=body.scratch_bytes(across.extent),

@@ -49,6 +49,8 @@ class QuantizeBody:
     varying: bool
     # If not 0, results go past the caches, in stores of this many bytes.
     stream_bytes: int
+    # Whether the tile has just one vector of each block. Loops over so little would cost more than the work in them.
+    is_short: bool
 
     @property
     def operand_count(self) -> int:
@@ -76,10 +78,10 @@ class _BodyWriter:
         self._values_type = integers(body.dtype.itemsize, self._lanes)
 
         given = QuantizeArguments.load(tile.arguments)
-        self._run: Value = given.run
+        self._run: Value = self._code.word(body.step) if body.is_short else given.run
         self._count: Value = given.count
         self._steps = Table(pointer(given.steps), self._code.word(1), body.operand_count).row(0)
-        self._rows = Table(pointer(given.rows), given.row_count, 2)
+        self._rows = Table(pointer(given.rows), self._code.word(1) if body.is_short else given.row_count, 2)
         self._groups = Table(pointer(given.groups), given.group_count, body.operand_count)
         # An input that is staged is prefetched by its copy.
         self._ahead = tile.input.equals(tile.operands[body.sides[0]]).select(tile.ahead, 0)
@@ -97,7 +99,7 @@ class _BodyWriter:
                 self._share_statistics()
             if stage != "measure":
                 are_ordinary, factor_count = self._choose_factors()
-                for ordinary in self._code.cases(are_ordinary):
+                for ordinary in self._code.cases(are_ordinary) if self._format.has_codes else ():
                     self._encode(factor_count, ordinary)
 
     def _cell(self, column: int, block: Value) -> Value:
@@ -113,13 +115,25 @@ class _BodyWriter:
 
     def _measure_runs(self) -> None:
         code, kind = self._code, self._values_type
-        with code.loop(self._count) as block:
+        measured = self._measure_short_blocks() if self._body.is_short and self._lanes > 1 else 0
+        with code.loop(self._count, start=measured) as block:
             start, largest = self._group[VALUES] + block * self._steps[VALUES], self._start_measuring()
             with self._rows.each() as (row, _), code.overlapping_loop(self._run, self._body.step) as index:
                 self._take_in(largest, start + row + index * self._width)
             for column, (statistic, keys) in enumerate(largest):
                 key = code.call(f"llvm.vector.reduce.smax.{kind.suffix}", Type(kind.element), keys.get())
                 self._cell(column, block).store(statistic.widen(key, self._body.dtype, self._target))
+
+    def _measure_short_blocks(self) -> Value:
+        """Measures as many blocks at a time as a vector has lanes, and gives how many that covered."""
+        lanes, count = self._lanes, self._count & -self._lanes
+        with self._code.loop(count, step=lanes) as first:
+            places = (self._group[VALUES] + (first + block) * self._steps[VALUES] for block in range(lanes))
+            blocks = [place.load(self._values_type) for place in places]
+            for column, statistic in enumerate(self._format.statistics):
+                keys = _largest_of_each(list(map(statistic.key, blocks)))
+                self._cell(column, first).store(statistic.widen(keys, self._body.dtype, self._target))
+        return count
 
     def _start_measuring(self) -> list[tuple[Statistic, Variable]]:
         kind = self._values_type
@@ -239,6 +253,16 @@ class _BodyWriter:
         vector = vector.fenced()
         for offset in range(0, vector.type.nbytes, size):
             (place + offset).stream(byte_range(vector, offset, size))
+
+
+def _largest_of_each(vectors: list[Value]) -> Value:
+    """Lane j is the maximum of vector j. Each round merges pairs, and halves the lanes that one vector has left."""
+    lanes = len(vectors)
+    while half := len(vectors) // 2:
+        low = [lane + (lanes - half if lane & half else 0) for lane in range(lanes)]
+        high = [index + half for index in low]
+        vectors = [a.shuffle(low, b).maximum(a.shuffle(high, b)) for a, b in zip(vectors, vectors[half:])]
+    return vectors[0]
 
 
 def _load_entries(plane: Plane, place: Value, lanes: int) -> Value:

@@ -246,6 +246,8 @@ class _QuantizerWriter:
                 written = (at for at, plane in self._planes.items() if not plane.is_per_tensor)
                 for operand, bits in zip(written, zip(*entries), strict=True):
                     self._store(operand, self._origin[operand], bits)
+            if not format.has_codes:
+                return
             are_ordinary = map(format.is_ordinary, measured)
             for ordinary in code.cases(functools.reduce(operator.and_, are_ordinary)):
                 for first in [part] if held else self._chunks(part):
