@@ -11,10 +11,10 @@ from typing import Any
 
 from restride.arrays.dtypes import to_dtype
 from restride.files import merging, quantizing, steps
-from restride.files.blocks import MX_BLOCK, WHOLE
+from restride.files.blocks import WHOLE
 from restride.files.gguf.mixes import Mix, mix_name
 from restride.files.steps import Relayout, Rule
-from restride.formats import FORMATS, format_name
+from restride.formats import format_name
 from restride.ops.arguments import integers
 from restride.plan.conversion import FLOATS
 from restride.plan.pattern import check_lengths, parse_pattern
@@ -45,8 +45,7 @@ def quantize(format: str, *, block: Sequence[int] | None = None, match: _Match |
             raise ValueError(f"block={block} does not apply to {mix}: GGUF's types have blocks of their own")
         return Rule("quantize", Mix(mix, _matches(match)))
     name, extents = format_name(format), _block(block)
-    if FORMATS[name].block and extents not in (None, MX_BLOCK):
-        raise ValueError(f"block={block} does not apply to {name}, whose blocks are always {MX_BLOCK}")
+    quantizing.check_block(name, extents)
     return Rule("quantize", partial(quantizing.quantize, format=name, block=extents, matches=_matches(match)))
 
 

@@ -90,7 +90,7 @@ def test_an_array_may_be_truncated_but_not_to_nothing():
 
 
 UNPAIRED = {
-    "another name": {"x.weight": codes(4, 4), "x.scale": torch.rand(1, 1)},
+    "another name": {"x.weight": codes(4, 4), "x.step": torch.rand(1, 1)},
     "ComfyUI": {"x.weight": codes(4, 4), "x.scale_weight": torch.rand(())},
     "another block": {"x.weight": codes(6, 6), "x.weight_scale_inv": torch.rand(2, 3)},
     "e5m2": {"x.weight": codes(4, 4).to(torch.float8_e5m2), "x.weight_scale": torch.rand(1)},
@@ -102,7 +102,7 @@ UNPAIRED = {
     "a suffix": {"x.w1": torch.ones(4, 4).byte(), "x.w1_s": torch.rand(4)},
     "any name": {"x.weight": codes(4, 4), "x.alpha": torch.rand(())},
     "elsewhere": {"x.weight": codes(4, 4), "scales.x.weight": torch.rand(())},
-    "NVFP4": {"x.weight": torch.ones(4, 8).byte(), "x.weight_scale": codes(4, 1), "x.weight_scale_2": torch.rand(())},
+    "NVFP4": {"x.weight": torch.ones(4, 8).byte(), "x.weight_scale": codes(4, 1), "x.weight_scale_3": torch.rand(())},
 }
 
 

@@ -157,7 +157,7 @@ def test_a_single_file_describes_itself_in_its_metadata():
 @pytest.mark.parametrize(
     ("described", "extra", "cause"),
     [
-        ({"quant_method": "gptq"}, {}, "cannot read"),
+        ({"quant_method": "bitsandbytes"}, {}, "cannot read"),
         ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, {}, "cannot read"),
         ({"quant_method": "fp8", "weight_block_size": [0]}, {}, "two positive"),
         ({"quant_method": "fp8"}, {"a.weight_zero_point": torch.ones(1)}, "symmetric"),

@@ -1,7 +1,7 @@
 """Converts tiny models of every architecture to every format, loads the results in transformers, and runs them.
 
     make test-models
-    PYTHONPATH=tests python -m models.experiment llama mixtral
+    PYTHONPATH=tests python -m models.experiment llama mixtral --format int4
 
 A result is right if the loader misses no tensor, and computes what the source does with its weights rounded as the
 format rounds them. Block float8 is also loaded as on a float8 GPU, with the product done on the CPU.
@@ -39,6 +39,8 @@ FORMATS = {
     "float8 tensor": ("float8_e4m3fn", (-1, -1)),
     "mxfp8": ("mxfp8", None),
     "mxfp4": ("mxfp4", None),
+    "int4": ("int4", None),
+    "nvfp4": ("nvfp4", None),
 }
 # The families that have to convert, in every format.
 REQUIRED = [
@@ -155,7 +157,7 @@ def verdict(cls, source, inputs, *steps):
 
 def trial(case):
     """The verdict for each format, or nothing if transformers cannot build, save and load this model tiny."""
-    kind, dtype = case
+    kind, dtype, formats = case
     torch.set_num_threads(1)
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -171,15 +173,15 @@ def trial(case):
                 return kind, {}
         except Exception:
             return kind, {}
-        steps = {name: rules.quantize(format, block=block) for name, (format, block) in FORMATS.items()}
+        steps = {name: rules.quantize(FORMATS[name][0], block=FORMATS[name][1]) for name in formats}
         return kind, {name: verdict(type(model), source, inputs, step) for name, step in steps.items()}
 
 
-def main(kinds, dtype):
+def main(kinds, dtype, formats, processes):
     counts, skipped, failures = collections.defaultdict(collections.Counter), [], 0
-    with multiprocessing.get_context("spawn").Pool() as pool:
+    with multiprocessing.get_context("spawn").Pool(processes) as pool:
         for kind, verdicts in pool.imap(
-            trial, [(kind, dtype) for kind in kinds or [*tiny.text_models(), *tiny.OTHERS]]
+            trial, [(kind, dtype, formats) for kind in kinds or [*tiny.text_models(), *tiny.OTHERS]]
         ):
             skipped += [] if verdicts else [kind]
             for name, found in verdicts.items():
@@ -201,5 +203,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kinds", nargs="*", help="model types. The default is all")
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
+    parser.add_argument("--format", action="append", choices=FORMATS, help="may be repeated. The default is all")
+    parser.add_argument("--processes", type=int, help="the default is one for each core")
     options = parser.parse_args()
-    sys.exit(main(options.kinds, getattr(torch, options.dtype)))
+    sys.exit(main(options.kinds, getattr(torch, options.dtype), options.format or list(FORMATS), options.processes))

@@ -36,18 +36,24 @@ def size(folder):
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral", "qwen3_moe", "llama4_text", "roberta", "whisper", "llava"])
 def test_every_format_loads_and_is_right(kind):
-    verdicts = experiment.trial((kind, torch.bfloat16))[1]
+    verdicts = experiment.trial((kind, torch.bfloat16, experiment.FORMATS))[1]
     assert verdicts == dict.fromkeys(experiment.FORMATS, "right")
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("mixtral", torch.float32), ("bert", torch.float16)])
 def test_models_of_other_types(kind, dtype):
     verdict = saved(kind, dtype=dtype)
-    assert [verdict(rules.quantize(format)) for format in ("int8", "mxfp8", "mxfp4")] == ["right"] * 3
+    assert [verdict(rules.quantize(format)) for format in ("int8", "mxfp8", "mxfp4", "int4", "nvfp4")] == ["right"] * 5
 
 
 def test_a_cast_after_quantising_keeps_packed_experts_loadable():
-    assert saved("mixtral")(rules.quantize("int8"), rules.cast("float32")) == "right"
+    verdict = saved("mixtral")
+    assert [verdict(rules.quantize(format), rules.cast("float32")) for format in ("int8", "int4")] == ["right"] * 2
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("llama", "right"), ("mixtral", "without their zero points")])
+def test_zero_points(kind, expected):
+    assert expected in saved(kind)(rules.quantize("int4_asymmetric"))
 
 
 @pytest.mark.parametrize("kind", ["falcon", "t5"])

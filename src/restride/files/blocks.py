@@ -1,7 +1,7 @@
 """Lazy tensors that are quantised in blocks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from functools import partial
 from typing import NamedTuple
@@ -9,20 +9,24 @@ from typing import NamedTuple
 import numpy as np
 
 from restride.files.lazy import Cast, Constant, Joined, Lazy, Narrowed, Permuted, converted
-from restride.files.lost_values import reaches_limit, require_cast_kept, require_finite_blocks
-from restride.files.tiles import Box, whole, within
+from restride.files.lost_values import largest_magnitude, reaches_limit, require_cast_kept, require_finite_blocks
+from restride.files.tiles import Box, dense, extents_of, whole, within
 from restride.formats import E8M0, FLOAT32, FORMATS
-from restride.layout.rounding import ceil_div
-from restride.ops.quantization import dequantize, quantize
+from restride.formats.int4 import ZERO_POINT
+from restride.formats.nvfp4 import ModelOptNvfp4
+from restride.layout.rounding import ceil_div, round_up
 from restride.ops.views import contiguous
+from restride.runtime.quantization import dequantize_now, quantize_now
 
 # A block is quantised in one call, so it has to fit in memory several times over.
 MAX_BLOCK_BYTES = 256 << 20
-MX_BLOCK = (1, 32)
+MX_BLOCK, NVFP4_BLOCK = (1, 32), (1, 16)
 # DeepSeek's, and the default of transformers.
 USUAL_BLOCK = (128, 128)
 # A block's extent that stands for the whole dim: (1, WHOLE) is one scale for each row.
 WHOLE = -1
+MODELOPT = "ModelOpt"
+_MODELOPT_NVFP4 = ModelOptNvfp4(FLOAT32)
 
 
 class Naming(Enum):
@@ -32,7 +36,7 @@ class Naming(Enum):
     FP8 = "", "_scale_inv"
     # "compressed-tensors", with a byte for each value.
     PLAIN = "", "_scale"
-    # "compressed-tensors": MXFP4 as bytes, and int8 as int32s that each hold four values plus 128.
+    # "compressed-tensors": 4-bit floats as bytes, and integers in int32s, each plus half of their range.
     PACKED = "_packed", "_scale"
     # gpt-oss's "mxfp4".
     GPT_OSS = "_blocks", "_scales"
@@ -56,15 +60,19 @@ class Scheme(NamedTuple):
 
     @property
     def is_in_words(self) -> bool:
-        return self.format == "int8" and self.naming is Naming.PACKED
+        return self.format.startswith("int") and self.naming is Naming.PACKED
+
+    @property
+    def is_int4(self) -> bool:
+        return self.format.startswith("int4")
 
     def toggle_offset(self, data: np.ndarray) -> np.ndarray:
         """Between int8 values and what is stored. In a byte, adding 128 and subtracting it both flip the top bit."""
-        return data ^ np.int8(-128) if self.is_in_words else data
+        return data ^ np.int8(-128) if self.is_in_words and not self.is_int4 else data
 
     @property
     def is_microscaled(self) -> bool:
-        return FORMATS[self.format].block is not None
+        return FORMATS[self.format].scale_dtype == E8M0
 
     def extents(self, shape: Sequence[int]) -> tuple[int, ...]:
         """A block's extent along every dim of a tensor of `shape`."""
@@ -76,9 +84,20 @@ class Scheme(NamedTuple):
         return tuple(ceil_div(extent, size) for extent, size in zip(shape, self.extents(shape)))
 
     def packed(self, box: Box) -> Box:
-        """The bytes of the data that hold a box of values."""
+        """The items of the data that hold a box of values."""
         items = FORMATS[self.format].data_extent
         return (*box[:-1], range(items(box[-1].start), items(box[-1].stop)))
+
+
+class Original(NamedTuple):
+    """How a layer is stored in a form that restride reads but does not write, so that it can pass through unchanged."""
+
+    # What to call the form.
+    maker: str
+    # Its tensors, by what takes the place of "weight" at the end of their names.
+    tensors: Mapping[str, Lazy]
+    # The data that they stand for. A rule that replaces this has made them outdated.
+    data: Lazy
 
 
 class Quantized(NamedTuple):
@@ -90,6 +109,18 @@ class Quantized(NamedTuple):
     is_transposed: bool = False
     # The shape that the scales had in the source, where a single one may have any rank. None if they are new.
     source_scale_shape: tuple[int, ...] | None = None
+    # int8, with the shape of the scales.
+    zero_point: Lazy | None = None
+    # NVFP4's, of shape (1,).
+    global_scale: Lazy | None = None
+    # For int8 whose groups are reordered, the group of each index of the last dim.
+    groups: Lazy | None = None
+    original: Original | None = None
+
+    @property
+    def format(self) -> str:
+        """What to call it."""
+        return self.original.maker if self.original else self.scheme.format
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -117,25 +148,30 @@ def _blocks_under(box: Box, extents: Sequence[int]) -> Box:
 
 
 class Encoder:
-    """Quantises boxes of blocks. Its `shape` and `element_bytes` count blocks. Only int8 has another `scale_dtype`."""
+    """Quantises boxes of blocks. Its `shape` and `element_bytes` count blocks. `scale_dtype` is for int8."""
 
-    def __init__(self, input: Lazy, scheme: Scheme, name: str, scale_dtype: np.dtype = FLOAT32) -> None:
-        self.scale_dtype = scale_dtype
+    def __init__(
+        self, input: Lazy, scheme: Scheme, name: str, global_scale: Lazy | None, scale_dtype: np.dtype | None = None
+    ) -> None:
+        self.global_scale = global_scale
+        self.scale_dtype = scale_dtype or FORMATS[scheme.format].for_dtype(input.dtype).scale_dtype
         self.input, self.scheme, self.name, self.extents = input, scheme, name, scheme.extents(input.shape)
         self.shape, self.order = scheme.grid(input.shape), input.order
         self.element_bytes = max(math.prod(map(min, self.extents, input.shape)), 1) * input.element_bytes
 
-    def encode(self, blocks: Box) -> tuple[tuple[Box, np.ndarray], tuple[Box, np.ndarray]]:
-        """Gives (box, array) for the data and for the scales. Each box says where its array lies in the whole."""
+    def encode(self, blocks: Box) -> list[tuple[Box, np.ndarray]]:
+        """Gives (box, array) for the data, the scales and any zero points. A box says where its array lies."""
         box = tuple(
             range(indices.start * size, min(indices.stop * size, extent))
             for indices, size, extent in zip(blocks, self.extents, self.input.shape)
         )
-        data, scale = quantize(self.input.read(box), self.scheme.format, block=self.extents)
-        require_finite_blocks(scale, FORMATS[self.scheme.format], self.name)
-        if self.scale_dtype != FLOAT32:
+        format, shared = FORMATS[self.scheme.format], self.global_scale and _number(self.global_scale)
+        data, scale, *others = quantize_now(self.input.read(box), format, self.extents, None, shared)
+        require_finite_blocks(scale, format, self.name)
+        if self.scale_dtype != scale.dtype:
             data, scale = self._with_rounded_scales(data, scale)
-        return (self.scheme.packed(box), self.scheme.toggle_offset(data)), (blocks, scale)
+        planes = [scale] if self.global_scale else [scale, *others]
+        return [(self.scheme.packed(box), self.scheme.toggle_offset(data)), *((blocks, plane) for plane in planes)]
 
     def _with_rounded_scales(self, data: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rounded = Cast(Constant(scale), self.scale_dtype, f"the scale of {self.name}", False).read(whole(scale.shape))
@@ -151,7 +187,7 @@ class Encoder:
 
 
 class Encoded(Lazy):
-    """One of an encoder's two results: `part` 0 is the data, and 1 the scales."""
+    """One of an encoder's results: `part` 0 is the data, 1 the scales, and 2 the zero points."""
 
     def __init__(self, encoder: Encoder, part: int) -> None:
         format, input = FORMATS[encoder.scheme.format], encoder.input
@@ -162,7 +198,7 @@ class Encoded(Lazy):
         else:
             # Published checkpoints keep E8M0 as plain bytes.
             dtype = np.dtype(np.uint8) if format.scale_dtype == E8M0 else encoder.scale_dtype
-            super().__init__(encoder.shape, dtype, input.order, encoder.element_bytes)
+            super().__init__(encoder.shape, dtype if part == 1 else ZERO_POINT, input.order, encoder.element_bytes)
             self.block = (1,) * len(input.shape)
         self.encoder, self.part = encoder, part
 
@@ -173,43 +209,96 @@ class Encoded(Lazy):
 
 class Decoded(Lazy):
     def __init__(self, input: Quantized, dtype: np.dtype, name: str) -> None:
-        super().__init__(input.stored_shape, dtype, input.data.order, input.data.element_bytes)
+        format = FORMATS[input.scheme.format]
+        # No kernel takes reordered groups, or int8 with zero points. NumPy holds several floats for each value.
+        self.is_in_numpy = input.scheme.format == "int8" and bool(input.groups or input.zero_point)
+        element_bytes = 12 if self.is_in_numpy else ceil_div(input.data.element_bytes, format.values_extent(1))
+        super().__init__(input.stored_shape, dtype, input.data.order, element_bytes)
         self.input, self.name, self.extents = input, name, input.scheme.extents(input.stored_shape)
 
     def read(self, box: Box) -> np.ndarray:
+        if self.is_in_numpy:
+            return Cast(Constant(self._products(box)), self.dtype, self.name, False).read(whole(extents_of(box)))
         scheme, blocks = self.input.scheme, _blocks_under(box, self.extents)
-        # A box that lies within one block along a dim needs none of the rest of it, unless blocks have a fixed size.
+        format, packs = FORMATS[scheme.format], (*[1] * (len(box) - 1), FORMATS[scheme.format].packing.codes)
+        # A box that lies within one block along a dim needs none of the rest of it, but for whole packs.
         cover = tuple(
-            range(under.start * size, under.stop * size if scheme.is_microscaled else indices.stop)
-            if len(under) > 1 or scheme.is_microscaled
-            else indices
-            for indices, under, size in zip(box, blocks, self.extents)
+            range(under.start * size if len(under) > 1 else indices.start // pack * pack, round_up(indices.stop, pack))
+            for indices, under, size, pack in zip(box, blocks, self.extents, packs)
         )
         data, scale = self.input.data.read(scheme.packed(cover)), self.input.scale.read(blocks)
-        if scale.itemsize == 1:
-            scale = scale.view(E8M0)
-        scale = scale.astype(FORMATS[scheme.format].scale_dtype, copy=False)
-        decode = partial(dequantize, scheme.toggle_offset(data), scale, scheme.format, block=self.extents)
-        values = decode(dtype=self.dtype)
-        # The product is computed in float32, whose range only float16 lacks.
-        if self.dtype == np.float16 and reaches_limit(values):
-            require_cast_kept(decode(dtype=np.float32), values, self.name, False)
+        if scale.itemsize == 1 and not self.input.global_scale:
+            scale = scale.view(E8M0).astype(format.scale_dtype, copy=False)
+        planes = [scale, *([self.input.zero_point.read(blocks)] if self.input.zero_point else [])]
+        if self.input.global_scale:
+            planes.append(np.array(self._global_scale(self.input.global_scale), FLOAT32))
+            format = _MODELOPT_NVFP4 if self.input.format == MODELOPT else format
+        decode = partial(dequantize_now, scheme.toggle_offset(data), planes, format, self.extents, out=None)
+        values: np.ndarray = decode(self.dtype)
+        # The product is computed in float32, whose range only float16 lacks. Small scales spare a pass over the values.
+        is_safe = self.dtype != np.float16 or (not format.block and format.largest * largest_magnitude(scale) < 2**14)
+        if not is_safe and reaches_limit(values):
+            require_cast_kept(decode(FLOAT32), values, self.name, False)
         return values[within(box, cover)]
 
+    def _global_scale(self, plane: Lazy) -> float:
+        number = _number(plane)
+        if not (0 < number < math.inf or (number == 0 and self.input.format == MODELOPT)):
+            raise ValueError(f"{self.name} has the global scale {number}: expected a positive number")
+        return number
 
-def quantized(tensor: Lazy, scheme: Scheme, is_transposed: bool, name: str) -> Quantized:
-    """`name` is what a refusal of its values calls the tensor."""
+    def _products(self, box: Box) -> np.ndarray:
+        """The values as float32. They are worked out transposed, so that the groups' entries are whole rows to copy."""
+        blocks = [np.arange(indices.start, indices.stop) // size for indices, size in zip(box, self.extents)]
+        if self.input.groups:
+            blocks[-1] = self.input.groups.read(box[-1:]).astype(np.intp)
+        cover = tuple(range(each.min(), each.max() + 1) for each in blocks)
+
+        def spread(plane: Lazy) -> np.ndarray:
+            entries = plane.read(cover).astype(FLOAT32)
+            for dim, (each, indices) in enumerate(zip(blocks[:-1], cover)):
+                entries = entries.take(each - indices.start, dim)
+            return dense(entries.T).take(blocks[-1] - cover[-1].start, 0)
+
+        values = contiguous(self.input.data.read(box).T, dtype=FLOAT32)
+        if self.input.zero_point:
+            values -= spread(self.input.zero_point)
+        with np.errstate(all="ignore"):
+            values *= spread(self.input.scale)
+        return values.T
+
+
+def _number(single: Lazy) -> float:
+    return float(single.read(whole(single.shape))[0])
+
+
+def quantized(
+    tensor: Lazy, scheme: Scheme, is_transposed: bool, name: str, global_scale: Lazy | None = None
+) -> Quantized:
+    """`name` is what a refusal of its values calls the tensor. NVFP4 needs a `global_scale`."""
     input = Permuted(tensor, _dims(len(tensor.shape), True)) if is_transposed else tensor
-    encoder = Encoder(input, scheme, name)
+    encoder = Encoder(input, scheme, name, global_scale)
     if encoder.element_bytes > MAX_BLOCK_BYTES:
         raise ValueError(f"a block takes {encoder.element_bytes >> 20} MB: expected at most {MAX_BLOCK_BYTES >> 20}")
-    return Quantized(Encoded(encoder, 0), Encoded(encoder, 1), scheme, is_transposed)
+    return _results_of(encoder)._replace(is_transposed=is_transposed)
+
+
+def _results_of(encoder: Encoder) -> Quantized:
+    zero_point = Encoded(encoder, 2) if encoder.scheme.format == "int4_asymmetric" else None
+    data, scale = Encoded(encoder, 0), Encoded(encoder, 1)
+    return Quantized(data, scale, encoder.scheme, zero_point=zero_point, global_scale=encoder.global_scale)
 
 
 def with_scale_dtype(tensor: Quantized, dtype: np.dtype, name: str) -> Quantized:
+    """For integers. New codes are fitted to the scales as those will be stored."""
     if isinstance(tensor.scale, Encoded) and isinstance(tensor.data, Encoded):
-        encoder = Encoder(tensor.scale.encoder.input, tensor.scheme, name, dtype)
-        return tensor._replace(data=Encoded(encoder, 0), scale=Encoded(encoder, 1))
+        input, scheme = tensor.scale.encoder.input, tensor.scheme
+        if not scheme.is_int4:
+            return _results_of(Encoder(input, scheme, name, None, dtype))._replace(is_transposed=tensor.is_transposed)
+        # int4's scales have the type of its values.
+        tensor = quantized(converted(input, dtype, name), scheme, False, name)._replace(
+            is_transposed=tensor.is_transposed
+        )
     return tensor._replace(scale=converted(tensor.scale, dtype, name))
 
 
@@ -224,12 +313,17 @@ def narrowed(tensor: Tensor, dim: int, indices: range) -> Tensor:
         return Narrowed(tensor, dim, indices)
     dim, scheme, shape = tensor.dims[dim], tensor.scheme, tensor.stored_shape
     box = tuple(indices if other == dim else range(extent) for other, extent in enumerate(shape))
-    size, scale = scheme.extents(shape)[dim], tensor.scale
+    _require_plain_order(tensor)
+    size, edges = scheme.extents(shape)[dim], [indices.start, indices.stop % shape[dim]]
     # Where a block spans the whole dim, every part keeps its scale.
     if dim < len(shape) - 2 or scheme.block[dim - len(shape)] != WHOLE:
-        _require_block_edges([indices.start, indices.stop % shape[dim]], size)
-        scale = Narrowed(scale, dim, range(indices.start // size, indices[-1] // size + 1))
-    return tensor._replace(data=Narrowed(tensor.data, dim, scheme.packed(box)[dim]), scale=scale)
+        _require_block_edges(edges, size)
+        blocks = range(indices.start // size, indices[-1] // size + 1)
+        zero_point = tensor.zero_point and Narrowed(tensor.zero_point, dim, blocks)
+        tensor = tensor._replace(scale=Narrowed(tensor.scale, dim, blocks), zero_point=zero_point)
+    elif dim == len(shape) - 1:
+        _require_block_edges(edges, FORMATS[scheme.format].packing.codes)
+    return tensor._replace(data=Narrowed(tensor.data, dim, scheme.packed(box)[dim]))
 
 
 def joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
@@ -247,13 +341,25 @@ def joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
         raise ValueError("each part has a scale of its own along that dim: dequantize first, and quantize last")
     _require_block_edges(sizes[:-1], size)
     data, scale = Joined([part.data for part in parts], dim), Joined([part.scale for part in parts], dim)
-    return first._replace(data=data, scale=scale)
+    for part in parts:
+        _require_plain_order(part)
+    shared = {part.global_scale for part in parts if part.global_scale}
+    if len(shared) > 1 and len(set(map(_number, shared))) > 1:
+        raise ValueError("each part has a global scale of its own: dequantize first, and quantize last")
+    zero_points = [part.zero_point for part in parts if part.zero_point]
+    return first._replace(data=data, scale=scale, zero_point=Joined(zero_points, dim) if zero_points else None)
+
+
+def _require_plain_order(tensor: Quantized) -> None:
+    if tensor.groups:
+        raise ValueError("its groups are reordered by a g_idx: dequantize first, and quantize last")
 
 
 def _kind(tensor: Tensor) -> str:
     if isinstance(tensor, Lazy):
         return str(tensor.dtype)
-    return f"{'transposed ' * tensor.is_transposed}{tensor.scheme} with {tensor.scale.dtype} scales"
+    maker, zeros = f"{tensor.format}'s " * bool(tensor.original), " and zero points" * bool(tensor.zero_point)
+    return f"{maker}{'transposed ' * tensor.is_transposed}{tensor.scheme} with {tensor.scale.dtype} scales{zeros}"
 
 
 def _require_block_edges(edges: Sequence[int], size: int) -> None:

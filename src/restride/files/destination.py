@@ -114,7 +114,7 @@ def _is_version_of(theirs: Tensor, ours: Tensor) -> bool:
         return _has_same_bits(theirs, lazy.converted(values, theirs.dtype, ""))
     if not (isinstance(ours, Quantized) and ours.scheme == theirs.scheme):
         values = blocks.dequantized(ours, FLOAT32, "") if isinstance(ours, Quantized) else ours
-        ours = blocks.quantized(values, theirs.scheme, theirs.is_transposed, "")
+        ours = blocks.quantized(values, theirs.scheme, theirs.is_transposed, "", theirs.global_scale)
     if theirs.scheme.is_in_words:
         ours = blocks.with_scale_dtype(ours, theirs.scale.dtype, "")
     return _has_same_bits(theirs.scale, ours.scale) and _has_same_bits(theirs.data, ours.data)

@@ -38,8 +38,10 @@ def unstacked(model: Architecture, name: str, entry: Entry) -> dict[str, Entry]:
 
 
 def round_scales(checkpoint: Checkpoint, dtype: np.dtype) -> None:
-    """transformers unpacks int8 experts to the type of their scales, which therefore has to be the model's."""
-    packed = {name: tensor for name, tensor in checkpoint.quantized.items() if tensor.scheme.is_in_words}
+    """transformers unpacks integer experts to the type of their scales, which therefore has to be the model's."""
+    packed = {
+        name: each for name, each in checkpoint.quantized.items() if each.scheme.is_in_words and not each.original
+    }
     if any(checkpoint.model.role(name) is Role.EXPERT for name in packed):
         for name, tensor in packed.items():
             rounded = blocks.with_scale_dtype(tensor, dtype, label(name))

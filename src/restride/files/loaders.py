@@ -7,8 +7,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from restride.files.architecture import Architecture, Role, pattern_of
-from restride.files.blocks import MX_BLOCK, WHOLE, Naming, Quantized, Scheme
+from restride.files.blocks import WHOLE, Naming, Quantized, Scheme
 from restride.files.checkpoint import Checkpoint, label
+from restride.files.global_scale import GlobalScale
+from restride.formats import FORMATS
 
 # vLLM joins each of these sets into one layer, so either all of a set are quantised or none.
 _FUSED_IN_VLLM = {
@@ -16,8 +18,12 @@ _FUSED_IN_VLLM = {
     for names in [
         ("q_proj", "k_proj", "v_proj"),
         ("query", "key", "value"),
+        ("wq", "wk", "wv"),
+        ("linear_q", "linear_k", "linear_v"),
+        ("key_proj", "value_proj"),
         ("gate_proj", "up_proj"),
         ("w1", "w3"),
+        ("wq_a", "wkv", "wgate"),
         ("q_a_proj", "kv_a_proj_with_mqa"),
         ("in_proj_qkv", "in_proj_z"),
         ("in_proj_b", "in_proj_a"),
@@ -35,12 +41,24 @@ def group_of(name: str) -> str:
     """The same for all the tensors that a loader holds as one layer."""
     if experts := re.match(r"(.*\.)?experts\.(?=[0-9]|\w+$)", name):
         return experts[0]
+    return joined_layer(name)
+
+
+def joined_layer(name: str) -> str:
+    """The same for all the matrices that vLLM multiplies as one. They have one global scale in NVFP4."""
     outer, _, leaf = name.removesuffix(".weight").rpartition(".")
     return f"{outer}.{_FUSED_IN_VLLM.get(leaf, [leaf])[0]}"
 
 
 def is_expert(name: str) -> bool:
     return group_of(name).endswith("experts.")
+
+
+def ignores_global_scale(model: Architecture, name: str) -> bool:
+    """transformers unpacks the experts that it stacks with nothing but their data and their blocks' scales."""
+    role = model.role(name)
+    is_unknown_expert = role is None and model.has_loader and is_expert(name) and not splits_experts(model)
+    return role is Role.EXPERT or is_unknown_expert
 
 
 def role_obstacle(model: Architecture, name: str, naming: Naming) -> str | None:
@@ -75,9 +93,11 @@ def shape_obstacle(
 
     `allows_partial` admits a dim that is shorter than a block, which vLLM refuses in the layers that it joins.
     """
-    multiple = MX_BLOCK[1] if scheme.is_microscaled else 4 if scheme.is_in_words else 1
+    multiple = FORMATS[scheme.format].block or (4 if scheme.is_in_words else 1)
+    multiple = max(scheme.block[1], 8) if scheme.is_int4 else multiple
     if shape[-1] % multiple:
-        return f"it has rows of {shape[-1]} values: {scheme.format} needs a multiple of {multiple}"
+        groups = f" in groups of {multiple}" * (scheme.is_int4 and scheme.block[1] != WHOLE)
+        return f"it has rows of {shape[-1]} values: {scheme.format}{groups} needs a multiple of {multiple}"
     if not model.has_loader or scheme.naming is Naming.GPT_OSS:
         return None
     if len(shape) != 2:
@@ -105,12 +125,14 @@ def model_obstacle(checkpoint: Checkpoint, scheme: Scheme, quantized: set[str]) 
         return f"transformers fails to load any quantised {model.type} model, because it splits one of its tensors"
     if "float8_experts" in model.failures and scheme.naming is Naming.FP8 and any(map(is_expert, quantized)):
         return f"transformers' float8 experts do not fit a {model.type} model"
+    if scheme.format == "int4_asymmetric" and any(model.role(name) is Role.EXPERT for name in quantized):
+        return "transformers reads experts without their zero points"
     if scheme.naming is Naming.FP8 and model.has_loader:
         for name in (name for name in checkpoint.entries if name.endswith(".scale")):
             return f"transformers' float8 loader would take {label(name)} for the scale of a weight"
     experts = {group_of(name) for name in quantized if is_expert(name)} if model.has_loader else set()
     # With these formats, the loader drops a tensor that it should stack or split unless that is packed.
-    drops_precise = scheme.naming.is_compressed_tensors and scheme.format in ("int8", "mxfp4")
+    drops_precise = scheme.naming.is_compressed_tensors and scheme.format not in ("float8_e4m3fn", "mxfp8")
     for name in (name for name in checkpoint.entries if name not in quantized and name.endswith(".weight")):
         role = model.role(name)
         if drops_precise and role and model.needs_packing(name):
@@ -124,10 +146,28 @@ def require_readable(checkpoint: Checkpoint, scheme: Scheme) -> None:
     model, quantized = checkpoint.model, checkpoint.quantized
     for name, tensor in quantized.items():
         cause = role_obstacle(model, name, scheme.naming) or shape_obstacle(model, name, tensor.stored_shape, scheme)
+        is_measured = isinstance(tensor.global_scale, GlobalScale) and not tensor.global_scale.is_fixed
+        if is_measured and ignores_global_scale(model, name):
+            cause = "it became an expert after it was quantised, and transformers would ignore its global scale"
         if cause:
             raise ValueError(f"{label(name)} cannot be {scheme.format} in the result: {cause}")
+    _require_shared_global_scales(quantized)
     if cause := model_obstacle(checkpoint, scheme, set(quantized)):
         raise ValueError(f"the result of {checkpoint.path} cannot be {scheme.format}: {cause}")
+
+
+def _require_shared_global_scales(quantized: Mapping[str, Quantized]) -> None:
+    """vLLM only warns if they differ, and then computes with the largest. A publisher's own are left as they are."""
+    first: dict[str, str] = {}
+    for name, tensor in quantized.items():
+        other = first.setdefault(joined_layer(name), name) if tensor.global_scale else name
+        scales = tensor.global_scale, quantized[other].global_scale
+        measured = [each for each in scales if isinstance(each, GlobalScale)]
+        if scales[0] is not scales[1] and measured and [each.is_fixed for each in measured] != [True, True]:
+            raise ValueError(
+                f"{label(name)} has another global scale than {other!r:.200}, to which vLLM joins it: expected both to "
+                "be quantised by one rule, under these names"
+            )
 
 
 def vllm_refusal(checkpoint: Checkpoint, scheme: Scheme, quantized: Mapping[str, Quantized]) -> str | None:
@@ -140,6 +180,8 @@ def vllm_refusal(checkpoint: Checkpoint, scheme: Scheme, quantized: Mapping[str,
     if scheme.format == "float8_e4m3fn" and WHOLE not in scheme.block and scheme.block[0] != scheme.block[1]:
         return "its float8 kernels expect square blocks"
     is_group = scheme.is_in_words and scheme.block in [(1, 32), (1, 64), (1, 128)]
+    if scheme.is_int4 and not (is_group or scheme.block == (1, WHOLE)):
+        return f"its int4 kernels expect groups of 32, 64 or 128, or whole rows, and not {scheme.block[1]}"
     if scheme.format == "int8" and not (is_group or scheme.block == (1, WHOLE)):
         is_tensor = scheme.block == (WHOLE, WHOLE) and not (has_experts or scheme.is_in_words)
         return None if is_tensor else f"it has no int8 kernel for blocks of {scheme.block}"

@@ -56,12 +56,16 @@ def _last_step(dtype: np.dtype) -> float:
     return math.ldexp(float(_float_info(native(dtype)).eps), math.floor(math.log2(_largest(dtype))))
 
 
-def reaches_limit(floats: np.ndarray) -> bool:
-    """Whether a value is the largest of its type, infinite or NaN. It compares bits, which NumPy does in vectors."""
-    sign = 1 << 8 * floats.itemsize - 1
+def largest_magnitude(floats: np.ndarray) -> float:
+    """NaN if there is one. It compares bits, which NumPy does in vectors."""
     signed, unsigned = (np.dtype(f"{floats.dtype.byteorder}{kind}{floats.itemsize}") for kind in "iu")
-    limit = int(np.array(_largest(floats.dtype), floats.dtype).view(unsigned))
-    return int(floats.view(signed).max()) >= limit or int(floats.view(unsigned).max()) >= sign + limit
+    bits = max(int(floats.view(signed).max()), int(floats.view(unsigned).max()) - (1 << 8 * floats.itemsize - 1))
+    return float(np.array(bits, unsigned).view(floats.dtype))
+
+
+def reaches_limit(floats: np.ndarray) -> bool:
+    """Whether a value is the largest of its type, infinite or NaN."""
+    return not largest_magnitude(floats) < _largest(floats.dtype)
 
 
 def require_finite_blocks(scale: np.ndarray, format: Format, name: str) -> None:
@@ -69,7 +73,7 @@ def require_finite_blocks(scale: np.ndarray, format: Format, name: str) -> None:
     if format.scale_dtype == E8M0:
         is_finite = scale.view(np.uint8).max() <= 254 - math.floor(math.log2(format.largest))
     else:
-        is_finite = np.isfinite(scale).all()
+        is_finite = math.isfinite(largest_magnitude(scale))
     if not is_finite:
         raise ValueError(
             f"{name} has a value that is infinite, NaN or too large for float32, and would ruin its whole block: "

@@ -66,12 +66,15 @@ def merge(checkpoint: Checkpoint, matches: Sequence[str], dim: int, ratio: Seque
 def _joined(tensors: Sequence[Tensor], dim: int, name: str) -> Tensor:
     """Where a block spans the whole dim, `shard` gave every rank the same scales."""
     first, parts = tensors[0], [tensor for tensor in tensors if isinstance(tensor, Quantized)]
-    if isinstance(first, Quantized) and len(parts) == len(tensors) and len({_form(each.scale) for each in parts}) == 1:
+    if isinstance(first, Quantized) and len(parts) == len(tensors) and len(set(map(_beside_data, parts))) == 1:
         block = (*[1] * (len(first.shape) - 2), *first.scheme.block)
         if block[first.dims[dim]] == WHOLE and all(part.scheme == first.scheme for part in parts):
             complaint = "has other scales on other ranks: dequantize first, and quantize last"
-            scale = replicated([part.scale for part in parts], label(name), complaint)
-            return first._replace(data=blocks.joined([part.data for part in parts], first.dims[dim]), scale=scale)
+            planes: dict[str, Any] = {
+                field: replicated([getattr(part, field) for part in parts], label(name), complaint)
+                for field in _planes(first).keys() - {"data"}
+            }
+            return first._replace(data=blocks.joined([part.data for part in parts], first.dims[dim]), **planes)
     return blocks.joined(tensors, dim)
 
 
@@ -117,6 +120,10 @@ def _the_same(tensors: Sequence[Tensor], name: str) -> Tensor:
 
 def _planes(tensor: Quantized) -> dict[str, Lazy]:
     return {field: plane for field, plane in tensor._asdict().items() if isinstance(plane, Lazy)}
+
+
+def _beside_data(tensor: Quantized) -> tuple[str, ...]:
+    return tuple(f"{field} {_form(plane)}" for field, plane in _planes(tensor).items() if field != "data")
 
 
 def _form(tensor: Tensor) -> str:

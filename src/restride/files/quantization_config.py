@@ -18,6 +18,7 @@ from restride.files.blocks import WHOLE, Naming, Scheme
 from restride.files.checkpoint import Checkpoint
 from restride.files.lazy import Lazy
 from restride.files.type_names import SAFETENSORS_NAMES
+from restride.formats import FORMATS
 from restride.plan.conversion import FLOATS
 
 KEY = "quantization_config"
@@ -27,9 +28,23 @@ _KEYS = KEY, "compression_config"
 METADATA_KEYS = *_KEYS, "_quantization_metadata"
 _DTYPE_KEYS = "dtype", "torch_dtype"
 _FLOAT_NAMES = list(map(str, FLOATS))
-_COMPRESSED_FORMATS = "int", "float", "naive", "pack", "mxfp8", "mxfp4-pack"
+_COMPRESSED_FORMATS = "int", "float", "naive", "pack", "mxfp8", "mxfp4-pack", "nvfp4-pack"
+_MODELOPT_ALGORITHMS = (
+    "fp8",
+    "fp8_per_channel_per_token",
+    "fp8_pb_wo",
+    "mxfp8",
+    "nvfp4",
+    "w4a16_nvfp4",
+    "mixed_precision",
+)
+# The keys under which any maker lists modules.
+_LISTS = "ignore", "ignored_layers", "modules_to_not_convert"
+_OTHER_LISTS = "exclude_modules", "quantized_layers", "modules_in_block_to_quantize", "dynamic"
 # A module with no number in its name. That covers a tied head, whatever an unknown architecture calls it.
 _OUTSIDE_LAYERS = r"(?!.*\.[0-9]+(\.|$)).*"
+
+_WORD = re.compile(r"[A-Za-z_]\w*")
 
 Config = dict[str, Any]
 
@@ -77,14 +92,40 @@ def loaded_dtype(config: Config, checkpoint: Checkpoint) -> np.dtype:
     return to_dtype(model_dtype(config, next(floats, "bfloat16")))
 
 
+def method_of(described: Config) -> str:
+    return str(described.get("quant_method")).strip().lower()
+
+
+def is_modelopt(described: Config) -> bool:
+    return method_of(described).startswith("modelopt") or (
+        "quant_algo" in described and "quant_method" not in described
+    )
+
+
+def gptq_format(described: Config) -> str:
+    return str(described.get("checkpoint_format") or described.get("format") or "gptq").lower()
+
+
 def is_understood(described: Config) -> bool:
-    method = described.get("quant_method")
+    method = method_of(described)
     if method in ("compressed-tensors", "compressed_tensors"):
         groups = _weight_groups(described)
         is_plain = described.get("format") in [f"{format}-quantized" for format in _COMPRESSED_FORMATS]
         is_uniform = bool(groups) and all(group == groups[0] for group in groups)
-        has_whole_bytes = described.get("format") != "pack-quantized" or (is_uniform and groups[0].get("num_bits") == 8)
-        return is_plain and is_uniform and has_whole_bytes and not described.get("transform_config")
+        fills_words = described.get("format") != "pack-quantized" or (
+            is_uniform and groups[0].get("num_bits") in (2, 4, 8)
+        )
+        return is_plain and is_uniform and fills_words and not described.get("transform_config")
+    if method == "gptq":
+        is_changed = any(described.get(key) for key in ("is_marlin_format", "rotation", "adapter"))
+        return gptq_format(described) in ("gptq", "gptq_v2") and not is_changed
+    if method == "awq":
+        layouts = {str(described.get(key) or "gemm").lower() for key in ("version", "format", "checkpoint_format")}
+        is_autoawq = str(described.get("backend")).lower() != "llm-awq"
+        return layouts == {"gemm"} and is_autoawq and described.get("bits", described.get("w_bit", 4)) == 4
+    if is_modelopt(described):
+        inner = described.get("quantization")
+        return str((inner if isinstance(inner, dict) else described).get("quant_algo")).lower() in _MODELOPT_ALGORITHMS
     return not described or method in ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4")
 
 
@@ -96,12 +137,16 @@ def _weight_groups(described: Config) -> list[Config]:
     return [weights for weights in found if isinstance(weights, dict)]
 
 
+def described_weights(described: Config) -> Config:
+    return next(iter(_weight_groups(described)), {})
+
+
 def has_zero_points(described: Config) -> bool:
     return any(weights.get("symmetric") is False for weights in _weight_groups(described))
 
 
 def described_block(described: Config) -> tuple[int, int] | None:
-    weights = next(iter(_weight_groups(described)), {})
+    weights = described_weights(described)
     if weights.get("strategy") in ("tensor", "channel"):
         return (WHOLE, WHOLE) if weights["strategy"] == "tensor" else (1, WHOLE)
     group = [1, weights["group_size"]] if weights.get("group_size") else None
@@ -134,19 +179,19 @@ def _set_dtype(config: Config, dtype: str) -> None:
 
 
 def fit_dtype_to_mx(config: Config, checkpoint: Checkpoint) -> None:
-    """compressed-tensors unpacks the MX formats to bfloat16, and a model of another type then fails to run.
+    """compressed-tensors unpacks NVFP4 and the MX formats to bfloat16, and a model of another type then fails to run.
 
     While it loads, transformers can cast what it unpacks, except for experts.
     """
     described = description(config)
-    if str(described.get("format")).startswith("mx") and checkpoint.model.has_loader:
+    if str(described.get("format")).startswith(("mx", "nvfp4")) and checkpoint.model.has_loader:
         described["dequantize"] = True
-    names = (name for name, tensor in checkpoint.quantized.items() if tensor.scheme.format == "mxfp4")
+    names = (name for name, tensor in checkpoint.quantized.items() if tensor.format in ("mxfp4", "nvfp4"))
     has_experts = any(checkpoint.model.role(name) is Role.EXPERT for name in names)
     if has_experts and loaded_dtype(config, checkpoint).name != "bfloat16":
         _set_dtype(config, "bfloat16")
         config["dtype"] = "bfloat16"
-        checkpoint.notes.append("config.json now says bfloat16, since transformers runs MXFP4 experts only so.")
+        checkpoint.notes.append("config.json now says bfloat16, since transformers runs 4-bit float experts only so.")
 
 
 def with_description(config: Config, described: Config) -> Config:
@@ -162,17 +207,37 @@ def with_description(config: Config, described: Config) -> Config:
 
 def is_outdated(before: Checkpoint, after: Checkpoint) -> bool:
     """Whether what described the source's quantisation would be untrue of the result."""
-    if any(tensor.source_scale_shape is None for tensor in after.quantized.values()):
-        return True
+    former, quantized = before.quantized, after.quantized
+    is_new = any(tensor.source_scale_shape is None for tensor in quantized.values())
+    if original := next((tensor.original for tensor in quantized.values() if tensor.original), None):
+        floats = (entry for name, entry in after.entries.items() if name not in quantized)
+        if is_new or any(origin in former for entry in floats for origin in entry.origins):
+            raise ValueError(f"restride cannot describe a result that is partly {original.maker}: dequantize it all")
+        _require_lists_true(before, after, original.maker)
+        return False
     is_renamed = before.entries.keys() != after.entries.keys() and any(descriptions(before).values())
-    return bool(before.quantized) and (is_renamed or before.quantized.keys() != after.quantized.keys())
+    return is_new or (bool(former) and (is_renamed or former.keys() != quantized.keys()))
+
+
+def _require_lists_true(before: Checkpoint, after: Checkpoint, maker: str) -> None:
+    """A description that restride cannot write stays as it is, so no module that it may list can get a new name."""
+    renamed = {origin for name, entry in after.entries.items() for origin in entry.origins if origin != name}
+    lists = [each.get(key) for each in descriptions(before).values() for key in (*_LISTS, *_OTHER_LISTS)]
+    # Entries are names, shell patterns or regular expressions, so only their words are compared.
+    listed = {str(entry).removeprefix("re:") for each in lists if isinstance(each, list | dict) for entry in each}
+    patterns = {frozenset(_WORD.findall(entry)) for entry in listed} - {frozenset()}
+    for words, name in {frozenset(_WORD.findall(name)): name for name in sorted(renamed)}.items():
+        if any(pattern <= words for pattern in patterns):
+            raise ValueError(f"{maker}'s {KEY} may list {name!r:.200}, and would miss its new name: dequantize first")
 
 
 def describe(checkpoint: Checkpoint) -> Config:
     """The description of a result. It refuses one that its loader would not read."""
     if not (quantized := checkpoint.quantized):
         return {}
-    kinds = {f"{tensor.scheme} with {tensor.scale.dtype} scales" for tensor in quantized.values()}
+    # The scales of int4 have the type of each layer's weights.
+    forms = {(tensor.scheme, None if tensor.scheme.is_int4 else tensor.scale.dtype) for tensor in quantized.values()}
+    kinds = [f"{scheme} with {dtype} scales" if dtype else str(scheme) for scheme, dtype in forms]
     if len(kinds) > 1:
         found = " and ".join(sorted(kinds))
         raise ValueError(f"the result would have {found}, and {KEY} can describe only one: dequantize first")
@@ -185,7 +250,7 @@ def describe(checkpoint: Checkpoint) -> Config:
     is_published = all(each.source_scale_shape is not None for each in quantized.values())
     described = copy.deepcopy(descriptions(checkpoint)[checkpoint.entries[name].shard]) if is_published else {}
     described = described or _method(scheme, any(map(loaders.is_expert, quantized)))
-    for key in ("ignore", "ignored_layers", "modules_to_not_convert"):
+    for key in _LISTS:
         described.pop(key, None)
     if "config_groups" in described and checkpoint.model.has_loader and not is_published:
         # Otherwise transformers dequantises at the model's first `forward`, which is too late for an encoder in
@@ -237,17 +302,21 @@ def _method(scheme: Scheme, has_experts: bool) -> Config:
             "weight_block_size": None if scheme.block == (WHOLE, WHOLE) else list(scheme.block),
             **({"scale_fmt": "ue8m0"} if scheme.is_microscaled else {}),  # codespell:ignore ue
         }
-    kind, (rows, columns) = "int" if scheme.format == "int8" else "float", scheme.block
-    numbers = {"num_bits": 4 if scheme.format == "mxfp4" else 8, "type": kind, "symmetric": True}
+    kind, (rows, columns) = "int" if scheme.format.startswith("int") else "float", scheme.block
+    bits = FORMATS[scheme.format].packing.fields[0].bits
+    numbers = {"num_bits": bits, "type": kind, "symmetric": scheme.format != "int4_asymmetric"}
     if columns == WHOLE:
         weights: Config = {"strategy": "tensor" if rows == WHOLE else "channel"}
+    elif scheme.format == "nvfp4":
+        weights = {"strategy": "tensor_group", "group_size": columns, "scale_dtype": "torch.float8_e4m3fn"}
     elif scheme.is_microscaled:
         weights = {"strategy": "group", "group_size": columns, "scale_dtype": "torch.uint8"}
     elif scheme.is_in_words and rows == 1:
         weights = {"strategy": "group", "group_size": columns}
     else:
         weights = {"strategy": "block", "block_structure": [rows, columns]}
-    stem = {"mxfp4": "mxfp4-pack", "mxfp8": "mxfp8"}.get(scheme.format, "pack" if scheme.is_in_words else kind)
+    own_stems = {"mxfp4": "mxfp4-pack", "nvfp4": "nvfp4-pack", "mxfp8": "mxfp8"}
+    stem = own_stems.get(scheme.format, "pack" if scheme.is_in_words else kind)
     format = f"{stem}-quantized"
     group: Config = {"targets": ["Linear"], "weights": numbers | {"dynamic": False} | weights, "format": format}
     # For these, vLLM only has kernels that also quantise the layer's input as it arrives.

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,11 +11,12 @@ import numpy as np
 from restride.arrays.dtypes import to_dtype
 from restride.files import blocks, conventions, experts, loaders
 from restride.files.architecture import Role, pattern_of
-from restride.files.blocks import MX_BLOCK, USUAL_BLOCK, WHOLE, Naming, Quantized, Scheme
-from restride.files.checkpoint import Checkpoint, Entry, NothingToChange, label, naming
+from restride.files.blocks import MX_BLOCK, NVFP4_BLOCK, USUAL_BLOCK, WHOLE, Naming, Quantized, Scheme
+from restride.files.checkpoint import UNMATCHED, Checkpoint, Entry, NothingToChange, label, naming
+from restride.files.global_scale import GlobalScale
 from restride.files.lazy import Lazy
 from restride.files.quantization_config import KEY, descriptions, is_understood, model_dtype
-from restride.formats import FLOAT32
+from restride.formats import FLOAT32, FORMATS
 from restride.plan.conversion import FLOATS
 
 Block = tuple[int, int]
@@ -37,6 +39,8 @@ _USUAL_PROJECTION = re.compile(
 _ACTIVATION_SCALE = re.compile(
     r"((input|output|activation)_(global_)?(scale|zero_point)(_ub)?|(k|v|kv|q|prob|prob_output)_(scale|zero_point))"
 )
+# The groups for which vLLM has int4 kernels. Larger ones take less space.
+_INT4_GROUPS = 128, 64, 32
 # A form is passed over if another would quantise more than this many times as much.
 _WORTH_ANOTHER_FORM = 1.1
 
@@ -48,6 +52,18 @@ class _Choice(NamedTuple):
     names: list[str]
     size: int
     obstacles: dict[str, str]
+
+
+def check_block(format: str, block: Block | None) -> None:
+    if block is None:
+        return
+    if (own := FORMATS[format].block) and block != (1, own):
+        raise ValueError(f"block={block} does not apply to {format}, whose blocks are always {(1, own)}")
+    if format.startswith("int4") and (block[0] != 1 or (block[1] != WHOLE and block[1] % 8)):
+        raise ValueError(
+            f"block={block} does not apply to {format}: expected a group of a row that is a multiple of 8, such as "
+            "(1, 128), or (1, -1) for whole rows"
+        )
 
 
 def quantize(checkpoint: Checkpoint, format: str, block: Block | None, matches: Sequence[str]) -> None:
@@ -66,16 +82,22 @@ def quantize(checkpoint: Checkpoint, format: str, block: Block | None, matches: 
     for name in names:
         with naming(name):
             if isinstance(tensor := checkpoint.tensor(name), Quantized):
-                raise ValueError(f"it is {tensor.scheme.format} already: dequantize it first")
+                raise ValueError(f"it is {tensor.format} already: dequantize it first")
             if tensor.dtype not in FLOATS or len(tensor.shape) < 2:
                 raise TypeError(f"it is {tensor.dtype} {tensor.shape}: expected floats in two or more dims")
     # Each wanted tensor as it would be stored: a stack of experts may become many matrices.
     entries = checkpoint.entries
     wanted = {name: experts.unstacked(checkpoint.model, name, entries[name]) or {name: entries[name]} for name in names}
     choice = _choose(checkpoint, wanted, format, block, is_explicit=bool(matches))
-    checkpoint.replace(
-        {name: [_quantized(*piece, choice.scheme) for piece in wanted[name].items()] for name in choice.names}
-    )
+    pieces = {piece: entry for name in choice.names for piece, entry in wanted[name].items()}
+    shared = _global_scales(checkpoint, pieces) if format == "nvfp4" else {}
+    made = {name: _quantized(name, entry, choice.scheme, shared.get(name)) for name, entry in pieces.items()}
+    checkpoint.replace({name: [(piece, made[piece]) for piece in wanted[name]] for name in choice.names})
+    for name in entries.keys() - choice.names:
+        reason = choice.obstacles.get(name) or (UNMATCHED if matches else _why_precise(checkpoint, name, entries[name]))
+        checkpoint.reasons[name] = reason
+    if block is None and choice.scheme.is_int4 and (size := choice.scheme.block[1]) != _INT4_GROUPS[0]:
+        checkpoint.notes.append(f"The groups have {size} values, since {_INT4_GROUPS[0]} does not divide the rows.")
     if left := [name for name in choice.obstacles if name not in choice.names]:
         first = max(left, key=lambda name: math.prod(entries[name].tensor.shape))
         checkpoint.notes.append(
@@ -83,11 +105,38 @@ def quantize(checkpoint: Checkpoint, format: str, block: Block | None, matches: 
         )
 
 
-def _quantized(name: str, entry: Entry, scheme: Scheme) -> tuple[str, Entry]:
+def _quantized(name: str, entry: Entry, scheme: Scheme, global_scale: Lazy | None) -> Entry:
     assert isinstance(entry.tensor, Lazy)
     is_transposed = conventions.is_stored_transposed(name, len(entry.tensor.shape), scheme.naming)
     with naming(name):
-        return name, entry.holding(blocks.quantized(entry.tensor, scheme, is_transposed, label(name)))
+        return entry.holding(blocks.quantized(entry.tensor, scheme, is_transposed, label(name), global_scale))
+
+
+def _global_scales(checkpoint: Checkpoint, entries: dict[str, Entry]) -> dict[str, GlobalScale]:
+    groups: dict[tuple[str, bool], dict[str, Lazy]] = defaultdict(dict)
+    for name, entry in entries.items():
+        assert isinstance(entry.tensor, Lazy)
+        is_fixed = loaders.ignores_global_scale(checkpoint.model, name)
+        # An expert that is never chosen may have tiny weights, so it is a layer's experts together that have to suit.
+        groups[loaders.group_of(name) if is_fixed else loaders.joined_layer(name), is_fixed][name] = entry.tensor
+    found = {}
+    for (_, is_fixed), tensors in groups.items():
+        found |= dict.fromkeys(tensors, GlobalScale({label(name): each for name, each in tensors.items()}, is_fixed))
+    if any(is_fixed for _, is_fixed in groups):
+        checkpoint.notes.append(
+            "The experts' global scales are 1, since transformers ignores them. That costs precision."
+        )
+    return found
+
+
+def _why_precise(checkpoint: Checkpoint, name: str, entry: Entry) -> str:
+    if not isinstance(entry.tensor, Lazy):
+        return "it is quantised already"
+    if len(entry.tensor.shape) < 2 or entry.tensor.dtype not in FLOATS:
+        return "it is not a matrix of floats"
+    if _KEPT_PRECISE.search(checkpoint.model.key(name)):
+        return "embeddings, heads and routers stay precise"
+    return "it is not one of the linear layers that are quantised without --match"
 
 
 def _usual_names(checkpoint: Checkpoint, format: str) -> list[str]:
@@ -123,6 +172,10 @@ def _schemes(checkpoint: Checkpoint, names: Sequence[str], format: str, block: B
         has_stacks = any(conventions.is_stored_transposed(name, rank, Naming.GPT_OSS) for name, rank in ranks.items())
         is_gpt_oss = has_stacks and (model.type == "gpt_oss" or not model.has_loader)
         found = [(MX_BLOCK, Naming.GPT_OSS if is_gpt_oss else Naming.PACKED)]
+    elif format == "nvfp4":
+        found = [(NVFP4_BLOCK, Naming.PACKED)]
+    elif format.startswith("int4"):
+        found = [(block, Naming.PACKED)] if block else [((1, size), Naming.PACKED) for size in _INT4_GROUPS]
     elif format == "mxfp8":
         found = [(MX_BLOCK, Naming.PLAIN), (MX_BLOCK, Naming.FP8)]
     elif format == "int8":
@@ -137,7 +190,7 @@ def _schemes(checkpoint: Checkpoint, names: Sequence[str], format: str, block: B
         found = [(each, Naming.FP8) for each in (USUAL_BLOCK, (64, 64), (32, 32))] + [(rows, Naming.PLAIN)]
     schemes = [Scheme(format, *each) for each in found]
     # A checkpoint has one scheme, so what is quantised already decides.
-    existing = {tensor.scheme for tensor in checkpoint.quantized.values()}
+    existing = {tensor.scheme for tensor in checkpoint.quantized.values() if not tensor.original}
     return [each for each in existing if each.format == format and block in (None, each.block)] or schemes
 
 
@@ -206,6 +259,10 @@ def dequantize(checkpoint: Checkpoint, dtype: np.dtype | None, matches: Sequence
         is_spared = dtype.itemsize < 4 and checkpoint.model.keeps_float32(name, dtype.name)
         values = blocks.dequantized(quantized[name], FLOAT32 if is_spared else dtype, label(name))
         checkpoint.entries[name] = checkpoint.entries[name].holding(values)._replace(is_spared=is_spared)
+    # AutoAWQ divides the output of some activations by these, and multiplies the next layer's weights by them.
+    if any(quantized[name].format == "AWQ" for name in names):
+        for name in (name for name in checkpoint.entries if name.endswith(".scales")):
+            raise ValueError(f"{label(name)} scales an activation for AWQ, and a model of floats has no place for it")
     _drop_activation_scales(checkpoint, {name.rpartition(".")[0] for name in names})
 
 
@@ -233,7 +290,8 @@ def _require_all_paired(checkpoint: Checkpoint) -> None:
         if not is_understood(described):
             raise ValueError(
                 f"{checkpoint.path} has a {KEY} of {described.get('quant_method')!r:.50} that restride cannot read: "
-                "expected block float8, MXFP8, MXFP4, or one kind of symmetric 8-bit weights"
+                "expected float8, MXFP8, MXFP4, plain GPTQ, AWQ's gemm, ModelOpt's float8 or NVFP4, or one kind of "
+                "weights of compressed-tensors"
             )
     for name, scales in conventions.unpaired(checkpoint).items():
         if not name:
@@ -243,8 +301,17 @@ def _require_all_paired(checkpoint: Checkpoint) -> None:
                 f"{label(name)} is quantised, but has no scales under a name such as weight_scale_inv: expected the "
                 "whole folder. If it holds plain values, --cast with --match converts it"
             )
+        if name.endswith("qweight"):
+            shapes = ", ".join(
+                f"{each.rpartition('.')[2]!r:.50} {checkpoint.entries[each].tensor.shape!r:.50}"
+                for each in (name, *scales[:4])
+            )
+            raise ValueError(
+                f"{label(name)} cannot be read from {shapes}: expected a qweight, qzeros and scales that fit the "
+                f"quant_method, bits, group_size and desc_act of a {KEY} in config.json"
+            )
         raise ValueError(
             f"{scales[0]!r:.200} of shape {checkpoint.entries[scales[0]].tensor.shape} does not scale {name!r:.200} "
-            "in a known way: expected symmetric scales under a name such as weight_scale, in blocks of the size in "
-            "config.json or --block"
+            "in a known way: expected scales under a name such as weight_scale that fit the bits, the block and the "
+            "symmetric or other form in config.json, or --block"
         )

@@ -45,7 +45,7 @@ def form_of(checkpoint: Checkpoint, name: str) -> Form:
     entry = checkpoint.entries[name]
     if not isinstance(entry.tensor, Lazy):
         parts = conventions.taken_apart(replace(checkpoint, entries={name: entry})).values()
-        return Form(entry.tensor.scheme.format, entry.tensor.shape, sum(map(_stored_bytes, parts)))
+        return Form(entry.tensor.format, entry.tensor.shape, sum(map(_stored_bytes, parts)))
     if entry.packing:
         return Form(entry.packing.type, tuple(entry.packing.shape), entry.tensor.nbytes)
     if entry.is_packed:
