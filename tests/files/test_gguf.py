@@ -2,7 +2,10 @@
 
 import os
 import struct
+import sys
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import gguf
@@ -180,6 +183,7 @@ def test_other_rules_apply_before_a_mix():
         ("in.gguf out.gguf --quantize IQ4_XS", "IQ and ternary types and importance matrices"),
         ("iq.gguf out.gguf --dequantize", "iq4_nl, which is left out"),
         ("imatrix.gguf out.gguf --quantize q4_0", "is an importance matrix"),
+        ("in.gguf out.gguf --quantize q4_0 --imatrix imatrix.gguf", "importance matrices are left out"),
         ("in.gguf out.gguf --quantize q4_k_xl", "not one of GGUF's mixes"),
         ("in.gguf out.gguf --quantize int8", "GGUF has formats of its own"),
         ("in.gguf out.gguf --quantize q4_0 --block 1,32", "does not apply"),
@@ -216,6 +220,35 @@ def test_values_beyond_float16_are_kept_or_refused(mix):
     save_gguf("in.gguf", {"blk.0.ffn_up.weight": np.full((2, 256), 1e5, np.float32)})
     convert("in.gguf", "q.gguf", rules.quantize(mix))
     assert "expected a wider type" in refusal("q.gguf", "out.gguf", "--dequantize")
+
+
+def test_other_processes_write_the_same_file():
+    save_gguf("in.gguf", shapes_of(1, inner=96))
+    convert("in.gguf", "q.gguf", rules.quantize("q6_k"))
+    steps = rules.dequantize(), rules.quantize("q4_0")
+    convert("q.gguf", "here.gguf", *steps)
+    with ProcessPoolExecutor(1, get_context("spawn")) as executor:
+        restride.convert("q.gguf", "there.gguf", *steps, executor=executor)
+    require_same("there.gguf", "here.gguf")
+
+
+def test_an_interrupt_leaves_the_source_as_it_was():
+    def interrupt(done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    save_gguf("in.gguf", shapes_of(1))
+    before = Path("in.gguf").read_bytes()
+    with pytest.raises(KeyboardInterrupt):
+        restride.convert("in.gguf", "in.gguf", rules.quantize("q8_0"), progress=interrupt)
+    assert (os.listdir(), Path("in.gguf").read_bytes()) == (["in.gguf"], before)
+
+
+def test_without_the_package_the_extra_is_named(monkeypatch):
+    save_gguf("in.gguf", shapes_of(1))
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    monkeypatch.delitem(sys.modules, "restride.files.gguf.source", raising=False)
+    assert "pip install 'restride[gguf]'" in refusal("in.gguf", "out.gguf")
 
 
 def _header(tensors=0, keys=0, version=3):

@@ -73,6 +73,15 @@ def test_predictions_are_those_of_transformers(name):
     assert error_of("out.gguf", "model") < 1e-3
 
 
+@pytest.mark.parametrize("dropped", [None, "model.embed_tokens.weight"])
+def test_a_tied_model_that_stores_its_head(model, dropped):
+    edit_json(model / "config.json", {"tie_word_embeddings": True})
+    if dropped:
+        convert(model, model, rules.drop(dropped))
+    convert(model, "out.gguf", rules.cast("float32"))
+    assert error_of("out.gguf", model) < 1e-3
+
+
 def test_rope_as_older_releases_describe_it(model):
     rope = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
     edit_json(model / "config.json", {"rope_parameters": None, "rope_scaling": rope, "rope_theta": 300})

@@ -47,7 +47,8 @@ _SHAPES_THE_MODEL = re.compile(
 _UNDERSTOOD = re.compile(
     r"_.*|.*(dropout|pdrop|_token_id|implementation)|num_(attention|key_value)_heads|num_hidden_layers|head_dim|hidden_act"
     r"|rms_norm_eps|rope_(theta|scaling|parameters)|(original_)?max_position_embeddings|tie_word_embeddings|layer_types"
-    r"|(attention|mlp)_bias|(use_)?sliding_window|max_window_layers|partial_rotary_factor|output_\w+|num_logits_to_keep"
+    r"|(attention|mlp)_bias|(use_)?sliding_window|max_window_layers|partial_rotary_factor|output_\w+|.*flash.*"
+    r"|num_logits_to_keep"
 )
 # For each kind of rope scaling, the keys that are read.
 _ROPE_KEYS = {
@@ -109,7 +110,7 @@ class _Settings(NamedTuple):
 
     def require(self, key: str, value: object) -> None:
         if self.get(key, value) != value:
-            raise self.refusal(key, f"{value!r:.100}")
+            raise self.refusal(key, "no such setting" if value is None else f"{value!r:.100}")
 
 
 def read(folder: Path, checkpoint: Checkpoint) -> Model:
@@ -176,7 +177,7 @@ def _require_usual(config: _Settings, family: _Family, layers: int, context: int
         raise config.refusal("sliding_window", f"none shorter than the context of {context}")
     for key, value in config.values.items():
         if value and _SHAPES_THE_MODEL.search(key) and not _UNDERSTOOD.fullmatch(key):
-            raise config.refusal(key, "no such setting")
+            config.require(key, None)
 
 
 def _rope(config: _Settings, family: _Family, size: int, context: int) -> tuple[dict[str, Value], np.ndarray | None]:

@@ -118,15 +118,11 @@ def _model_of(path: str, metadata: Metadata) -> mixes.Model:
     if text(Keys.General.TYPE) == "imatrix":
         raise ValueError(f"{path} is an importance matrix, and those are left out: expected a model")
     architecture = text(Keys.General.ARCHITECTURE)
-    # An encoder of images or sound keeps its sizes under other keys, and llama-quantize does not read them.
-    layers, heads = (
-        integer(Keys.LLM.BLOCK_COUNT, 0 if architecture == "clip" else -1),
-        integer(Keys.Attention.HEAD_COUNT, 0),
-    )
+    layers, heads = integer(Keys.LLM.BLOCK_COUNT, -1), integer(Keys.Attention.HEAD_COUNT, 0)
     if layers < 0:
         raise ValueError(
-            f"{path} does not give its {Keys.General.ARCHITECTURE} and that one's block_count, by which a mix chooses "
-            "types: expected a whole model for llama.cpp"
+            f"{path} does not give an architecture and its block_count, by which a mix chooses types: expected a "
+            "language model, and not an adapter or a projector"
         )
     kv_heads, experts = integer(Keys.Attention.HEAD_COUNT_KV, heads), integer(Keys.LLM.EXPERT_COUNT, 0)
     return mixes.Model(architecture, layers, heads, kv_heads, experts)
@@ -211,22 +207,23 @@ def _require_loadable(infos: Sequence[TensorInfo], source: Checkpoint) -> None:
 
 def _with_file_type(metadata: Metadata, mix: Mix | None, source: Source, infos: Sequence[TensorInfo]) -> Metadata:
     """The metadata, ending as llama-quantize's does if the tensors' types have changed."""
-    before = source.checkpoints[0].entries
+    before = source.checkpoints[0].entries.items() if source.format == "gguf" else ()
     if mix:
         file_type = LlamaFileType[f"MOSTLY_{mix.name.upper()}"]
+    elif (main := _main_type(infos)) in _FLOAT_FILE_TYPES and main != _main_type([info_of(*each) for each in before]):
+        file_type = _FLOAT_FILE_TYPES[main]
     else:
-        sizes = Counter[str]()
-        for info in infos:
-            sizes[info.type] += math.prod(info.shape) * mixes.is_quantizable(info.name, info.shape)
-        is_same = source.format == "gguf" and all(
-            info.type == info_of(info.name, before[info.name]).type for info in infos if info.name in before
-        )
-        if is_same or (commonest := sizes.most_common(1)[0][0]) not in _FLOAT_FILE_TYPES:
-            return metadata
-        file_type = _FLOAT_FILE_TYPES[commonest]
+        return metadata
     ending = {Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION, Keys.General.FILE_TYPE: int(file_type)}
     kept = {key: field for key, field in metadata.items() if key not in ending}
     return kept | {key: Field.of(value) for key, value in ending.items()}
+
+
+def _main_type(infos: Sequence[TensorInfo]) -> str:
+    sizes = Counter[str]()
+    for name, shape, type in infos:
+        sizes[type] += math.prod(shape) * mixes.is_quantizable(name, shape)
+    return max(sorted(sizes), key=sizes.__getitem__, default="")
 
 
 def _contents(metadata: Metadata, infos: Sequence[TensorInfo], result: Checkpoint) -> Contents:

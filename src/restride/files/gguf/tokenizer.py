@@ -41,6 +41,10 @@ _SPECIAL_KEYS = {
 }
 # llama.cpp ends a reply at these without being told.
 _KNOWN_ENDS = "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"
+_TEKKEN_NOTE = (
+    "llama.cpp only approximates how Tekken cuts text into words: beside combining marks, as in Hindi or Thai, and "
+    "inside words of mixed case outside ASCII, its tokens may differ from transformers'."
+)
 _MAX_TEMPLATE_BYTES = 16 << 20
 
 
@@ -93,6 +97,9 @@ def _pre_tokenizer(path: Path, tokenizer: Json, settings: Json, config: Json) ->
     for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"):
         if model.get(key):
             raise unproved(path, f"{key!r}: {model[key]!r:.50}", "none")
+    # llama.cpp drops a byte that has no token.
+    if model.get("unk_token") and sum(len(token) == 1 for token in model["vocab"]) < 256:
+        raise unproved(path, "an unk_token in place of some bytes", "a token for every byte")
     for step in _members(tokenizer.get("normalizer"), "normalizers"):
         if step["type"] != "NFC":
             raise unproved(path, f"the normalizer {step['type']!r:.50}", "NFC or none")
@@ -108,15 +115,12 @@ def _pre_tokenizer(path: Path, tokenizer: Json, settings: Json, config: Json) ->
             raise unproved(path.with_name("tokenizer_config.json"), f"{key!r}: true", "false")
     if name != "qwen2" and (its_class == "Qwen2Tokenizer" or config["model_type"] == "qwen2"):
         return "qwen2", [f"Text is cut into words as Qwen2 does, since transformers overrules {path.name} here."]
-    return name, []
+    return name, [_TEKKEN_NOTE] * (name == "tekken")
 
 
 def _step_name(step: Json) -> str:
     match step:
         case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
-            return pattern
-        # With this pattern every character is in a match, so to keep the matches is to split at them.
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
             return pattern
         case {"type": "Digits", "individual_digits": True}:
             return "digits"
