@@ -66,10 +66,14 @@ def convert(
     shape: Annotated[str | None, typer.Option(help="Read the input as raw data of this shape, and of --dtype.")] = None,
     offset: Annotated[int, typer.Option(help="The bytes to skip at the start of raw data.")] = 0,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Have a Dask cluster do the work.")] = None,
+    # People who know llama-quantize try this, and should learn more than that there is no such option.
+    imatrix: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Rearrange, cast or quantise a file or a checkpoint, which may be larger than memory."""
     # A signal that comes once the result is in place is dropped, so that the report and the exit code tell the truth.
     with one_line_errors(), Interrupts() as interrupts:
+        if imatrix is not None:
+            raise ValueError("importance matrices are left out: make a 16-bit GGUF file, and give it to llama-quantize")
         options = Options(
             overwrite,
             None if chunks is None else parse_integers(chunks, "--chunks"),
