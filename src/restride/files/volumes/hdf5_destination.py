@@ -2,10 +2,9 @@
 run gives the same bytes."""
 
 import io
-import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,32 +14,21 @@ import numpy as np
 
 from restride import system
 from restride.files import chunked, passes, tiles, writer
-from restride.files.array_info import MISSING_MARKS
 from restride.files.atomic import replacing
-from restride.files.checkpoint import label
 from restride.files.chunked import Codec, Index
 from restride.files.file_formats import HDF5_SUFFIXES
 from restride.files.lazy import Lazy
 from restride.files.protocol import Options, Plan, Source
 from restride.files.steps import Rule
 from restride.files.tiles import Box
-from restride.files.volumes import hdf5_source
+from restride.files.volumes.hdf5_file import Caller, created, new_file
+from restride.files.volumes.hdf5_layout import Layout
 from restride.files.volumes.hdf5_source import (
-    BARE_DIM,
-    DEFLATE,
-    DIM_ATTRIBUTES,
-    FLETCHER32,
-    LZF,
-    NETCDF_NUMBERS,
-    SHUFFLE,
     File,
-    Filter,
+    codecs_of,
 )
-from restride.files.volumes.tree import Array, Prepared, fill_of, joined, parents, prepare, refusing, usual_chunks
+from restride.files.volumes.tree import Array, Prepared, fill_of, prepare
 from restride.files.workers import Task, Workers, in_parallel
-
-# The filters that lose nothing, whatever the chunks and the type: HDF5's, then bzip2, blosc, LZ4, bitshuffle and zstd.
-_LOSSLESS = (DEFLATE, SHUFFLE, FLETCHER32, LZF, 307, 32001, 32004, 32008, 32015)
 
 
 class _NewFile(NamedTuple):
@@ -49,50 +37,44 @@ class _NewFile(NamedTuple):
     data_bytes: int
 
     def fill(self, path: Path, workers: Workers) -> None:
-        try:
-            offsets = self._write_with_h5py(path, workers)
-        except RuntimeError as error:
-            # That is what h5py makes of a full disk.
-            raise OSError(str(error)) from None
-        with (
-            open(path, "r+b", buffering=0) as file,
-            open(self.source.path if self.user_block else path, "rb") as source,
-        ):
-            system.reserve_space(file, path.stat().st_size)
-            tiles.write_at(file, memoryview(source.read(self.user_block)), 0)
+        user_block = native.user_block if isinstance(native := self.prepared.tree.native, File) else 0
+        offsets = []
+        with new_file(path, user_block) as (file, call):
+            datasets = call(Layout(self.source.path, self.prepared, file, notes=None).build)
+            for name, dataset in datasets.items():
+                array, codecs = self.prepared.arrays[name], call(codecs_of, dataset)
+                is_plain = codecs is not None and not user_block
+                if is_plain and (offset := call(dataset.id.get_offset)) is not None:
+                    offsets.append((array.tensor, offset))
+                elif array.tensor.nbytes:
+                    with passes.tiled(array.tensor, dataset.chunks, workers, path) as (tensor, boxes):
+                        _submit(array._replace(tensor=tensor), boxes, dataset, codecs, call, workers)
+            workers.drain()
+        with open(path, "r+b", buffering=0) as plain:
+            system.reserve_space(plain, path.stat().st_size if offsets else 0)
+            if user_block:
+                with open(self.source.path, "rb") as source:
+                    tiles.write_at(plain, memoryview(source.read(user_block)), 0)
+        # An array without chunks is one run of the file, as in a .npy file.
         for tensor, offset in offsets:
             writer.place([tensor], path, offset, workers)
         workers.drain()
         writer.sync(path)
 
-    @property
-    def user_block(self) -> int:
-        return native.user_block if isinstance(native := self.prepared.tree.native, File) else 0
 
-    def _write_with_h5py(self, path: Path, workers: Workers) -> list[tuple[Lazy, int]]:
-        """Gives the arrays that are left to write, each of which is one run of the file, with their offsets."""
-        offsets = []
-        with _created(path, self.user_block) as file, open(path, "rb", buffering=0) as plain:
-            for name, dataset in _Layout(self.source, self.prepared, file, []).build().items():
-                array, codecs = self.prepared.arrays[name], hdf5_source.codecs_of(dataset)
-                if not array.tensor.nbytes:
-                    continue
-                if codecs is not None and not dataset.chunks and not self.user_block:
-                    offsets.append((array.tensor, dataset.id.get_offset()))
-                    continue
-                with passes.tiled(array.tensor, dataset.chunks, workers, path) as (tensor, boxes):
-                    for box in boxes:
-                        if codecs is not None and dataset.chunks:
-                            compute = partial(_encode, tensor, box, dataset.chunks, codecs, fill_of(array))
-                            store = partial(_add_chunks, dataset, plain)
-                        else:
-                            compute, store = partial(_read, tensor, box), partial(_add_values, dataset, box)
-                        count = math.prod(tiles.extents_of(box))
-                        workers.submit(
-                            Task(compute, store, count * tensor.dtype.itemsize, count * tensor.element_bytes, True)
-                        )
-            workers.drain()
-        return offsets
+def _submit(
+    array: Array, boxes: Iterator[Box], dataset: Any, codecs: Sequence[Codec] | None, call: Caller, workers: Workers
+) -> None:
+    tensor, chunks = array.tensor, dataset.chunks
+    for box in boxes:
+        compute: Callable[[], object]
+        if codecs is not None and chunks:
+            compute = partial(_encode, tensor, box, chunks, codecs, fill_of(array))
+            store = partial(call, _add_chunks, dataset)
+        else:
+            compute, store = partial(_read, tensor, box), partial(call, _add_values, dataset, box)
+        count = math.prod(tiles.extents_of(box))
+        workers.submit(Task(compute, store, count * tensor.dtype.itemsize, count * tensor.element_bytes, True))
 
 
 def _encode(
@@ -109,12 +91,9 @@ def _encode(
     return [(tuple(at * size for at, size in zip(index, chunks)), data) for index, data in made if data is not None]
 
 
-def _add_chunks(dataset: Any, plain: io.FileIO, made: list[tuple[Index, np.ndarray]]) -> None:
-    start = plain.seek(0, io.SEEK_END)
+def _add_chunks(dataset: Any, made: list[tuple[Index, np.ndarray]]) -> None:
     for corner, data in made:
         dataset.id.write_direct_chunk(corner, data)
-    if (length := plain.seek(0, io.SEEK_END) - start) >= writer.EARLY_FLUSH_BYTES // 4:
-        system.start_flushing(plain, start, length)
 
 
 def _read(tensor: Lazy, box: Box) -> np.ndarray:
@@ -136,8 +115,8 @@ def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], opt
     if not isinstance(prepared.tree.native, File):
         prepared.result.notes.extend(f"The result does not have {thing}." for thing in prepared.tree.own_things[:10])
     # A trial without any values meets every refusal.
-    with _created(None, 0) as trial:
-        _Layout(source, prepared, trial, prepared.result.notes).build()
+    with created(io.BytesIO(), 0) as trial:
+        Layout(source.path, prepared, trial, prepared.result.notes).build()
 
     @contextmanager
     def staged() -> Iterator[dict[Path, writer.Filler]]:
@@ -145,230 +124,3 @@ def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], opt
             yield {partial_path: _NewFile(source, prepared, prepared.nbytes)}
 
     return Plan([[prepared.result]], prepared.nbytes, staged)
-
-
-def _without_times(properties: Any) -> Any:
-    """Also keeps the order of links and attributes, as netCDF needs."""
-    properties.set_obj_track_times(False)
-    properties.set_link_creation_order(order := h5py.h5p.CRT_ORDER_TRACKED | h5py.h5p.CRT_ORDER_INDEXED)
-    properties.set_attr_creation_order(order)
-    return properties
-
-
-def _created(path: Path | None, user_block: int) -> Any:
-    """With no path, it is in memory."""
-    creation, access = _without_times(h5py.h5p.create(h5py.h5p.FILE_CREATE)), h5py.h5p.create(h5py.h5p.FILE_ACCESS)
-    creation.set_userblock(user_block)
-    access.set_libver_bounds(h5py.h5f.LIBVER_V18, h5py.h5f.LIBVER_V110)
-    # A worker that is forked meanwhile would hold the lock for as long as it lives.
-    access.set_file_locking(False, True)
-    access.set_fclose_degree(h5py.h5f.CLOSE_STRONG)
-    if path is None:
-        access.set_fileobj_driver(h5py.h5fd.fileobj_driver, io.BytesIO())
-    return h5py.File(h5py.h5f.create(bytes(path or Path("trial")), h5py.h5f.ACC_TRUNC, creation, access))
-
-
-class _Layout:
-    """Makes all that a file has but its arrays' values. From HDF5, types and attributes keep their exact form."""
-
-    def __init__(self, source: Source, prepared: Prepared, file: Any, notes: list[str]) -> None:
-        self.path, self.tree, self.arrays, self.file, self.notes = (
-            source.path,
-            prepared.tree,
-            prepared.arrays,
-            file,
-            notes,
-        )
-        self.own = self.tree.native if isinstance(self.tree.native, File) else None
-        self.former: Any = None
-        self.is_trial = file.driver == "fileobj"
-        # The path in the result of everything that comes from the source.
-        self.moved = {name: name for name in (*self.tree.groups, *(self.own.others if self.own else ()))}
-        self.moved |= {array.info.origin: name for name, array in self.arrays.items()}
-        self.has_new_dims = any(None in array.info.source_dims for array in self.arrays.values())
-
-    def build(self) -> dict[str, Any]:
-        with ExitStack() as stack:
-            names = [*self.tree.groups, *self.arrays]
-            if self.own:
-                self.former = stack.enter_context(h5py.File(self.path, "r"))
-                for origin in self.own.obstacles.keys() & self.moved.keys():
-                    raise hdf5_source.refusal(self.path, origin, self.own.obstacles[origin])
-                names = [self.moved[origin] for origin in self.own.order if origin in self.moved]
-            for name in names:
-                with refusing(f"HDF5 cannot store {name or '/'!r:.200}"):
-                    self._add(name)
-            for name, array in self.arrays.items():
-                with refusing(f"HDF5 cannot name the dims of {label(name)}"):
-                    self._name_dims(name, array)
-            for name, link in self.own.links.items() if self.own else ():
-                with refusing(f"the link {name!r:.200} cannot carry over"):
-                    self.file[name] = self._link(name, link)
-        return {name: self.file[name] for name in self.arrays}
-
-    def _add(self, name: str) -> None:
-        for group in parents([name]) + [name] * (name in self.tree.groups):
-            if group and group not in self.file:
-                creation = _without_times(h5py.h5p.create(h5py.h5p.GROUP_CREATE))
-                h5py.h5g.create(self.file.id, group.encode(), _utf8_names(), creation)
-        array = self.arrays.get(name)
-        former = self.former[f"/{array.info.origin if array else name}"] if self.own else None
-        if array:
-            self._add_array(name, array, former)
-        elif isinstance(former, h5py.Datatype):
-            self.file.copy(former, name, without_attrs=True)
-        elif isinstance(former, h5py.Dataset):
-            limits = {"maxshape": former.maxshape, "chunks": former.chunks} if former.chunks else {}
-            self.file.create_dataset(name, former.shape, former.dtype, track_order=True, track_times=False, **limits)
-        node = self.file[f"/{name}"]
-        if former is not None:
-            self._copy_attributes(former, node, array)
-        else:
-            self._add_attributes(name, node, array.info.attributes if array else self.tree.groups[name])
-
-    def _add_array(self, name: str, array: Array, former: Any) -> None:
-        (tensor, info, _), properties = array, h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-        dtype, limits, chunks = tensor.dtype, tensor.shape, info.chunks
-        if dtype.kind in "UT":
-            dtype = h5py.string_dtype()
-        elif dtype.kind in "mM" or dtype.type.__module__ != "numpy":
-            raise TypeError(f"it has no type for {dtype}")
-        elif former is not None and dtype == former.dtype and hdf5_source.is_padded_with_zeros(former.id.get_type()):
-            dtype = h5py.Datatype(former.id.get_type().copy())
-        if former is not None and former.chunks:
-            limits = tuple(size if dim is None else former.maxshape[dim] for dim, size in zip(info.source_dims, limits))
-        filters = self._filters(name, array, former) if tensor.shape else []
-        if (chunks or filters or limits != tensor.shape) and tensor.shape:
-            # A chunk may not be longer than its dim can become.
-            limits = tuple(limit or None for limit in limits)
-            chunks = tuple(min(size, limit or size) for size, limit in zip(chunks or usual_chunks(tensor), limits))
-            properties.set_chunk(chunks)
-            for each in filters:
-                properties.set_filter(*each)
-        elif not tensor.dtype.hasobject and tensor.dtype.kind != "U" and not self.is_trial:
-            properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-            properties.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
-        fill = info.fill if tensor.dtype.kind != "U" else None
-        options = {"chunks": chunks, "maxshape": limits} if chunks else {}
-        self.file.create_dataset(
-            name, tensor.shape, dtype, fillvalue=fill, dcpl=properties, track_order=True, track_times=False, **options
-        )
-
-    def _filters(self, name: str, array: Array, former: Any) -> list[Filter]:
-        if former is not None and array.keeps_codecs:
-            filters = hdf5_source.filters_of(former)
-            if all(number in _LOSSLESS for number, *_ in filters):
-                # These work out their parameters from the type and the chunks.
-                return [
-                    (number, flags, () if number in (SHUFFLE, LZF) else values) for number, flags, values in filters
-                ]
-        kind, level, is_shuffled, _ = array.info.compression
-        if kind not in ("none", "gzip", "lzf"):
-            if not array.keeps_codecs:
-                raise ValueError(f"--compression {kind} is for zarr: expected gzip, lzf or none")
-            self.notes.append(f"{label(name)} is compressed with gzip, which every HDF5 has, in place of {kind}.")
-            kind, level = "gzip", 4
-        optional, has_bytes = h5py.h5z.FLAG_OPTIONAL, array.tensor.dtype.kind not in "UTO"
-        filters = [(SHUFFLE, optional, ())] * (is_shuffled and has_bytes)
-        filters += [(DEFLATE, optional, (level if level in range(10) else 6,))] * (kind == "gzip")
-        filters += [(LZF, optional, ())] * (kind == "lzf")
-        return filters + [(FLETCHER32, h5py.h5z.FLAG_MANDATORY, ())] * (array.info.has_checksum and has_bytes)
-
-    def _copy_attributes(self, former: Any, node: Any, array: Array | None) -> None:
-        for key in former.attrs:
-            # netCDF numbers the dims by itself if none has a number.
-            if key in DIM_ATTRIBUTES or (key in NETCDF_NUMBERS and self.has_new_dims):
-                continue
-            old = former.attrs.get_id(key)
-            if array and key in MISSING_MARKS and array.tensor.dtype != former.dtype:
-                if key in array.info.attributes:
-                    node.attrs[key] = np.reshape(array.info.attributes[key], old.shape)
-            elif array and key == "_Netcdf4Coordinates" and old.shape == (former.ndim,):
-                node.attrs[key] = former.attrs[key][list(array.info.source_dims)]
-            else:
-                type = old.get_type().copy()
-                new = h5py.h5a.create(node.id, old.name, type, old.get_space())
-                if old.shape is not None:
-                    has_pointers = type.detect_class(h5py.h5t.VLEN) or old.dtype.hasobject
-                    values = np.zeros(old.shape, old.dtype if has_pointers else f"V{type.get_size()}")
-                    old.read(values, None if has_pointers else type)
-                    new.write(values, None if has_pointers else type)
-
-    def _add_attributes(self, name: str, node: Any, attributes: Mapping[str, Any]) -> None:
-        for key, value in attributes.items():
-            if (stored := _as_attribute(value)) is None:
-                self.notes.append(
-                    f"The attribute {key!r:.100} of {name or '/'!r} is now JSON text, as HDF5 has no such type."
-                )
-            node.attrs[key] = json.dumps(value) if stored is None else stored
-
-    def _name_dims(self, name: str, array: Array) -> None:
-        """Attach scales as the source had them. xarray finds the names of dims only by their scales."""
-        dataset, info = self.file[name], array.info
-        scales = self.own.scales[info.origin] if self.own else []
-        former = self.former[info.origin] if self.own else None
-        if former is not None and former.is_scale and info.is_rearranged:
-            raise ValueError("it is a dimension scale, and would no longer fit its dim: --match picks what to change")
-        needs_scales = any(scales) if self.own else bool(self.tree.groups)
-        for dim, length, dim_name, source_dim in zip(
-            dataset.dims, dataset.shape, info.dim_names or (), info.source_dims
-        ):
-            is_kept = former is not None and source_dim is not None
-            attached = [self.moved[path] for path in scales[source_dim] if path in self.moved] if is_kept else []
-            if text := former.dims[source_dim].label if is_kept else dim_name:
-                dim.label = text
-            if needs_scales and dim_name and not attached and (not is_kept or scales[source_dim]):
-                attached = self._scale_for(name, dim_name, length)
-            for path in attached:
-                dim.attach_scale(self.file[path])
-        for at in sorted(set(range(len(scales))).difference(info.source_dims)):
-            self.notes += [f"{label(name)} no longer has the dim of the scale {path!r}." for path in scales[at]]
-
-    def _scale_for(self, name: str, dim_name: str, length: int) -> list[str]:
-        """The path of a scale that has a dim's name, if there can be one."""
-        path = joined(name.rpartition("/")[0], dim_name)
-        if "/" in dim_name or dim_name == ".":
-            return []
-        if path not in self.file:
-            made = self.file.create_dataset(path, (length,), ">f4", track_order=True, track_times=False)
-            made.make_scale(f"{BARE_DIM.decode()}{length:10}")
-        scale, array = self.file[path], self.arrays.get(path)
-        if getattr(scale, "shape", None) != (length,) or (array and array.info.dim_names != (dim_name,)):
-            self.notes.append(
-                f"The dim {dim_name!r} of {label(name)} has only a label, since {path!r} is not its scale."
-            )
-            return []
-        if not scale.is_scale:
-            scale.make_scale(dim_name)
-        return [path] * (path != name)
-
-    def _link(self, name: str, link: Any) -> Any:
-        if isinstance(link, str):
-            if link not in self.moved:
-                raise ValueError(f"its target, {link!r}, is left out")
-            return self.file[f"/{self.moved[link]}"]
-        if isinstance(link, h5py.SoftLink):
-            target = link.path[1:] if link.path.startswith("/") else joined(name.rpartition("/")[0], link.path)
-            return link if self.moved.get(target, target) == target else h5py.SoftLink(f"/{self.moved[target]}")
-        self.notes.append(f"The link {name!r} still leads to {link.filename}, which was not converted.")
-        return link
-
-
-def _utf8_names() -> Any:
-    (properties := h5py.h5p.create(h5py.h5p.LINK_CREATE)).set_char_encoding(h5py.h5t.CSET_UTF8)
-    return properties
-
-
-def _as_attribute(value: Any) -> Any:
-    """What h5py stores for a value from JSON, or None if HDF5 has no type for it."""
-    leaves = np.array(value, object)
-    kinds = {type(leaf) for leaf in leaves.flat}
-    if isinstance(value, np.ndarray | np.generic):
-        return str(value) if isinstance(value, np.str_) else value
-    if kinds == {str} and not any("\0" in leaf for leaf in leaves.flat):
-        return value if isinstance(value, str) else leaves.astype(h5py.string_dtype())
-    if kinds <= {int, float} or kinds == {bool}:
-        numbers = np.array(value)
-        is_exact = all(new == old or old != old for new, old in zip(numbers.ravel().tolist(), leaves.flat))
-        return numbers if is_exact and numbers.dtype != object else None
-    return None

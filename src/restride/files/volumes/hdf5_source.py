@@ -71,8 +71,8 @@ def read(path: str, options: Options) -> Source:
                 arrays[name] = _tensor(input, name, node, found), _info(name, node, attributes, found.scales[name])
         own_things += [f"the link {name!r}" for name in found.links]
         own_things += [f"a user block of {file.userblock_size} bytes"] * bool(file.userblock_size)
-    own_things += [f"{obstacle} in {name or '/'!r}" for name, obstacle in found.obstacles.items() if name in groups]
-    return source_of(path, "hdf5", arrays, Tree(groups, own_things, found))
+    refusals = {name: _refusal(path, name, obstacle) for name, obstacle in found.obstacles.items()}
+    return source_of(path, "hdf5", arrays, Tree(groups, own_things, refusals, found))
 
 
 def _walk(file: Any, found: File) -> Iterator[tuple[str, Any]]:
@@ -99,7 +99,7 @@ def _attributes(name: str, node: Any, is_netcdf: bool, found: File) -> dict[str,
         if key in DIM_ATTRIBUTES or key in _NETCDF_ATTRIBUTES * is_netcdf + ("CLASS", "NAME") * is_scale:
             continue
         if node.attrs.get_id(key).get_type().detect_class(h5py.h5t.REFERENCE):
-            found.obstacles[name] = f"references, in the attribute {key!r},"
+            found.obstacles[name] = f"an attribute of references, {key!r},"
         value: Any = NotImplemented
         with suppress(OSError, TypeError):
             value = node.attrs[key]
@@ -166,7 +166,7 @@ def _tensor(input: InputFile, name: str, dataset: Any, found: File) -> Lazy:
         # HDF5 gives the fill value in place of a file that it cannot find.
         "values that lie in other files": dataset.is_virtual or dataset.external,
         "elements that are arrays": dataset.dtype.shape,
-        f"the filter {missing[:1]}, for which HDF5_PLUGIN_PATH has no plugin,": missing,
+        f"the filter {', '.join(map(str, missing))}, for which HDF5_PLUGIN_PATH has no plugin,": missing,
     }
     if obstacle := next((text for text, is_there in obstacles.items() if is_there), None):
         found.obstacles[name] = obstacle
@@ -191,17 +191,15 @@ class _LibraryRead(Lazy):
 
     def read(self, box: Box) -> np.ndarray:
         if self.obstacle:
-            raise refusal(self.file.path, self.name, self.obstacle)
+            raise ValueError(_refusal(self.file.path, self.name, self.obstacle))
         with refusing(f"{self.file.path} has a damaged dataset, {self.name!r}"), h5py.File(self.file.path, "r") as file:
             values: np.ndarray = file[self.name][within(box, whole(self.shape))]
         self.file.require_unchanged(os.stat(self.file.path))
         return values
 
 
-def refusal(path: str, name: str, obstacle: str) -> ValueError:
-    return ValueError(
-        f"{path} has {obstacle} in {name or '/'!r}, which cannot carry over: rules.drop leaves out an array"
-    )
+def _refusal(path: str, name: str, obstacle: str) -> str:
+    return f"{path} has {obstacle} in {name or '/'!r}, which cannot carry over: --drop leaves out an array"
 
 
 class _StoredChunks(Chunked):

@@ -39,6 +39,8 @@ class Tree(NamedTuple):
     groups: Mapping[str, Mapping[str, Any]] = {}
     # What only the source's own format can hold, such as "the link 'a/b'".
     own_things: Sequence[str] = ()
+    # Why the group or the array at a path cannot be written anew.
+    refusals: Mapping[str, str] = {}
     # Whatever the destination of that format needs.
     native: Any = None
 
@@ -139,6 +141,9 @@ def prepare(
             )
         arrays |= {name: _with_chunks(name, arrays[name], options.chunks, result.notes) for name in fitting}
     _require_paths(arrays, tree.groups)
+    for origin in (*tree.groups, *(array.info.origin for array in arrays.values())):
+        if origin in tree.refusals:
+            raise ValueError(tree.refusals[origin])
     if any(array.info.is_rearranged for array in arrays.values()):
         described = [*tree.groups.values(), *(each.info.attributes for each in arrays.values())]
         result.notes += [

@@ -54,7 +54,7 @@ def read(path: str, options: Options) -> Source:
                     inside = (folder / child).rglob("*") if (folder / child).is_dir() else [folder / child]
                     others += sorted(file.relative_to(root).as_posix() for file in inside if file.is_file())
     store = Store(zarr_format, is_consolidated(root), arrays, others)
-    return source_of(path, "zarr", read_arrays, Tree(groups, [f"the file {name!r}" for name in others], store))
+    return source_of(path, "zarr", read_arrays, Tree(groups, [f"the file {name!r}" for name in others], native=store))
 
 
 def _marker(folder: Path) -> Path:
