@@ -20,6 +20,7 @@ from restride import rules
 from restride.files import passes, tiles
 
 from support.checkpoints import convert, llama, refusal, save_folder, tree
+from support.gguf_models import save_gguf, shapes_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 REVERSE = rules.rearrange("z y x -> x y z")
@@ -33,21 +34,28 @@ CONVERSIONS = {
     "two_passes": ("in.h5", "out.zarr", [REVERSE], {"chunks": (1, 16, 16), "zarr_format": 2}),
     "safetensors": ("in.safetensors", "out.safetensors", [rules.quantize("int8", match="*proj.weight")], {}),
     "folder": ("model", "out", [rules.quantize("mxfp4", match="*proj.weight")], {}),
+    "nvfp4": ("model", "out", [rules.quantize("nvfp4", match="*proj.weight")], {}),
+    "gguf": ("in.gguf", "out.gguf", [rules.quantize("q8_0")], {}),
     "ranks": ("model", ["out0", "out1"], [rules.shard("*q_proj.weight", dim=0)], {}),
 }
 
 
 @pytest.fixture(autouse=True)
 def sources(in_a_folder, monkeypatch):
-    for module, name, nbytes in [(tiles, "TILE_BYTES", 4096), (tiles, "LONG_RUN_BYTES", 2048), (passes, "SHORT_RUN_BYTES", 16)]:
+    for module, name, nbytes in [
+        (tiles, "TILE_BYTES", 4096),
+        (tiles, "LONG_RUN_BYTES", 2048),
+        (passes, "SHORT_RUN_BYTES", 16),
+    ]:
         monkeypatch.setattr(module, name, nbytes)
-    volume = np.random.default_rng(0).integers(0, 999, (16, 16, 24), ">i2")
+    volume = np.random.default_rng(0).integers(0, 999, (16, 16, 24)).astype(">i2")
     np.save("in.npy", volume)
     zarr.create_array("in.zarr", data=volume, chunks=(4, 4, 4), shards=(4, 8, 4), compressors=zarr.codecs.GzipCodec())
     with h5py.File("in.h5", "w") as file:
         file.create_dataset("a/b", data=volume, chunks=(1, 16, 24), compression="gzip")
     save_file(llama(32, 32), "in.safetensors")
     save_folder("model", llama(32, 32))
+    save_gguf("in.gguf", shapes_of(layers=1, width=32, inner=32))
 
 
 def bytes_after(kind, **more):

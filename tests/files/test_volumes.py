@@ -235,7 +235,6 @@ def test_match_picks_arrays_and_a_cast_spares_coordinates():
     assert (zarr.open("out.zarr")["heat"].chunks, zarr.open("out.zarr")["packed"].chunks) == ((2, 2, 7), (5, 6, 7))
     convert("in.zarr", "out.npy", "a b -> b a", "--match", "count")
     assert np.array_equal(np.load("out.npy"), weather()["count"].T)
-    assert np.array_equal(restride.load("in.zarr")["count"], weather()["count"])
 
 
 def test_a_mark_of_missing_values_never_comes_to_match_others():

@@ -168,10 +168,12 @@ class Layout:
         ):
             is_kept = former is not None and source_dim is not None
             attached = [self.moved[path] for path in scales[source_dim] if path in self.moved] if is_kept else []
-            if text := former.dims[source_dim].label if is_kept else dim_name:
-                dim.label = text
             if needs_scales and dim_name and not attached and (not is_kept or scales[source_dim]):
                 attached = self._scale_for(name, dim_name, length)
+            # xarray would show a label as one more attribute.
+            is_named = attached or dataset.is_scale
+            if text := former.dims[source_dim].label if is_kept else not is_named and dim_name:
+                dim.label = text
             for path in attached:
                 dim.attach_scale(self.file[path])
         for at in sorted(set(range(len(scales))).difference(info.source_dims)):
