@@ -7,6 +7,7 @@ import random
 import signal
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import einops
@@ -124,7 +125,7 @@ def save_array(path):
         (os.mkdir, "not a regular file"),
         (lambda path: np.save(path, np.array([[{}]])), "pickled"),
         (lambda path: np.frombuffer(pickle.dumps([1] * 9), "u1").tofile(path), "a pickle"),
-        (lambda path: torch.save(torch.ones(2), path), "zip archive"),
+        (lambda path: zipfile.ZipFile(path, "w").writestr("a.npy", "x"), "zip archive"),
         (lambda path: np.frombuffer(b"x,y,z\n1,2,3\n", "u1").tofile(path), "another format"),
         (truncated(save_array, 0), "empty"),
         (truncated(save_array, 40), "truncated"),

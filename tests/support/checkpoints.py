@@ -77,6 +77,27 @@ def convert(*arguments):
     return result.stdout
 
 
+def inspect(*arguments):
+    result = CliRunner().invoke(app, ["inspect", *arguments])
+    assert result.exit_code == 0, result.stderr or result.exception
+    return result.stdout
+
+
+def flattened(state, prefix=""):
+    """The tensors in nested dicts and lists, under dotted names."""
+    if not isinstance(state, dict | list | tuple):
+        return {prefix[:-1]: state} if isinstance(state, torch.Tensor) else {}
+    items = state.items() if isinstance(state, dict) else enumerate(state)
+    return {name: tensor for key, inner in items for name, tensor in flattened(inner, f"{prefix}{key}.").items()}
+
+
+class MakesAFolder:
+    """Unpickling it runs code, which leaves a trace."""
+
+    def __reduce__(self):
+        return os.mkdir, ("code ran",)
+
+
 def refusal(*arguments):
     """The one line, after checking that no file has changed."""
     before = tree()

@@ -13,6 +13,10 @@ from restride.files.safetensors_header import METADATA
 from restride.files.steps import Relayout, Rule
 from restride.files.writer import Contents
 
+VALUES_KEY = "restride.values"
+# Readers of safetensors refuse a header of over 100 MB, and escaping can double this.
+_MAX_VALUES_BYTES = 32 << 20
+
 
 class Result(NamedTuple):
     """A checkpoint after the rules: its tensors as they are stored, the files that hold them, and its config."""
@@ -104,14 +108,33 @@ def lay_out(before: Checkpoint, after: Checkpoint, has_config_file: bool) -> Res
         config = quantization_config.with_description(config, described)
     elif not has_config_file and after.quantized:
         described = quantization_config.description(config)
+    values = _values_as_metadata(after)
     for shard, rest in after.rests.items():
         former = after.metadata(shard)
         metadata = {key: text for key, text in former.items() if key not in (fused.KEY, *METADATA_KEYS * is_anew)}
         metadata |= fused.in_metadata(joined_in[shard])
+        if stored_in[shard]:
+            metadata, values = metadata | values, {}
         if described and not has_config_file:
             metadata.setdefault(KEY, json.dumps(described))
         files[shard] = safetensors.contents(stored_in[shard], rest if metadata == former else {METADATA: metadata})
     return Result(after, stored, files, config, has_config_file, is_anew)
+
+
+def _values_as_metadata(checkpoint: Checkpoint) -> dict[str, str]:
+    if not (values := checkpoint.values):
+        return {}
+    if len(text := json.dumps(values)) > _MAX_VALUES_BYTES:
+        largest = max(values, key=lambda name: len(json.dumps(values[name])))
+        raise ValueError(
+            f"the values that are not tensors take over {_MAX_VALUES_BYTES >> 20} MB, which is too much for a header: "
+            f"leave out the largest with --drop {largest!r:.200}"
+        )
+    checkpoint.notes.append(
+        f"Values that are not tensors are kept as JSON in the metadata, under {VALUES_KEY}: {len(values)}, such as "
+        f"{next(iter(values))!r:.100}."
+    )
+    return {VALUES_KEY: text}
 
 
 def _by_shard(entries: dict[str, Entry]) -> dict[str, dict[str, Entry]]:

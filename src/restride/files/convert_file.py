@@ -1,4 +1,4 @@
-"""A single .safetensors file as a source and as a destination."""
+"""A single file of weights as a source, and a .safetensors file as a destination."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from restride.files import folder, quantization_config, safetensors
+from restride.files import folder, quantization_config, safetensors, state_dict
 from restride.files.applying import Result, apply_rules, lay_out
 from restride.files.atomic import replacing, replacing_in_folders
 from restride.files.checkpoint import Checkpoint
@@ -34,17 +34,29 @@ def read(path: str, options: Options) -> Source:
     return Source(path, "safetensors", [Checkpoint(path, entries, _config_beside(Path(path)) or {}, {"": rest})])
 
 
+def read_pickled(path: str, options: Options) -> Source:
+    tensors, values = state_dict.read(Path(path))
+    config = _config_beside(Path(path).with_name(folder.as_safetensors(Path(path).name))) or {}
+    entries, rests = state_dict.entries_of(tensors, ""), {"": state_dict.torch_header()}
+    return Source(path, "torch", [Checkpoint(path, entries, config, rests, values=values)])
+
+
 def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], options: Options) -> Plan:
     if source.format == "folder":
         raise ValueError(f"{destinations[0]!r} is named as a file, and is not a folder: the result of a folder is one")
-    if source.format != "safetensors":
+    if source.format not in ("safetensors", "torch", "distributed"):
         raise ValueError(f"{destinations[0]} is named for another format: {source.format} does not become safetensors")
+    for path in destinations if source.format == "torch" else ():
+        if os.path.exists(path) and os.path.samefile(source.path, path):
+            raise ValueError(f"{path} would no longer load in torch: expected a new name, such as model.safetensors")
     require_named_for(".safetensors", source.path, destinations)
     configs, (before,) = [_config_beside(Path(path)) for path in destinations], source.checkpoints
     config = _source_config(before.config, configs[0], rules)
     before = replace(before, config=config, reader=folder.other_reader(Path(destinations[0]), configs[0]))
     ranks = apply_rules(rules, [before], len(destinations))
     results = [lay_out(before, after, beside is not None) for (after,), beside in zip(ranks, configs)]
+    if source.format != "safetensors" and not results[0].stored:
+        raise ValueError(f"the result of {source.path} would have no tensors: expected at least one")
     changes = [_change(source.path, *each, options.overwrite) for each in zip(destinations, configs, results)]
 
     @contextmanager
@@ -74,7 +86,8 @@ def _source_config(own: Config, at_destination: Config | None, rules: Sequence[R
 def _change(source: str, destination: str, config: Config | None, result: Result, overwrite: bool) -> _Change:
     """The file, and a new config.json if the one beside it would misdescribe it."""
     path = Path(destination)
-    files, obsolete = {path.name: result.files[""]}, _hiding(source, destination, overwrite)
+    (contents,) = result.files.values()
+    files, obsolete = {path.name: contents}, _hiding(source, destination, overwrite)
     if config is not None and description(config) != description(result.config):
         others = [name for name in replaced_weights(path.parent, MODEL_STEMS) if name not in (path.name, *obsolete)]
         if others:

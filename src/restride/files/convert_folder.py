@@ -47,6 +47,8 @@ def read(path: str, options: Options) -> Source:
 def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], options: Options) -> Plan:
     root = Path(source.path)
     paths = [_destination_folder(root, path) for path in destinations]
+    if source.format == "distributed" and root.resolve() in map(Path.resolve, paths):
+        raise ValueError(f"{root} holds the ranks' files, which training resumes from: expected another destination")
     names = [path.relative_to(root).as_posix() for path in folder.files_in(root, {*map(Path.resolve, paths)})]
     ranks, files, obsolete = apply_rules(rules, source.checkpoints, len(paths)), {}, {}
     for path, checkpoints in zip(paths, ranks):
@@ -98,7 +100,10 @@ def _changes(
                 f"{source / hiding[0]} is another copy of the weights, which vLLM would load in place of the result: "
                 "expected another destination, or --overwrite to remove it"
             )
-        obsolete, kept = [*converted, *outdated, *hiding], [name for name in others if name not in hiding]
+        # Loaders prefer safetensors, so torch's files can stay.
+        originals = [model.prefix + name for model in models for name in model.weights.originals]
+        obsolete = [name for name in (*converted, *outdated, *hiding) if name not in originals]
+        kept = [name for name in (*originals, *others) if name not in hiding]
     else:
         kept = [name for name in others if name not in (*rivals, *outdated)]
         if models[0].weights.stem == ADAPTER_STEM and (destination / CONFIG).exists():

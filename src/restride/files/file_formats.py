@@ -6,7 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from restride.files.framing import NPY_OPENING, SAFETENSORS_OPENING, format_suffix, opening_of, unknown_format
+from restride.files.framing import (
+    DISTRIBUTED_FILES,
+    NPY_OPENING,
+    SAFETENSORS_OPENING,
+    SAFETENSORS_SHARDS,
+    TORCH_OPENING,
+    format_suffix,
+    opening_of,
+    unknown_format,
+)
 from restride.files.protocol import Options, Plan, Planner, Reader, Source
 from restride.files.steps import Rule
 from restride.locks import import_late
@@ -22,7 +31,7 @@ class FileFormat(NamedTuple):
     suffixes: tuple[str, ...] = ()
     # A regular expression for a file's first bytes.
     opening: bytes | None = None
-    # A folder is of this format if it has one of these files.
+    # A folder is of this format if it has a file that fits one of these shell patterns.
     markers: tuple[str, ...] = ()
     # As opposed to arrays of measurements, whose types have NumPy's names.
     holds_weights: bool = True
@@ -55,10 +64,14 @@ FILE_FORMATS = {
         holds_weights=False,
         options=_STORAGE_OPTIONS,
     ),
+    "torch": FileFormat("convert_file:read_pickled", "convert_file:plan", opening=TORCH_OPENING),
+    "distributed": FileFormat(
+        "distributed_checkpoint:read", "convert_folder:plan", markers=(DISTRIBUTED_FILES, SAFETENSORS_SHARDS)
+    ),
     "folder": FileFormat("convert_folder:read", "convert_folder:plan"),
 }
 # The extra that brings each library.
-_EXTRAS = {"gguf": "gguf", "h5py": "hdf5", "zarr": "zarr", "numcodecs": "zarr", "torch": "torch"}
+_EXTRAS = {"gguf": "gguf", "h5py": "hdf5", "zarr": "zarr", "numcodecs": "zarr"}
 
 
 def recognise(path: str, options: Options) -> str:
@@ -68,7 +81,7 @@ def recognise(path: str, options: Options) -> str:
     if options.offset:
         raise ValueError("--offset is for raw input: expected --shape and --dtype with it")
     if os.path.isdir(path):
-        marked = (name for name, each in FILE_FORMATS.items() for file in each.markers if Path(path, file).is_file())
+        marked = (name for name, each in FILE_FORMATS.items() for file in each.markers if any(Path(path).glob(file)))
         return next(marked, "folder")
     opening = opening_of(path)
     for name, format in FILE_FORMATS.items():

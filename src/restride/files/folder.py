@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from restride.files import safetensors
+from restride.files import safetensors, state_dict
 from restride.files.atomic import PARTIAL_NAMES
 from restride.files.checkpoint import Checkpoint, Entry
-from restride.files.framing import SAFETENSORS_OPENING, opening_of, unknown_format
+from restride.files.framing import SAFETENSORS_OPENING, require_opening
 
 CONFIG = "config.json"
 PIPELINE_INDEX = "model_index.json"
@@ -25,6 +25,10 @@ ADAPTER_STEM = "adapter_model"
 # The libraries have put a variant, such as ".fp16", on either side of a shard's number and of ".index".
 _WEIGHTS_NAME = re.compile(r"([^.].*?)\.safetensors((?:\.[^.]+)?\.index(?:\.[^.]+)?\.json)?", re.IGNORECASE)
 _SHARD_NUMBER = re.compile(r"-[0-9]+-of-[0-9]+")
+# The names under which transformers, diffusers and peft saved with torch.
+_PICKLED_NAME = re.compile(
+    r"(pytorch_model|diffusion_pytorch_model|adapter_model)(\.\w+)?\.bin((\.\w+)?\.index(\.\w+)?\.json)?"
+)
 # After any other stem than the libraries' own, a dot starts a variant only before one of these.
 _USUAL_VARIANT = re.compile(r"(fp|bf)[0-9]+|(non_)?ema")
 # An index of a million tensors. Parsing takes several times the size in memory.
@@ -50,10 +54,12 @@ class Weights(NamedTuple):
     shards: list[str]
     index_name: str | None
     index_json: dict[str, Any]
+    # Where the source is torch's, its files, with each shard's at the same place. The names above are the result's.
+    originals: tuple[str, ...] = ()
 
     @property
     def files(self) -> list[str]:
-        return [*self.shards, *filter(None, [self.index_name])]
+        return list(self.originals) or [*self.shards, *filter(None, [self.index_name])]
 
 
 def parse_name(name: str) -> WeightsName | None:
@@ -92,7 +98,8 @@ def all_weights(folder: Path) -> list[Weights]:
 
 def model_weights(folder: Path) -> list[Weights]:
     """The checkpoints that are the folder's model: its main one, and the variants of that."""
-    found = all_weights(folder)
+    if not (found := all_weights(folder)):
+        return _pickled_weights(folder)
     indexed = sorted({weights.stem for weights in found if weights.index_name} - {MISTRAL_STEM})
     for stem in (*MODEL_STEMS, *indexed[:1], MISTRAL_STEM, ADAPTER_STEM):
         if chosen := [weights for weights in found if weights.stem == stem]:
@@ -106,6 +113,31 @@ def model_weights(folder: Path) -> list[Weights]:
     return [Weights(folder, "", shards, None, {}) for shards in variants.values()]
 
 
+def _pickled_weights(folder: Path) -> list[Weights]:
+    found = {}
+    names = [name for name in (sorted(os.listdir(folder)) if folder.is_dir() else ()) if _PICKLED_NAME.fullmatch(name)]
+    # Beside a single file, transformers ignores an index.
+    for name in names:
+        parsed = parse_name(new_name := as_safetensors(name))
+        if parsed is None or (parsed.stem, parsed.variant) in found:
+            continue
+        weights = Weights(folder, parsed.stem, [new_name], None, {}, (name,))
+        if parsed.is_index:
+            index = _read_index_json(folder, name)
+            originals = sorted(set(index["weight_map"].values()))
+            head = ".".join(filter(None, [parsed.stem, parsed.variant]))
+            shards = {old: f"{head}-{at:05}-of-{len(originals):05}.safetensors" for at, old in enumerate(originals, 1)}
+            index["weight_map"] = {tensor: shards[old] for tensor, old in index["weight_map"].items()}
+            weights = Weights(folder, parsed.stem, list(shards.values()), new_name, index, (*originals, name))
+        found[parsed.stem, parsed.variant] = weights
+    stem = next((stem for stem, _ in found if stem in MODEL_STEMS), ADAPTER_STEM)
+    return [found[key] for key in sorted(found) if key[0] == stem]
+
+
+def as_safetensors(name: str) -> str:
+    return re.sub(r"^pytorch_model", "model", name).replace(".bin", ".safetensors", 1)
+
+
 def checkpoints_in(path: Path) -> list[Weights]:
     """What to convert: the folder's model, or in a diffusers pipeline that of each component and each loose file."""
     if (path / PIPELINE_INDEX).is_file():
@@ -114,19 +146,27 @@ def checkpoints_in(path: Path) -> list[Weights]:
     else:
         found = model_weights(path)
     if not found:
-        raise ValueError(f"{path} is not a regular file, nor a folder with .safetensors files directly in it")
+        raise ValueError(
+            f"{path} is not a regular file, nor a folder with .safetensors files directly in it, "
+            "pytorch_model.bin or a distributed checkpoint"
+        )
     return found
 
 
 def read_index(folder: Path, name: str) -> Weights:
-    index, parsed = read_json(folder / name), parse_name(name)
+    index, parsed = _read_index_json(folder, name), parse_name(name)
+    assert parsed is not None
+    return Weights(folder, parsed.stem, sorted(set(index["weight_map"].values())), name, index)
+
+
+def _read_index_json(folder: Path, name: str) -> dict[str, Any]:
+    index = read_json(folder / name)
     weight_map = index.get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map or not all(type(name) is str for name in weight_map.values()):
         raise ValueError(f"{folder / name} is damaged: expected a weight_map from tensors' names to files' names")
-    tidied = {shard: _shard_name(folder, shard) for shard in dict.fromkeys(weight_map.values())}
+    tidied = {shard: file_inside(folder, shard) for shard in dict.fromkeys(weight_map.values())}
     index["weight_map"] = {tensor: tidied[shard] for tensor, shard in weight_map.items()}
-    assert parsed is not None
-    return Weights(folder, parsed.stem, sorted(set(tidied.values())), name, index)
+    return index
 
 
 def has_config(weights: Weights) -> bool:
@@ -152,24 +192,29 @@ def other_reader(file: Path, config: dict[str, Any] | None) -> str | None:
 
 def read_checkpoint(weights: Weights, config: dict[str, Any] | None) -> Checkpoint:
     entries: dict[str, Entry] = {}
-    rests = {}
-    for shard in weights.shards:
-        if not re.match(SAFETENSORS_OPENING, opening := opening_of(path := weights.folder / shard), re.DOTALL):
-            raise unknown_format(path, opening, "a .safetensors file")
-        with open(path, "rb") as file:
-            found, rests[shard] = safetensors.read(file, shard)
+    rests, values = {}, {}
+    paths = {shard: weights.folder / name for shard, name in zip(weights.shards, weights.files)}
+    for shard, path in paths.items():
+        if weights.originals:
+            tensors, its_values = state_dict.read(path)
+            found, rests[shard] = state_dict.entries_of(tensors, shard), state_dict.torch_header()
+            values |= its_values
+        else:
+            require_opening(path, SAFETENSORS_OPENING, "a .safetensors file")
+            with open(path, "rb") as file:
+                found, rests[shard] = safetensors.read(file, shard)
         for name in sorted(found.keys() & entries.keys()):
-            raise ValueError(f"tensor {name!r:.200} is in both {entries[name].shard} and {path}: expected it once")
+            first = paths[entries[name].shard].name
+            raise ValueError(f"tensor {name!r:.200} is in both {first} and {path}: expected it once")
         entries |= found
     for name, shard in weights.index_json.get("weight_map", {}).items():
-        if name not in entries or entries[name].shard != shard:
-            raise ValueError(f"the index puts tensor {name!r:.200} in {weights.folder / shard}, which does not hold it")
-    return Checkpoint(
-        str(weights.folder), entries, config or {}, rests, other_reader(weights.folder / weights.shards[0], config)
-    )
+        if name not in values and (name not in entries or entries[name].shard != shard):
+            raise ValueError(f"the index puts tensor {name!r:.200} in {paths[shard]}, which does not hold it")
+    reader = other_reader(weights.folder / weights.shards[0], config)
+    return Checkpoint(str(weights.folder), entries, config or {}, rests, reader, values=values)
 
 
-def _shard_name(folder: Path, name: str) -> str:
+def file_inside(folder: Path, name: str) -> str:
     if name.startswith("/") or ".." in name.split("/") or re.search(r"[\\\0]|^\w:", name):
         raise ValueError(f"the index names {name!r:.200}, which points outside {folder}: expected a file inside it")
     if not os.path.lexists(folder / name):

@@ -11,6 +11,11 @@ from numpy.lib.format import MAGIC_PREFIX
 NPY_OPENING = re.escape(MAGIC_PREFIX)
 # A header's length, which is far below 2^32, and the start of its JSON.
 SAFETENSORS_OPENING = rb".{4}\0{4}[{ \t\r\n]"
+# A zip archive, or the pickled magic number with which torch.save began before release 1.6.
+TORCH_OPENING = rb"PK\x03\x04|\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+# The files of the ranks in a folder of torch.distributed.checkpoint, from its own writer and from Hugging Face's.
+DISTRIBUTED_FILES = "*.distcp"
+SAFETENSORS_SHARDS = "shard-*-model-*-of-*.safetensors"
 _OPENING_BYTES = 4096
 # The endings by which programs tell a file's format. A result in another format must not be given one.
 _FORMAT_SUFFIX = re.compile(
@@ -48,6 +53,11 @@ def unknown_format(path: str | Path, opening: bytes, expected: str) -> ValueErro
     known = (kind for prefix, kind in _FOREIGN.items() if opening.startswith(prefix))
     found = next(known, "empty or truncated" if len(opening) < 9 else "of another format")
     return ValueError(f"{path} is {found}: expected {expected}")
+
+
+def require_opening(path: Path, pattern: bytes, expected: str) -> None:
+    if not re.match(pattern, opening := opening_of(path), re.DOTALL):
+        raise unknown_format(path, opening, expected)
 
 
 def require_named_for(suffix: str, source: str, destinations: Sequence[str]) -> None:
