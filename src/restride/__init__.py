@@ -54,6 +54,7 @@ __all__ = [
     "index_copyto",
     "index_select",
     "layout",
+    "load",
     "narrow_copy",
     "pad",
     "permute_copy",
@@ -77,14 +78,15 @@ if TYPE_CHECKING:
     from restride import rules
     from restride.collectives import CollectiveError, Group
     from restride.files.convert import convert
+    from restride.files.load import load
 else:
 
     def __getattr__(name: str) -> object:
         # These take a while to import, so they wait until they are asked for.
         if name == "rules":
             return _import_late("restride.rules")
-        if name == "convert":
-            return _import_late("restride.files.convert").convert
+        if name in ("convert", "load"):
+            return getattr(_import_late(f"restride.files.{name}"), name)
         if name not in ("CollectiveError", "Group"):
             raise AttributeError(f"module 'restride' has no attribute {name!r}")
         return getattr(_import_late("restride.collectives"), name)

@@ -51,7 +51,7 @@ def test_values_are_kept_unless_they_are_dropped(saved, kind):
     Path("in/config.json").write_text("{}")
     assert "not tensors" in convert("in", "all")
     values = json.loads(safe_open("all/model.safetensors", "pt").metadata()["restride.values"])
-    assert values["epoch"] == 3 and values["optimizer.param_groups"][0]["betas"] == [0.9, 0.999]
+    assert values["epoch"] == 3 and values["optimizer.param_groups.0.betas"] == [0.9, 0.999]
     restride.convert("in", "out", rules.drop(["optimizer.*", "p*", "epoch"]), rules.rename("model", ""))
     assert sorted(os.listdir("out")) == ["config.json", "model.safetensors"]
     assert_same_tensors(load_file("out/model.safetensors"), torch.load(saved / "3/whole.pt")["model"])

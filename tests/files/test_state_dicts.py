@@ -53,9 +53,17 @@ def test_every_type_and_kind_of_view(way):
     marked.note = "an attribute"
     state = {
         **{str(dtype): base[1].to(getattr(torch, dtype[6:])) for dtype in state_dict.DTYPES if "128" not in dtype},
-        "base": base, "tied": base, "turned": base.permute(2, 0, 1), "rows": base[1:3], "scalar": base[1, 2, 3],
-        "gaps": base[:, 1::2, 2:5], "diagonal": base.diagonal(0, 1, 2), "windows": base.flatten().unfold(0, 7, 3),
-        "repeated": base[0, :, :1].expand(3, 5, 4), "empty": base[:0], "marked": marked,
+        "base": base,
+        "tied": base,
+        "turned": base.permute(2, 0, 1),
+        "rows": base[1:3],
+        "scalar": base[1, 2, 3],
+        "gaps": base[:, 1::2, 2:5],
+        "diagonal": base.diagonal(0, 1, 2),
+        "windows": base.flatten().unfold(0, 7, 3),
+        "repeated": base[0, :, :1].expand(3, 5, 4),
+        "empty": base[:0],
+        "marked": marked,
         "nested": [{"parameter": torch.nn.Parameter(base[2].T)}, (base[3],)],
     }
     torch.save(state, "in.pt", **way)

@@ -58,9 +58,8 @@ def config_of(path):
 
 def assert_same_tensors(found, expected):
     def described(tensors):
-        return {
-            name: (t.dtype, t.shape, t.flatten().contiguous().view(torch.uint8).tolist()) for name, t in tensors.items()
-        }
+        dense = {name: t.flatten().clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
+        return {name: (t.dtype, t.shape, dense[name].view(torch.uint8).tolist()) for name, t in tensors.items()}
 
     found, expected = described(found), described(expected)
     assert [name for name in found | expected if found.get(name) != expected.get(name)] == []

@@ -1,9 +1,11 @@
 """Tensors that are read or computed only when a box of them is asked for, so that none has to fit in memory."""
 
 import math
+import mmap
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +22,10 @@ from restride.runtime.request import Request, check
 
 # A system call costs about as much as reading this much more, so shorter gaps between runs are read and dropped.
 SHORT_GAP_BYTES = 32 << 10
+# Whether this thread's boxes are views of mapped files, as for `load`. That saves a copy, and touches no gaps.
+maps_files = ContextVar("maps_files", default=False)
+# The spans of a file that are mapped. A shorter one is read sooner, and a longer one could keep much resident.
+MAPPED_SPANS = range(256 << 10, 128 << 20)
 
 
 class Lazy(ABC):
@@ -72,6 +78,8 @@ class Stored(Lazy):
     def read(self, box: Box) -> np.ndarray:
         if len(box) > MAX_RANK:
             raise ValueError(f"{self.file.path} has a tensor of {len(box)} dims: expected at most {MAX_RANK}")
+        if maps_files.get() and (view := self._mapped(box)) is not None:
+            return view
         cover = box and self._with_short_gaps(box)
         array = np.empty(extents_of(cover), self.dtype)
         with open(self.file.path, "rb", buffering=0) as file:
@@ -79,6 +87,17 @@ class Stored(Lazy):
                 tiles.read_at(file, run, self.offset + position)
             self.file.require_unchanged(os.fstat(file.fileno()))
         return array[within(box, cover)]
+
+    def _mapped(self, box: Box) -> np.ndarray | None:
+        strides = dense_strides(self.shape, self.dtype.itemsize)
+        first, last = (self.offset + sum(at[end] * stride for at, stride in zip(box, strides)) for end in (0, -1))
+        if last - first not in MAPPED_SPANS:
+            return None
+        start = first - first % mmap.ALLOCATIONGRANULARITY
+        with open(self.file.path, "rb", buffering=0) as file:
+            self.file.require_unchanged(os.fstat(file.fileno()))
+            pages = mmap.mmap(file.fileno(), last + self.dtype.itemsize - start, access=mmap.ACCESS_READ, offset=start)
+        return np.ndarray(extents_of(box), self.dtype, pages, first - start, strides)
 
     def _with_short_gaps(self, box: Box) -> Box:
         length, dim = tiles.run_of(extents_of(box), self.shape, self.order)

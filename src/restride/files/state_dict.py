@@ -30,9 +30,19 @@ DTYPES = {f"torch.{dtype}": dtype for dtype in (*SAFETENSORS_DTYPES.values(), np
 _STORAGES = {
     f"torch.{kind}Storage": DTYPES[f"torch.{dtype}"]
     for kind, dtype in {
-        "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool",
-        "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8",
-        "ComplexFloat": "complex64", "ComplexDouble": "complex128", "storage.Untyped": "uint8",
+        "Double": "float64",
+        "Float": "float32",
+        "Half": "float16",
+        "BFloat16": "bfloat16",
+        "Bool": "bool",
+        "Long": "int64",
+        "Int": "int32",
+        "Short": "int16",
+        "Char": "int8",
+        "Byte": "uint8",
+        "ComplexFloat": "complex64",
+        "ComplexDouble": "complex128",
+        "storage.Untyped": "uint8",
     }.items()
 }
 _VIEWS = tuple(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
