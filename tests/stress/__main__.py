@@ -11,9 +11,10 @@ from stress.leaks import leaks
 from stress.mutations import checkpoints, programs
 from stress.operations import large, operations
 from stress.parsers import parsers
+from stress.torch_mutations import pickles
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (operations, large, parsers, checkpoints, gguf, programs, shapes, leaks, cache):
+for command in (operations, large, parsers, checkpoints, gguf, pickles, programs, shapes, leaks, cache):
     app.command()(command)
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 
-from stress import caches, gguf_mutations, mutations, operations, parsers
+from stress import caches, gguf_mutations, mutations, operations, parsers, torch_mutations
 from stress.capped import BYTES, run_capped
 from stress.copies import KINDS, Draw, Types
 
@@ -25,6 +25,7 @@ def test_each_kind_of_copy(name):
         (parsers.parsers, {"count": 100}, "100 passed"),
         (mutations.checkpoints, {"count": 20}, "20 passed"),
         (gguf_mutations.gguf, {"count": 20}, "20 passed"),
+        (torch_mutations.pickles, {"count": 40}, "40 passed"),
         (mutations.programs, {"count": 10}, "10 passed"),
         (caches.shapes, {"count": 10}, "10 shapes"),
         (caches.cache, {"processes": 2, "rounds": 1}, "1 passed"),
