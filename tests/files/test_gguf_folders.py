@@ -137,7 +137,7 @@ def test_float32_becomes_float16():
     assert set(types_in("out.gguf").values()) == {"f16", "f32"}
 
 
-@pytest.mark.parametrize("format", ["float8_e4m3fn", "int8", "mxfp4"])
+@pytest.mark.parametrize("format", ["float8_e4m3fn", "int8", "mxfp4", "int4", "nvfp4"])
 def test_a_quantised_folder_takes_one_pass(model, format):
     convert(model, "quantized/", rules.quantize(format))
     with pytest.raises(ValueError, match="--dequantize"):
