@@ -70,8 +70,8 @@ def require_same(ours, theirs):
 def test_whole_files_are_those_of_llama_quantize(model):
     shapes, options = MODELS[model]
     save_gguf("in.gguf", shapes, **options)
-    # llama-quantize has no fallback from the types with blocks of 32.
-    for mix in (mix for mix in MIXES if "_k" in mix or model != "odd widths"):
+    # The mixes with blocks of 32 treat all layers alike, and llama-quantize has no fallback from them.
+    for mix in (mix for mix in MIXES if "_k" in mix or model not in ("odd widths", "70B", "falcon", "four experts")):
         run("llama-quantize", "in.gguf", "theirs.gguf", mix, 1)
         convert("in.gguf", "ours.gguf", rules.quantize(mix))
         require_same("ours.gguf", "theirs.gguf")
@@ -230,6 +230,14 @@ def test_other_processes_write_the_same_file():
     with ProcessPoolExecutor(1, get_context("spawn")) as executor:
         restride.convert("q.gguf", "there.gguf", *steps, executor=executor)
     require_same("there.gguf", "here.gguf")
+
+
+def test_load_gives_the_values_of_the_gguf_package():
+    save_gguf("in.gguf", shapes_of(1, inner=96, experts=2))
+    convert("in.gguf", "q.gguf", rules.quantize("q3_k_m"))
+    loaded = restride.load("q.gguf", rules.dequantize("float32"))
+    for tensor in gguf.GGUFReader("q.gguf").tensors:
+        assert np.array_equal(loaded[tensor.name], gguf.dequantize(tensor.data, tensor.tensor_type))
 
 
 def test_an_interrupt_leaves_the_source_as_it_was():

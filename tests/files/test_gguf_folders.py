@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.torch
+import torch
 import transformers
 
 import restride
@@ -128,6 +129,14 @@ def test_one_pass_gives_the_file_of_llama_quantize(model):
     assert Path("ours.gguf").read_bytes() == Path("theirs.gguf").read_bytes()
     convert(model, "ours.gguf", rules.quantize("q8_0"))
     assert error_of("ours.gguf", model) < 0.1
+
+
+def test_a_folder_of_pickled_weights(model):
+    convert(model, "expected.gguf", rules.quantize("q4_k_m"))
+    torch.save(safetensors.torch.load((model / "model.safetensors").read_bytes()), model / "pytorch_model.bin")
+    os.remove(model / "model.safetensors")
+    convert(model, "out.gguf", rules.quantize("q4_k_m"))
+    assert Path("out.gguf").read_bytes() == Path("expected.gguf").read_bytes()
 
 
 def test_float32_becomes_float16():

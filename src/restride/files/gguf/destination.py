@@ -39,7 +39,7 @@ def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], opt
         _require_parts_kept(source.details.paths, destinations)
         metadata = source.details.metadata
         steps = [_for_gguf(rule, source.path, metadata) for rule in rules]
-    elif source.format == "folder":
+    elif source.format in ("folder", "distributed"):
         metadata, steps = _steps_for_folder(source, rules)
     else:
         raise ValueError(
