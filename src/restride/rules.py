@@ -12,7 +12,7 @@ from typing import Any
 from restride.arrays.dtypes import to_dtype
 from restride.files import merging, quantizing, steps
 from restride.files.blocks import WHOLE
-from restride.files.gguf.mixes import Mix, mix_name
+from restride.files.gguf.mixes import MIXES, Mix, mix_name
 from restride.files.steps import Relayout, Rule
 from restride.formats import format_name
 from restride.ops.arguments import integers
@@ -44,7 +44,11 @@ def quantize(format: str, *, block: Sequence[int] | None = None, match: _Match |
         if block is not None:
             raise ValueError(f"block={block} does not apply to {mix}: GGUF's types have blocks of their own")
         return Rule("quantize", Mix(mix, _matches(match)))
-    name, extents = format_name(format), _block(block)
+    try:
+        name = format_name(format)
+    except ValueError as error:
+        raise ValueError(f"{error}, or for a GGUF file one of {', '.join(MIXES)}") from None
+    extents = _block(block)
     quantizing.check_block(name, extents)
     return Rule("quantize", partial(quantizing.quantize, format=name, block=extents, matches=_matches(match)))
 
