@@ -8,11 +8,12 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from restride.cli.options import AsJson, one_line_errors
+from restride.cli.options import AsJson, one_line_errors, parse_integers
 from restride.cli.tables import across_layers, counted, printable, table
 from restride.files import file_formats
 from restride.files.protocol import Options
 from restride.files.summary import contents_of
+from restride.files.type_names import parse_type
 
 # The settings of a quantization_config that say what the format is. The rest are mostly lists of layers.
 _SETTINGS = (
@@ -23,11 +24,22 @@ _SHOWN_VALUES = 10
 
 
 def inspect(
-    path: Annotated[str, typer.Argument(help="Any file or folder that `convert` reads.")], as_json: AsJson = False
+    path: Annotated[str, typer.Argument(help="Any file or folder that `convert` reads.")],
+    as_json: AsJson = False,
+    shape: Annotated[str | None, typer.Option(help="Read the input as raw data of this shape, and of --dtype.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="The type of raw data.")] = None,
+    offset: Annotated[int, typer.Option(help="The bytes to skip at the start of raw data.")] = 0,
 ) -> None:
     """Show the tensors that a file or a folder holds, reading only its headers."""
     with one_line_errors():
-        contents = contents_of(file_formats.read(path, Options()))
+        if dtype is not None and shape is None:
+            raise ValueError("--dtype is for raw input: expected --shape with it")
+        options = Options(
+            shape=None if shape is None else parse_integers(shape, "--shape"),
+            dtype=None if dtype is None else parse_type(dtype, "--dtype", ".npy"),
+            offset=offset,
+        )
+        contents = contents_of(file_formats.read(path, options))
         typer.echo(json.dumps(contents, indent=2) if as_json else "\n".join(_lines(contents)))
 
 

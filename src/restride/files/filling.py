@@ -19,12 +19,12 @@ from restride.arrays.torch import TORCH
 from restride.backends.cpu.threads import get_num_threads
 from restride.files import lazy, tiles
 from restride.files.blocks import Encoded
-from restride.files.lazy import Cast, Joined, Lazy, Narrowed, Permuted, Reshaped, Stored
+from restride.files.lazy import Cast, Constant, Joined, Lazy, Narrowed, Permuted, Reshaped, Stored
 from restride.files.lost_values import require_cast_kept
 from restride.files.tiles import Box, within
 from restride.ops.assembly import copyto
 
-# A tile that is computed, or checked, is read again while it is still in the cache.
+# A tile that is computed, or checked after a cast, is read again while it is still in the cache.
 COMPUTED_TILE_BYTES = 2 << 20
 # A tile that is only a view of a mapped file takes no memory of its own, and a large one saves page faults.
 MAPPED_TILE_BYTES = 16 << 20
@@ -115,7 +115,9 @@ def _run(batch: Sequence[_Job]) -> list[Any]:
 
 def _jobs(tensor: Lazy, array: Any) -> Iterator[_Job]:
     if not isinstance(array, np.ndarray):
-        boxes = _tiles(tensor, None) if hasattr(array, "__getitem__") else [tiles.whole(tensor.shape)]
+        boxes = (
+            _tiles(tensor, None, COMPUTED_TILE_BYTES) if hasattr(array, "__getitem__") else [tiles.whole(tensor.shape)]
+        )
         for box in boxes:
             yield _Job(_bytes_in(box, tensor), partial(_read_for_device, tensor, box, array))
         return
@@ -131,7 +133,8 @@ def _jobs(tensor: Lazy, array: Any) -> Iterator[_Job]:
     elif isinstance(tensor, Stored) and array.flags.c_contiguous and array.nbytes < MAPPED_TILE_BYTES // 2:
         yield _Job(array.nbytes, partial(_read_whole, tensor, array))
     else:
-        for box in _tiles(tensor, array):
+        is_mapped = _is_view(tensor.input if isinstance(tensor, Cast) else tensor)
+        for box in _tiles(tensor, array, MAPPED_TILE_BYTES if is_mapped else COMPUTED_TILE_BYTES):
             yield _Job(_bytes_in(box, tensor), partial(_copy, tensor, box, array))
 
 
@@ -149,10 +152,9 @@ def _is_view(tensor: Lazy) -> bool:
     return isinstance(tensor, Stored) or (isinstance(tensor, Narrowed | Permuted) and _is_view(tensor.input))
 
 
-def _tiles(tensor: Lazy, array: np.ndarray | None) -> Iterator[Box]:
+def _tiles(tensor: Lazy, array: np.ndarray | None, nbytes: int) -> Iterator[Box]:
     """Tiles that follow the file, since an array in memory does not mind short runs."""
-    shape, is_view = tensor.shape, array is not None and _is_view(tensor)
-    most = (MAPPED_TILE_BYTES if is_view else COMPUTED_TILE_BYTES) // tensor.element_bytes
+    shape, most = tensor.shape, nbytes // tensor.element_bytes
     steps = tensor.block if isinstance(tensor, Encoded) else tensor.chunks or [1] * len(shape)
     tile = list(map(min, steps, shape))
     dims = [dim for dim in reversed(tensor.order) if shape[dim] > 1]
@@ -174,8 +176,15 @@ def _read_whole(tensor: Stored, array: np.ndarray) -> None:
 def _copy(tensor: Lazy, box: Box, array: np.ndarray) -> None:
     part = array[within(box, tiles.whole(array.shape))]
     if isinstance(tensor, Cast):
-        copyto(part, values := tensor.input.read(box))
-        require_cast_kept(values, part, tensor.name, tensor.allows_truncation)
+        values = tensor.input.read(box)
+        # A cast that widens to float32 or float64 loses nothing.
+        if part.dtype.kind == "f" and part.itemsize >= max(4, 2 * values.itemsize):
+            copyto(part, values)
+            return
+        for piece in _tiles(Constant(values), part, COMPUTED_TILE_BYTES):
+            at = within(piece, tiles.whole(part.shape))
+            copyto(part[at], values[at])
+            require_cast_kept(values[at], part[at], tensor.name, tensor.allows_truncation)
     elif array.dtype.hasobject:
         part[...] = tensor.read(box)
     else:

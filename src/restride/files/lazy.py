@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from restride.arrays.operand import MAX_RANK, Description, dense_strides
+from restride.caches import cached
 from restride.files import tiles
 from restride.files.lost_values import require_cast_kept
 from restride.files.tiles import Box, dense, extents_of, with_dim, within
@@ -26,6 +27,8 @@ SHORT_GAP_BYTES = 32 << 10
 maps_files = ContextVar("maps_files", default=False)
 # The spans of a file that are mapped. A shorter one is read sooner, and a longer one could keep much resident.
 MAPPED_SPANS = range(256 << 10, 128 << 20)
+# A mapping is widened to multiples of this, so that the system can use one entry for each huge page.
+HUGE_PAGE_BYTES = 2 << 20
 
 
 class Lazy(ABC):
@@ -93,10 +96,11 @@ class Stored(Lazy):
         first, last = (self.offset + sum(at[end] * stride for at, stride in zip(box, strides)) for end in (0, -1))
         if last - first not in MAPPED_SPANS:
             return None
-        start = first - first % mmap.ALLOCATIONGRANULARITY
+        start = first - first % HUGE_PAGE_BYTES
+        stop = min(last + self.dtype.itemsize + -(last + self.dtype.itemsize) % HUGE_PAGE_BYTES, self.file.version[0])
         with open(self.file.path, "rb", buffering=0) as file:
             self.file.require_unchanged(os.fstat(file.fileno()))
-            pages = mmap.mmap(file.fileno(), last + self.dtype.itemsize - start, access=mmap.ACCESS_READ, offset=start)
+            pages = mmap.mmap(file.fileno(), stop - start, access=mmap.ACCESS_READ, offset=start)
         return np.ndarray(extents_of(box), self.dtype, pages, first - start, strides)
 
     def _with_short_gaps(self, box: Box) -> Box:
@@ -272,11 +276,19 @@ def rearranged(tensor: Lazy, pattern: str, axis_lengths: tuple[tuple[str, int], 
     base, dims = (tensor.input, tensor.dims) if isinstance(tensor, Permuted) else (tensor, range(len(tensor.shape)))
     base_strides = dense_strides(base.shape, tensor.dtype.itemsize)
     source = Description(tensor.shape, tuple(base_strides[dim] for dim in dims), tensor.dtype)
-    transfer = check(Request(rearrange, (pattern, axis_lengths), source, names=(name, "the result")))
-    view: Any = transfer.source.view
-    axes = [axis for axis in zip(view.extents, view.addresses(source.strides)[1:]) if axis[0] != 1]
+    axes, shape = _axes(source, pattern, axis_lengths, name)
     order = sorted(range(len(axes)), key=lambda axis: -axes[axis][1])
     if order != sorted(order):
         split = reshaped(base, [axes[axis][0] for axis in order])
         base = Permuted(split, [order.index(axis) for axis in range(len(axes))])
-    return reshaped(base, transfer.shape)
+    return reshaped(base, shape)
+
+
+@cached
+def _axes(
+    source: Description, pattern: str, axis_lengths: tuple[tuple[str, int], ...], name: str
+) -> tuple[list[tuple[int, int]], tuple[int, ...]]:
+    """The extent and the stride of each axis in the result's order, and its shape. A model's layers repeat them."""
+    transfer = check(Request(rearrange, (pattern, axis_lengths), source, names=(name, "the result")))
+    view: Any = transfer.source.view
+    return [axis for axis in zip(view.extents, view.addresses(source.strides)[1:]) if axis[0] != 1], transfer.shape

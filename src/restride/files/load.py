@@ -166,6 +166,6 @@ def _one_of(copies: Mapping[str, Lazy], dtype: np.dtype) -> Lazy:
     converted = {}
     for name, tensor in copies.items():
         with naming(name):
-            converted[tensor] = lazy.converted(tensor, dtype, label(name))
+            converted[tensor] = tensor if tensor.dtype == dtype else lazy.converted(tensor, dtype, label(name))
     complaint = "are tied in into, but differ in the source: expected equal values, or a rules.drop of all but one"
     return replicated(list(converted.values()), f"tensors {list(copies)!r:.300}", complaint)

@@ -6,6 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from restride.caches import cached
 from restride.formats import E8M0, Format
 from restride.plan.conversion import FLOAT8S, FLOATS, native, part_of
 
@@ -46,6 +47,7 @@ def _lost_in_integers(source: np.ndarray, result: np.ndarray, allows_truncation:
     return np.asarray(lost if allows_truncation else lost | (whole != wide))
 
 
+@cached
 def _largest(dtype: np.dtype) -> float:
     if dtype.kind in "iu":
         return float(np.iinfo(dtype).max) + (dtype.kind == "i")
