@@ -92,7 +92,7 @@ PRE_TOKENIZERS = {
 }
 AWKWARD_TEXT = (
     "  Hello,  world!\n\n\n\t\tI'VE said it's 1234567.89 or   42, we'll see'T camelCaseHTTPServer x86_64 \r\n \r\n"
-    "naïve café Straße Привет, мир! 你好世界123号 こんにちは 한국어 مرحبا ٣٤٥ ²½ "
+    "naïve déjà Straße Привет, мир! 你好世界123号 こんにちは 한국어 مرحبا ٣٤٥ ²½ "
     "🦙🦙 👩\u200d👩\u200d👧 \u00a0\u2003 end.\n"
     "a/b//c:/\n/d ...!!!??? '''\"\"\" \\n <|end|><think> x<|end|>\n<|nothing|> <think  def f(x):\n    return x**2   "
 )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 # Each mix, and the type of most of its tensors.
@@ -30,7 +31,8 @@ _VALUES = re.compile(r"attn_(v|qkv|kv_b)\.weight")
 _LAYERS_OF_70B = {"llama": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 
 
-class Mix(NamedTuple):
+@dataclass(frozen=True)
+class Mix:
     """The step of `rules.quantize` for a mix. Only a GGUF destination can take it, and replaces it with its own."""
 
     name: str
