@@ -438,12 +438,13 @@ def test_a_full_disk_and_termination_leave_nothing():
 import os, resource, signal, restride
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-for path, options in [("out.h5", {}), ("out.h5", {"compression": "gzip"}), ("out.h5", {"compression": "lzf"}), ("out.zarr", {})]:
+for path, compression in [("out.h5", "none"), ("out.h5", "gzip"), ("out.h5", "lzf"), ("out.zarr", "none")]:
     try:
-        restride.convert("in.npy", path, **options)
+        restride.convert("in.npy", path, compression=compression)
     except OSError as error:
         print(str(error).split()[:4], flush=True)
-restride.convert("in.npy", "out.zarr", chunks=(9, 9), progress=lambda done, _: done and signal.raise_signal(signal.SIGTERM))
+terminate = lambda done, total: done and signal.raise_signal(signal.SIGTERM)
+restride.convert("in.npy", "out.zarr", chunks=(9, 9), progress=terminate)
 """
     result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
     assert (result.returncode, result.stdout.count("'not', 'written:'"), result.stderr) == (128 + signal.SIGTERM, 4, "")

@@ -12,6 +12,7 @@ import numpy as np
 from restride.files.lazy import InputFile, Lazy, Stored
 from restride.files.tiles import Box, bytes_of, dense, extents_of, whole, within
 from restride.files.workers import in_parallel
+from restride.ops.assembly import copyto
 
 # A chunk's place in the grid.
 Index = tuple[int, ...]
@@ -96,23 +97,37 @@ def overlap(one: Box, other: Box) -> Box:
     return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other))
 
 
+def encode(
+    tile: np.ndarray,
+    box: Box,
+    chunks: Sequence[int],
+    fill: np.ndarray | None,
+    codecs: Sequence[Codec],
+    stored_dtype: np.dtype | None = None,
+) -> list[tuple[Index, np.ndarray]]:
+    """The bytes of each chunk of a `tile` that holds `box`, but for those that have only `fill`, if there is one."""
+
+    def encode_one(index: Index) -> np.ndarray | None:
+        chunk = cut_out(tile, box, index, chunks, np.zeros((), tile.dtype) if fill is None else fill)
+        if fill is not None and _is_filled(chunk, fill):
+            return None
+        return encoded(chunk if stored_dtype is None else chunk.astype(stored_dtype, copy=False), codecs)
+
+    made = zip(indices := chunks_under(box, chunks), in_parallel(encode_one, indices, tile.nbytes))
+    return [(index, data) for index, data in made if data is not None]
+
+
 def cut_out(tile: np.ndarray, box: Box, index: Index, chunks: Sequence[int], fill: np.ndarray) -> np.ndarray:
-    """A whole chunk in C order, from a `tile` that holds `box`. Past the array's end it has `fill`."""
-    part = dense(tile[within(overlap(box, box_of(index, chunks)), box)])
+    """A whole chunk in C order. Past the array's end it has `fill`."""
+    part = tile[within(overlap(box, box_of(index, chunks)), box)]
     if part.shape == tuple(chunks):
-        return part
-    chunk = filled(chunks, fill)
-    _elements(chunk)[tuple(map(slice, part.shape))] = _elements(part)
+        return dense(part)
+    _copy(chunk := np.empty(chunks, tile.dtype), fill)
+    _copy(chunk[tuple(map(slice, part.shape))], part)
     return chunk
 
 
-def filled(shape: Sequence[int], fill: np.ndarray) -> np.ndarray:
-    chunk = np.empty(shape, fill.dtype)
-    _elements(chunk)[...] = _elements(fill)
-    return chunk
-
-
-def is_filled(chunk: np.ndarray, fill: np.ndarray) -> bool:
+def _is_filled(chunk: np.ndarray, fill: np.ndarray) -> bool:
     """Whether every element has the bits of `fill`: the first has, and each is like the one before it."""
     data, size = bytes_of(chunk), chunk.itemsize
     if not data[:size].tobytes() == data[-size:].tobytes() == fill.tobytes():
@@ -120,9 +135,10 @@ def is_filled(chunk: np.ndarray, fill: np.ndarray) -> bool:
     return np.array_equal(data[size:], data[:-size])
 
 
-def _elements(array: np.ndarray) -> np.ndarray:
-    """A view in which an assignment also moves the gaps between fields."""
-    return array.view(f"V{array.itemsize}") if array.dtype.names else array
+def _copy(destination: np.ndarray, source: np.ndarray) -> None:
+    """Whole elements are moved, so that the gaps between fields travel too."""
+    element = f"V{source.itemsize}"
+    copyto(destination.view(element), np.broadcast_to(source.view(element), destination.shape))
 
 
 class Chunked(Lazy):
@@ -145,7 +161,7 @@ class Chunked(Lazy):
 
         def place(index: Index) -> None:
             part, found = read_part(index)
-            _elements(tile)[within(part, box)] = _elements(found)
+            _copy(tile[within(part, box)], found)
 
         if len(indices := chunks_under(box, self.chunks)) == 1:
             return read_part(indices[0])[1]

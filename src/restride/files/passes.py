@@ -10,7 +10,7 @@ import copy
 import math
 import os
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -56,6 +56,19 @@ def tiled(tensor: Lazy, chunks: Extents | None, workers: Workers, beside: Path) 
         yield tensor, tiles.grid(tensor.shape, tile)
 
 
+def batched(boxes: Iterable[Box], element_bytes: int, nbytes: int) -> Iterator[tuple[list[Box], int]]:
+    """Tiles that together take about `nbytes`, and their number of elements."""
+    batch, count = [], 0
+    for box in boxes:
+        batch.append(box)
+        count += math.prod(extents_of(box))
+        if count * element_bytes >= nbytes:
+            yield batch, count
+            batch, count = [], 0
+    if batch:
+        yield batch, count
+
+
 def has_chunks(tensor: object) -> bool:
     if isinstance(tensor, Cast | Narrowed | Permuted | Reshaped):
         return has_chunks(tensor.input)
@@ -77,7 +90,7 @@ def _one_pass(tensor: Lazy, chunks: Extents | None) -> Extents | None:
     shape, ones = tensor.shape, [1] * len(tensor.shape)
     if tensor.chunks is None and chunks is None:
         return tiles.choose_tile(shape, tensor.order, tensor.element_bytes)
-    reads, writes = tensor.chunks or ones, chunks or ones
+    reads, writes = list(tensor.chunks or ones), list(chunks or ones)
     tile = _clipped([ceil_div(read, write) * write for read, write in zip(reads, writes)], shape)
     # A chunk of either side has to be in memory whatever its size.
     limit = max(tiles.TILE_BYTES, *(_bytes(_clipped(side, shape), tensor) for side in (reads, writes)))
@@ -93,7 +106,9 @@ def _one_pass(tensor: Lazy, chunks: Extents | None) -> Extents | None:
             break
         tile[dim] = longer
     orders = [tensor.order] * (tensor.chunks is None) + [tuple(range(len(shape)))] * (chunks is None)
-    tile = _with_long_runs(tile, orders, tensor, limit)
+    # A tile that is one chunk of each side needs no copy to put it together.
+    if orders or reads != writes or 64 * _bytes(tile, tensor) < tiles.LONG_RUN_BYTES:
+        tile = _with_long_runs(tile, orders, tensor, limit)
     runs = [tiles.run_of(tile, shape, order)[0] * tensor.element_bytes for order in orders]
     is_cheap = (
         _bytes(tile, tensor) <= limit

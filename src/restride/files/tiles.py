@@ -95,12 +95,18 @@ def run_of(extents: Sequence[int], shape: Sequence[int], order: Sequence[int]) -
 def runs(array: np.ndarray, box: Box, shape: Sequence[int]) -> Iterator[tuple[int, memoryview]]:
     """Each run's position in a C-ordered file of `shape`, and its bytes in a C-ordered `array` of `box`."""
     length, _ = run_of(array.shape, shape, range(len(shape)))
+    data, size = bytes_of(array).data, length * array.itemsize
+    if length == array.size:
+        first = 0
+        for indices, extent in zip(box, shape):
+            first = first * extent + indices.start
+        yield first * array.itemsize, data
+        return
     starts, stride, inside = np.zeros(1, np.int64), array.itemsize, 1
     for indices, extent in zip(reversed(box), reversed(shape)):
         count = len(indices) if inside >= length else 1
         starts = np.add.outer((indices.start + np.arange(count)) * stride, starts).ravel()
         stride, inside = stride * extent, inside * len(indices)
-    data, size = array.reshape(-1).view(np.uint8).data, length * array.itemsize
     for index, start in enumerate(starts.tolist()):
         yield start, data[index * size : (index + 1) * size]
 

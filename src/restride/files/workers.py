@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from restride import system
 from restride.backends.cpu.threads import get_num_threads
 from restride.files import tiles
 from restride.files.atomic import scratch_folder
@@ -104,6 +105,7 @@ class Workers:
 def working(executor: Executor | None, progress: Progress, total: int) -> Iterator[Workers]:
     """When the block ends, every task has been stored. A given executor stays open."""
     progress(0, total)
+    system.keep_freed_memory(3 * tiles.LONG_RUN_BYTES)
     with ExitStack() as stack:
         pool = executor or stack.enter_context(
             ThreadPoolExecutor(get_num_threads() + WAITING_THREADS, "restride-convert")

@@ -73,6 +73,16 @@ def advise_huge_pages(address: int, nbytes: int) -> None:
         libc.madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped), mmap.MADV_HUGEPAGE)
 
 
+def keep_freed_memory(nbytes: int) -> None:
+    """Have malloc reuse blocks of up to `nbytes`, whose pages it would otherwise return and have cleared again.
+
+    glibc does so once it has seen a block of that size freed.
+    """
+    if sys.platform == "linux":
+        malloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("malloc", libc))
+        libc.free(ctypes.c_void_p(malloc(nbytes)))
+
+
 def is_private(path: Path) -> bool:
     """Whether `path` is the user's own, and only the user and the system's administrators can change it."""
     if sys.platform == "win32":

@@ -2,7 +2,6 @@
 run gives the same bytes."""
 
 import io
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -28,7 +27,7 @@ from restride.files.volumes.hdf5_source import (
     codecs_of,
 )
 from restride.files.volumes.tree import Array, Prepared, fill_of, prepare
-from restride.files.workers import Task, Workers, in_parallel
+from restride.files.workers import Task, Workers
 
 
 class _NewFile(NamedTuple):
@@ -66,29 +65,22 @@ def _submit(
     array: Array, boxes: Iterator[Box], dataset: Any, codecs: Sequence[Codec] | None, call: Caller, workers: Workers
 ) -> None:
     tensor, chunks = array.tensor, dataset.chunks
-    for box in boxes:
+    for batch, count in passes.batched(boxes, tensor.element_bytes, tiles.LONG_RUN_BYTES):
         compute: Callable[[], object]
         if codecs is not None and chunks:
-            compute = partial(_encode, tensor, box, chunks, codecs, fill_of(array))
+            compute = partial(_encode, tensor, batch, chunks, codecs, fill_of(array))
             store = partial(call, _add_chunks, dataset)
         else:
-            compute, store = partial(_read, tensor, box), partial(call, _add_values, dataset, box)
-        count = math.prod(tiles.extents_of(box))
+            compute, store = partial(_read, tensor, batch), partial(call, _add_values, dataset)
         workers.submit(Task(compute, store, count * tensor.dtype.itemsize, count * tensor.element_bytes, True))
 
 
 def _encode(
-    tensor: Lazy, box: Box, chunks: Sequence[int], codecs: Sequence[Codec], fill: np.ndarray
+    tensor: Lazy, boxes: Sequence[Box], chunks: Sequence[int], codecs: Sequence[Codec], fill: np.ndarray
 ) -> list[tuple[Index, np.ndarray]]:
     """The first element and the bytes of each chunk that has more than the fill value."""
-
-    def encode(index: Index) -> np.ndarray | None:
-        chunk = chunked.cut_out(tile, box, index, chunks, fill)
-        return None if chunked.is_filled(chunk, fill) else chunked.encoded(chunk, codecs)
-
-    tile, indices = tensor.read(box), chunked.chunks_under(box, chunks)
-    made = zip(indices, in_parallel(encode, indices, tile.nbytes))
-    return [(tuple(at * size for at, size in zip(index, chunks)), data) for index, data in made if data is not None]
+    made = (each for box in boxes for each in chunked.encode(tensor.read(box), box, chunks, fill, codecs))
+    return [(tuple(at * size for at, size in zip(index, chunks)), data) for index, data in made]
 
 
 def _add_chunks(dataset: Any, made: list[tuple[Index, np.ndarray]]) -> None:
@@ -96,18 +88,20 @@ def _add_chunks(dataset: Any, made: list[tuple[Index, np.ndarray]]) -> None:
         dataset.id.write_direct_chunk(corner, data)
 
 
-def _read(tensor: Lazy, box: Box) -> np.ndarray:
-    return tiles.dense(tensor.read(box))
+def _read(tensor: Lazy, boxes: Sequence[Box]) -> list[tuple[Box, np.ndarray]]:
+    return [(box, tiles.dense(tensor.read(box))) for box in boxes]
 
 
-def _add_values(dataset: Any, box: Box, values: np.ndarray) -> None:
-    values = values.astype(dataset.dtype, copy=False) if values.dtype.kind not in "UT" else values.astype(object)
-    space = dataset.id.get_space()
-    if box:
-        space.select_hyperslab(tuple(indices.start for indices in box), values.shape)
+def _add_values(dataset: Any, made: list[tuple[Box, np.ndarray]]) -> None:
+    dtype, space = dataset.dtype, dataset.id.get_space()
     # With the file's own type HDF5 converts nothing, and so cuts no string short.
-    type = None if values.dtype.hasobject else dataset.id.get_type()
-    dataset.id.write(h5py.h5s.create_simple(values.shape), space, values.view(dataset.dtype), type)
+    type = None if dtype.hasobject else dataset.id.get_type()
+    for box, values in made:
+        if box:
+            space.select_hyperslab(tuple(indices.start for indices in box), values.shape)
+        dataset.id.write(
+            h5py.h5s.create_simple(values.shape), space, values.astype(dtype, copy=False).view(dtype), type
+        )
 
 
 def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], options: Options) -> Plan:

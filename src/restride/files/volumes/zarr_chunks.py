@@ -15,7 +15,6 @@ from restride.files.chunked import Chunked, Codec, Deflate, Index
 from restride.files.lazy import InputFile, Lazy
 from restride.files.tiles import Box, dense, whole, within
 from restride.files.volumes.tree import refusing
-from restride.files.workers import in_parallel
 
 # In a shard's index, the offset and the length of a chunk that is not there.
 _ABSENT = 2**64 - 1
@@ -141,19 +140,10 @@ class Target(NamedTuple):
         if (encoding := self.encoding) is None:
             yield from self._through_library(tile, box)
             return
-        padding = np.zeros((), tile.dtype) if self.fill is None else self.fill
-
-        def encode(index: Index) -> np.ndarray | None:
-            chunk = chunked.cut_out(tile, box, index, encoding.chunks, padding)
-            if self.fill is not None and chunked.is_filled(chunk, self.fill):
-                return None
-            return chunked.encoded(chunk.astype(encoding.dtype, copy=False), encoding.codecs)
-
-        indices, files = chunked.chunks_under(box, encoding.chunks), dict[Index, dict[Index, np.ndarray]]()
-        for index, data in zip(indices, in_parallel(encode, indices, tile.nbytes)):
-            if data is not None:
-                outer, inner = zip(*map(divmod, index, encoding.chunks_in_shard))
-                files.setdefault(outer, {})[inner] = data
+        files: dict[Index, dict[Index, np.ndarray]] = {}
+        for index, data in chunked.encode(tile, box, encoding.chunks, self.fill, encoding.codecs, encoding.dtype):
+            outer, inner = zip(*map(divmod, index, encoding.chunks_in_shard))
+            files.setdefault(outer, {})[inner] = data
         for outer, held in files.items():
             yield self.key.format(*outer), [*held.values(), *([_index(held, encoding)] if encoding.shards else [])]
 

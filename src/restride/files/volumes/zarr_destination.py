@@ -1,7 +1,6 @@
 """A zarr store as a destination. zarr makes all of its metadata in memory, and so checks it, before any is written."""
 
 import itertools
-import math
 import os
 import shutil
 import warnings
@@ -38,8 +37,6 @@ from restride.files.volumes.zarr_source import (
 )
 from restride.files.workers import Task, Workers
 
-# An executor's task takes some milliseconds to hand out, so it gets this many tiles.
-TILES_IN_A_TASK = 8
 _FILES_IN_A_SYNC = 32
 
 
@@ -82,8 +79,10 @@ class _NewStore(NamedTuple):
 
 def _submit(output: _Output, boxes: Iterator[Box], root: Path, workers: Workers) -> None:
     tensor, folder = output.tensor, root / output.folder
-    while batch := list(itertools.islice(boxes, TILES_IN_A_TASK if workers.is_remote else 1)):
-        count = sum(math.prod(tiles.extents_of(box)) for box in batch)
+    # An executor takes some milliseconds to hand out a task.
+    for batch, count in passes.batched(
+        boxes, tensor.element_bytes, tiles.LONG_RUN_BYTES * (8 if workers.is_remote else 1)
+    ):
         write, nbytes = partial(_write, tensor, output.target, batch, workers.is_remote), count * tensor.dtype.itemsize
         if workers.is_remote:
             workers.submit_files(write, folder, root, nbytes)
