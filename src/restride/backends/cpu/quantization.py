@@ -101,14 +101,16 @@ class _QuantizePlanner:
         most = max(values // self._packing.codes, 1) if self._packing.is_dense else 1
         step = min(previous_power_of_two(most), previous_power_of_two(loops[0].extent))
         has_codes = self._job.format.has_codes
-        streams = self._stream_bytes(step) if has_codes and stage != "measure" else 0
 
         across = self._once if self._across is None else loops[self._across]
         others = [loop for at, loop in enumerate(loops) if at not in (0, self._across)]
         rows = offsets_of([loop for loop in others if stays_in_block(loop)], 2)
         groups = offsets_of([loop for loop in others if not stays_in_block(loop)], operands)
         is_short = self._across != 0 and loops[0].extent == step and len(rows) == 1
-        body = QuantizeBody(self._job.format, stage, self._dtype, step, self._across == 0, streams, is_short)
+        adjoin = is_short and all(across.strides[side] == step * self._sizes[side] for side in (VALUES, DATA))
+        blocks = math.gcd(previous_power_of_two(most) // step, across.extent) if adjoin else 1
+        streams = self._stream_bytes(step, blocks) if has_codes and stage != "measure" else 0
+        body = QuantizeBody(self._job.format, stage, self._dtype, step, self._across == 0, streams, is_short, blocks)
         fields = {"run": loops[0].extent, "count": across.extent, "steps": np.array(across.strides, np.int64)}
         fields |= {"rows": rows, "row_count": len(rows), "groups": groups, "group_count": len(groups)}
         return TiledPass(
@@ -204,13 +206,19 @@ class _QuantizePlanner:
         loops = [Loop(items, (strides, dtypes[1].itemsize)), *map(Loop, self._extents, pairs)]
         return ScratchCopy(loops, dtypes, self._is_large)
 
-    def _stream_bytes(self, step: int) -> int:
+    def _stream_bytes(self, step: int, blocks: int) -> int:
         """The widest streaming store that is aligned everywhere in the result, or 0 for ordinary stores."""
         side = DATA if self._job.encodes else VALUES
         if self._staged[side] or not self._is_large or (side == DATA and not self._packing.is_dense):
             return 0
         (first, *outer), size, run = self._loops, self._sizes[side], self._run_bytes(side)
+        packs = [step, first.extent, self._extents[0]]
+        if blocks > 1 and self._across:
+            # The stores then lie along the loop between blocks.
+            packs = [
+                step * count for count in (blocks, outer.pop(self._across - 1).extent, self._extents[self._across])
+            ]
         starts = (self._phase + self._offsets[side], *(loop.strides[side] for loop in outer))
-        unit = math.gcd(self._target.vector_bytes, step * size, first.extent * size, self._extents[0] * size, *starts)
-        is_whole = math.gcd(run, *starts) % LINE == 0
+        unit = math.gcd(self._target.vector_bytes, *(count * size for count in packs), *starts)
+        is_whole = math.gcd(run, *starts) % LINE == 0 and blocks == 1
         return unit if unit >= LANE and (is_whole or run >= STREAMED_RUN_BYTES) else 0

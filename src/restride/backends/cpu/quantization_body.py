@@ -51,6 +51,8 @@ class QuantizeBody:
     stream_bytes: int
     # Whether the tile has just one vector of each block. Loops over so little would cost more than the work in them.
     is_short: bool
+    # How many such blocks, which adjoin, are encoded or decoded as one longer vector. It divides their count.
+    blocks: int
 
     @property
     def operand_count(self) -> int:
@@ -218,22 +220,25 @@ class _BodyWriter:
                     factors = [self._cell(column, block).load(Type("float", step)) for column in columns]
                     yield values + block * self._width, data + block * nbytes, factors
                 return
-            with code.loop(self._count) as block:
-                factors = [self._cell(column, block).load(Type("float")).splat(self._lanes) for column in columns]
+            blocks = self._body.blocks
+            owners = [lane // self._lanes for lane in range(blocks * self._lanes)]
+            with code.loop(self._count, step=blocks) as block:
+                factors = [self._cell(column, block).load(Type("float", blocks)).shuffle(owners) for column in columns]
                 values, data = values + block * self._steps[VALUES], data + block * self._steps[DATA]
                 with code.overlapping_loop(self._run, step) as index:
                     yield values + index * self._width, data + index * nbytes, factors
 
     def _encode(self, factor_count: int, ordinary: bool) -> None:
+        kind = integers(self._body.dtype.itemsize, self._lanes * self._body.blocks)
         for values, data, factors in self._vectors(factor_count):
-            self._prefetch(values, self._values_type.nbytes)
-            bits = values.load(self._values_type)
+            self._prefetch(values, kind.nbytes)
+            bits = values.load(kind)
             codes = self._format.encode(bits, self._body.dtype, factors, ordinary, self._target)
             for field, packed in zip(self._packing.fields, self._packing.pack_vector(codes)):
                 self._store(data + field.start, packed)
 
     def _decode(self, factor_count: int) -> None:
-        packing, step = self._packing, self._body.step
+        packing, step = self._packing, self._body.step * self._body.blocks
         for values, data, factors in self._vectors(factor_count):
             self._prefetch(data, step * packing.nbytes)
             fields = ((data + field.start, step * packing.field_bytes(field)) for field in packing.fields)
