@@ -26,6 +26,10 @@ CASES = [
     ("int8", (1, 64)),
     ("mxfp8", (1, 32)),
     ("mxfp4", (1, 32)),
+    ("int4", None),
+    ("int4", (1, 32)),
+    ("int4_asymmetric", None),
+    ("nvfp4", None),
 ]
 WINDOW_TOKENS = 512
 

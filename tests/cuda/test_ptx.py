@@ -102,13 +102,22 @@ def test_scale_and_bias_round_twice_and_stay_among_the_parameters(assemble, type
 @pytest.mark.parametrize("encodes", [True, False])
 @pytest.mark.parametrize(
     ("name", "block"),
-    [("float8_e4m3fn", (128, 128)), ("float8_e4m3fn", (1, 128)), ("int8", (-1, 1)), ("mxfp4", (1, 32))],
+    [
+        ("float8_e4m3fn", (128, 128)),
+        ("float8_e4m3fn", (1, 128)),
+        ("int8", (-1, 1)),
+        ("mxfp4", (1, 32)),
+        ("int4", (1, 128)),
+        ("int4_asymmetric", (1, 128)),
+        ("nvfp4", (1, 16)),
+    ],
 )
 def test_quantising(assemble, name, block, encodes):
-    format, shape = FORMATS[name], (4096, 7168)
-    scale = np.empty(scale_shape(shape, block), format.scale_dtype)
-    strides = (2 * shape[1], 2), (format.data_extent(shape[1]), 1), scale.strides
-    launches, _ = plan_launches(Quantization(format, encodes, np.dtype("bfloat16"), shape, block, strides), (0, 0, 0))
+    dtype, shape = np.dtype("bfloat16"), (4096, 7168)
+    format, grid = FORMATS[name].for_dtype(dtype), scale_shape(shape, block)
+    planes = [(0, 0) if plane.is_per_tensor else np.empty(grid, plane.dtype).strides for plane in format.planes]
+    strides = (2 * shape[1], 2), np.empty((2, format.data_extent(shape[1])), format.data_dtype).strides, *planes
+    launches, _ = plan_launches(Quantization(format, encodes, dtype, shape, block, strides), (0,) * len(strides))
     for launch in launches:
         source = kernel_source(launch.kernel, 90)
         assert assemble(source, 90) <= 80

@@ -10,7 +10,6 @@ import restride
 
 from support.compressed import FOUR_BITS, check_random_layout
 from support.configure import small_cuda_teams
-from support.formats import InlineInt5, check_declared_format
 from support.guarded import assert_same_bits, guarded_bytes
 from support.quantization import check_extreme_int8_blocks, check_random_call, random_values
 from support.strategies import generators
@@ -91,8 +90,3 @@ def test_nan_and_infinity_give_the_cpus_bits_in_four(gpu, format):
     expected, pair = (restride.quantize(array, format, **given) for array in (values, gpu.ndarray(values)))
     assert_same_bits(pair[0].get(), expected[0])
     assert_same_bits(restride.dequantize(*pair, format).get(), restride.dequantize(*expected, format))
-
-
-def test_a_format_with_several_fields_is_refused(emulated):
-    with pytest.raises(TypeError, match="expected the CPU"):
-        check_declared_format(InlineInt5(), random.Random(0), 6000, emulated.ndarray)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import restride
+from restride.formats.packing import BitField, Packing
 
 from support.compressed import FOUR_BITS, check_against_the_package, check_random_layout, compress, scheme_of
 from support.configure import small_tiles
@@ -85,6 +86,11 @@ def test_under_torch_compile():
         x = torch.randn(rows, 160).bfloat16()
         outs = [restride.quantize(torch.zeros_like(x), "nvfp4") for _ in range(2)]
         assert all(map(torch.equal, compiled(x, outs[0]), round_trips(x, outs[1])))
+
+
+def test_an_order_must_place_every_code_once():
+    with pytest.raises(ValueError, match="gaps or overlap"):
+        Packing(BitField(4, restride.Layout((2, 4), (2, 1))))
 
 
 X, WORDS, BYTES, ONE = np.ones((4, 16), "f4"), np.ones((4, 2), "i4"), np.ones((4, 8), "u1"), np.ones((4, 1), "f4")

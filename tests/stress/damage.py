@@ -9,11 +9,13 @@ _WORDS = [
     *("", " ", ".", "a\nb", "\0", "\ud800", "é", "\x1b[2J", "x" * 5000),
     *("BF16", "F32", "F64", "F8_E4M3", "F8_E5M2", "F8_E8M0", "F4", "F6_E2M3", "U8", "I8", "I16", "BOOL", "C64"),
     *("float16", "fp8", "mxfp4", "mxfp8", "compressed-tensors", "int-quantized", "tensor", "channel", "group"),
+    *("I32", "gptq", "gptq_v2", "awq", "modelopt", "NVFP4", "pack-quantized", "nvfp4-pack-quantized"),
     *("config.json", "model.safetensors", "model.safetensors.index.json", "missing.safetensors", "../outside"),
 ]
 _KEYS = [
     *("__metadata__", "metadata", "weight_map", "total_parameters", "shape", "dtype", "vocab_size", "text_config"),
     *("quantization_config", "quant_method", "weight_block_size", "config_groups", "group_size", "block_structure"),
+    *("bits", "dynamic", "desc_act", "ignore", "num_bits", "symmetric", "actorder", "quant_algo", "quantization"),
 ]
 _OTHERS = [None, True, False, 1.5, 32.0, math.nan, math.inf, [], {}, [[]], {"": {}}, [1] * 70, [0, 2**62, 2**62]]
 _SYNTAX = [b"[" * 5000, b'{"a":' * 600, b"9" * 5000, b"\xef\xbb\xbf", b"\xff", b'"', b",", b"\\u", b"1e999", b" "]
@@ -93,8 +95,9 @@ def _with_another_tensor(generator, header, payload):
     """One tensor gets another shape or dtype, and bytes to match, so that the file is sound but unexpected."""
     tensors = [entry for name, entry in header.items() if name != "__metadata__"]
     chosen, bits = generator.choice(tensors), {"BF16": 16, "F32": 32, "F8_E4M3": 8, "F8_E8M0": 8, "U8": 8, "I8": 8}
+    bits |= {"F16": 16, "I32": 32, "I64": 64}
     if generator.random() < 0.5:
-        bits |= {"F4": 4, "F6_E2M3": 6, "BOOL": 8, "F16": 16, "I64": 64, "F64": 64, "C64": 64}
+        bits |= {"F4": 4, "F6_E2M3": 6, "BOOL": 8, "F64": 64, "C64": 64}
         chosen["dtype"] = generator.choice(list(bits))
     shape, huge = chosen["shape"], generator.choice(_NUMBERS[7:14])
     empty = [[0], [0, *shape[1:]], [*shape[:-1], 0], [0, huge], [huge, 0], [huge, 0, huge], [0, 0]]

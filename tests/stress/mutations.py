@@ -22,6 +22,7 @@ from restride.cli import app
 
 from stress.capped import run_capped
 from stress.damage import damaged_bytes, damaged_json, damaged_safetensors
+from support import published
 from support.checkpoints import INDEX, llama, save_folder, tree
 
 _LONGEST_ERROR = 800
@@ -33,6 +34,9 @@ _CONVERSIONS = [
     ["--dequantize", "--quantize", "int8"],
     ["--quantize", "float8_e4m3fn", "--block", "32,32"],
     ["--quantize", "mxfp4"],
+    ["--dequantize", "--quantize", "nvfp4"],
+    ["--quantize", "int4"],
+    ["--rename", "mlp=ffn"],
 ]
 _command = typer.main.get_command(app)
 
@@ -102,8 +106,14 @@ def _sound_checkpoints():
         convert("sharded", "float8", float8)
         convert("sharded", "int8", rules.quantize("int8"))
         convert("sharded", "mxfp8", rules.quantize("mxfp8"))
+        for format in ("int4", "int4_asymmetric", "nvfp4"):
+            convert("sharded", format, rules.quantize(format))
         convert("single", "mxfp4", rules.quantize("mxfp4"))
         convert("single/model.safetensors", "without config/model.safetensors", float8)
+    for kind, make in published.LAYERS.items():
+        parts, _, described = make()
+        layer = {f"model.layers.0.mlp.down_proj.{leaf}": part for leaf, part in parts.items()}
+        save_folder(f"published {kind}", layer, shards=0, quantization_config=described)
     return [{path.name: path.read_bytes() for path in sorted(folder.iterdir())} for folder in sorted(Path().iterdir())]
 
 

@@ -249,7 +249,10 @@ class Decoded(Lazy):
 
     def _products(self, box: Box) -> np.ndarray:
         """The values as float32. They are worked out transposed, so that the groups' entries are whole rows to copy."""
-        blocks = [np.arange(indices.start, indices.stop) // size for indices, size in zip(box, self.extents)]
+        blocks = [
+            np.arange(indices.start, indices.stop) // min(size, indices.stop)
+            for indices, size in zip(box, self.extents)
+        ]
         if self.input.groups:
             blocks[-1] = self.input.groups.read(box[-1:]).astype(np.intp)
         cover = tuple(range(each.min(), each.max() + 1) for each in blocks)

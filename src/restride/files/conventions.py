@@ -341,7 +341,7 @@ def _parts(name: str, entry: Entry) -> list[tuple[str, Entry]]:
     if scheme.naming is Naming.GPT_OSS:
         data = reshaped(data, (*scale.shape, _MXFP4_BYTES))
     elif scheme.is_int4:
-        extra = {"_shape": Constant(np.array(entry.tensor.shape, "<i8"))}
+        extra = {"_shape": _shape_tensor(name, entry.tensor.shape)}
         extra |= {"_zero_point": PackedRows(zero_point)} if zero_point else {}
     elif global_scale:
         extra = {"_global_scale": global_scale}
@@ -350,12 +350,19 @@ def _parts(name: str, entry: Entry) -> list[tuple[str, Entry]]:
             raise ValueError(
                 f"{label(name)} would have rows of {data.shape[-1]} packed bytes: expected a multiple of 4"
             )
-        data, extra = Words(data), {"_shape": Constant(np.array(data.shape, "<i8"))}
+        data, extra = Words(data), {"_shape": _shape_tensor(name, data.shape)}
     if scheme.block == (WHOLE, WHOLE) and scale.shape == (1, 1):
         usual = () if scheme.naming is Naming.FP8 else (1,)
         scale = reshaped(scale, former if former is not None and math.prod(former) == 1 else usual)
     planes = dict(zip(scheme.naming.value, (data, scale))) | extra
     return [(name + end, Entry(plane, entry.shard, {})) for end, plane in planes.items()]
+
+
+def _shape_tensor(name: str, shape: tuple[int, ...]) -> Lazy:
+    # An empty tensor may claim any extent.
+    if max(shape) >= 1 << 63:
+        raise ValueError(f"{label(name)} has an extent of {max(shape)}: expected one that an int64 holds")
+    return Constant(np.array(shape, "<i8"))
 
 
 def _original_parts(name: str, entry: Entry, tensor: Quantized, original: Original) -> list[tuple[str, Entry]]:

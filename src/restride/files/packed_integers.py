@@ -62,7 +62,11 @@ def from_words(
     if groups is not None:
         if groups.shape != (columns,) or groups.dtype.kind not in "iu" or len(words.shape) != 2 or block[0] != 1:
             return None
-        groups = groups if _are_reordered(groups, columns if block[1] == WHOLE else block[1], scale.shape[-1]) else None
+        groups = (
+            groups
+            if _are_reordered(groups, columns if block[1] == WHOLE else min(block[1], columns), scale.shape[-1])
+            else None
+        )
     is_int4 = bits == 4 and groups is None and columns % 8 == 0 and (block[1] == WHOLE or block[1] % 8 == 0)
     if is_int4:
         scheme = Scheme("int4" if zeros is None else "int4_asymmetric", block, Naming.PACKED)

@@ -119,7 +119,7 @@ def _global_scales(checkpoint: Checkpoint, entries: dict[str, Entry]) -> dict[st
         is_fixed = loaders.ignores_global_scale(checkpoint.model, name)
         # An expert that is never chosen may have tiny weights, so it is a layer's experts together that have to suit.
         groups[loaders.group_of(name) if is_fixed else loaders.joined_layer(name), is_fixed][name] = entry.tensor
-    found = {}
+    found: dict[str, GlobalScale] = {}
     for (_, is_fixed), tensors in groups.items():
         found |= dict.fromkeys(tensors, GlobalScale({label(name): each for name, each in tensors.items()}, is_fixed))
     if any(is_fixed for _, is_fixed in groups):

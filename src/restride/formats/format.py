@@ -33,8 +33,6 @@ class Plane(NamedTuple):
     dtype: np.dtype
     # One number for the whole tensor. Quantising reads it too, since several tensors may have to share it.
     is_per_tensor: bool = False
-    # If not None, the plane has no array: its entry lies this many bytes into each pack, which must be one block.
-    start_in_pack: int | None = None
 
 
 class Statistic(NamedTuple):
@@ -78,6 +76,7 @@ class Format(ABC):
 
     # The dtypes that the data may have. A new array gets the first.
     data_dtypes: tuple[np.dtype, ...]
+    # Of one field, and nothing else.
     packing: Packing = ONE_TO_A_BYTE
     # The scale comes first.
     planes: tuple[Plane, ...]

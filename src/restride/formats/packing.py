@@ -37,8 +37,6 @@ class Packing:
         if any(sorted(slots) != list(range(self.codes)) for slots in self._slots):
             raise ValueError(f"{fields} leave gaps or overlap: expected each order to permute the {self.codes} codes")
         self.nbytes = max(nbytes, *(field.start + self.field_bytes(field) for field in fields))
-        # Whether a pack is one field and nothing else, so that neighbouring packs can share a vector.
-        self.is_dense = self.nbytes == self.field_bytes(fields[0])
 
     def field_bytes(self, field: BitField) -> int:
         return self.codes * field.bits // 8
@@ -66,7 +64,7 @@ class Packing:
         return functools.reduce(operator.or_, parts)
 
     def pack_scalars(self, codes: Sequence[Value]) -> list[Value]:
-        """As `pack_vector` for a dense packing, but with a scalar for each code and for each byte."""
+        """As `pack_vector` for a packing of one field, but with a scalar for each code and for each byte."""
         ((field, slots, _),) = self._each_field(len(codes))
         data = [codes[0].like(0)] * (len(codes) * field.bits // 8)
         for code, slot in zip(codes, slots):

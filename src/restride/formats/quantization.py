@@ -12,9 +12,8 @@ from restride.layout.rounding import ceil_div
 from restride.plan.conversion import FLOATS
 from restride.plan.nest import Loop, Nest
 
-# The operands are the floats, their quantised form, each plane that has an array, and last a C-ordered temporary with
-# the int32 key of each statistic of each block. A backend allocates that only for blocks that are too large to measure
-# and encode in one visit.
+# The operands are the floats, their quantised form, each plane, and last a C-ordered temporary with the int32 key of
+# each statistic of each block. A backend allocates that only for blocks too large to measure and encode in one visit.
 VALUES, DATA, FIRST_PLANE, KEYS = 0, 1, 2, -1
 KEY_BYTES = 4
 # Each dim that ends in a partial block doubles the number of nests.
@@ -70,12 +69,6 @@ def values_shape(format: Format, shape: Sequence[int]) -> Shape:
     if not shape or shape[-1] % items:
         raise ValueError(f"data has shape {tuple(shape)}: expected whole packs of {items} along the last dim")
     return (*shape[:-1], format.values_extent(shape[-1]))
-
-
-def plane_operands(format: Format) -> dict[int, int]:
-    """From the position of each plane that has an array of its own to its operand."""
-    positions = (at for at, plane in enumerate(format.planes) if plane.start_in_pack is None)
-    return {at: operand for operand, at in enumerate(positions, FIRST_PLANE)}
 
 
 def measured_dtype(dtype: np.dtype) -> np.dtype:

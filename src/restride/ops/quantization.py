@@ -30,7 +30,7 @@ def quantize(
 
     `block` has extents for the last dims, in which -1 is a whole dim. None is the format's own, or the whole array.
     The scale of "int4_asymmetric" is the pair (scale, zero_point), and that of "nvfp4" is (scale, global_scale).
-    Tensors that have to share a `global_scale` are given it.
+    Tensors that have to share a `global_scale` are given it. GGUF's types, such as "q4_k", have None for a scale.
     """
     name, extents = format_name(format, GGML_NAMES), None if block is None else integers(block, "block")
     given, outputs = None if global_scale is None else _global_scale(global_scale, name), None

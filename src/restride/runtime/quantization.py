@@ -19,7 +19,6 @@ from restride.formats.quantization import (
     Shape,
     block_extents,
     data_shape,
-    plane_operands,
     scale_shape,
     values_shape,
 )
@@ -160,13 +159,13 @@ def _as_declared(given: Operand, plane: Plane) -> Operand:
 def run_format(
     format: Format, block: Shape, values: Operand, data: Operand, planes: Sequence[Operand], encodes: bool
 ) -> None:
-    """Quantise or dequantise checked arrays that are not empty. `planes` are those that have arrays of their own.
+    """Quantise or dequantise checked arrays that are not empty.
 
     Nested storage, an output on another device, and an input that an output overlaps, go through temporaries.
     """
     given, first = [values, data, *planes], values if encodes else data
     are_outputs = [not encodes, encodes and format.has_codes]
-    are_outputs += [encodes and not format.planes[at].is_per_tensor for at in plane_operands(format)]
+    are_outputs += [encodes and not plane.is_per_tensor for plane in format.planes]
     outputs = [side for side, is_output in zip(given, are_outputs, strict=True) if is_output]
     device, temporaries = first.description.device, []
 

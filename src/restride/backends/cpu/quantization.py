@@ -98,7 +98,7 @@ class _QuantizePlanner:
     def tiled(self, stage: Stage) -> TiledPass:
         loops, operands = self._as_the_body_sees(), len(self._offsets)
         values = STEP_VALUES if self._target.vector_bytes > LANE else STEP_VALUES // 2
-        most = max(values // self._packing.codes, 1) if self._packing.is_dense else 1
+        most = max(values // self._packing.codes, 1)
         step = min(previous_power_of_two(most), previous_power_of_two(loops[0].extent))
         has_codes = self._job.format.has_codes
 
@@ -209,7 +209,7 @@ class _QuantizePlanner:
     def _stream_bytes(self, step: int, blocks: int) -> int:
         """The widest streaming store that is aligned everywhere in the result, or 0 for ordinary stores."""
         side = DATA if self._job.encodes else VALUES
-        if self._staged[side] or not self._is_large or (side == DATA and not self._packing.is_dense):
+        if self._staged[side] or not self._is_large:
             return 0
         (first, *outer), size, run = self._loops, self._sizes[side], self._run_bytes(side)
         packs = [step, first.extent, self._extents[0]]

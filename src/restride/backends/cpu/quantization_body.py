@@ -16,7 +16,7 @@ from restride.backends.cpu.tile_driver import TileAddresses
 from restride.backends.cpu.tuning import LINE
 from restride.backends.cpu.vectors import byte_range
 from restride.formats.format import Format, Plane, Statistic
-from restride.formats.quantization import DATA, KEY_BYTES, KEYS, VALUES, Stage, plane_operands
+from restride.formats.quantization import DATA, FIRST_PLANE, KEY_BYTES, KEYS, VALUES, Stage
 from restride.jit.code import BIT, I32, Type, Value, Variable, integers
 from restride.jit.native import pointer
 from restride.jit.structs import Struct, Table
@@ -56,7 +56,7 @@ class QuantizeBody:
 
     @property
     def operand_count(self) -> int:
-        return 3 + len(plane_operands(self.format))
+        return 3 + len(self.format.planes)
 
     @property
     def sides(self) -> tuple[int, int]:
@@ -163,10 +163,8 @@ class _BodyWriter:
 
     def _planes(self) -> Iterator[tuple[Plane, Value, Value]]:
         """Each plane, the group's first entry in it, and the distance to the next block's."""
-        operands = plane_operands(self._format)
-        for at, plane in enumerate(self._format.planes):
-            operand = operands.get(at, DATA)
-            yield plane, self._group[operand] + (plane.start_in_pack or 0), self._steps[operand]
+        for operand, plane in enumerate(self._format.planes, FIRST_PLANE):
+            yield plane, self._group[operand], self._steps[operand]
 
     def _choose_factors(self) -> tuple[Value, int]:
         """Write the planes, and put the factors in scratch. Gives whether all blocks are ordinary, and the columns."""
@@ -234,15 +232,13 @@ class _BodyWriter:
             self._prefetch(values, kind.nbytes)
             bits = values.load(kind)
             codes = self._format.encode(bits, self._body.dtype, factors, ordinary, self._target)
-            for field, packed in zip(self._packing.fields, self._packing.pack_vector(codes)):
-                self._store(data + field.start, packed)
+            self._store(data, *self._packing.pack_vector(codes))
 
     def _decode(self, factor_count: int) -> None:
         packing, step = self._packing, self._body.step * self._body.blocks
         for values, data, factors in self._vectors(factor_count):
             self._prefetch(data, step * packing.nbytes)
-            fields = ((data + field.start, step * packing.field_bytes(field)) for field in packing.fields)
-            codes = packing.unpack_vector([place.load(integers(1, nbytes)) for place, nbytes in fields])
+            codes = packing.unpack_vector([data.load(integers(1, step * packing.nbytes))])
             self._store(values, self._format.decode_as(self._body.dtype, codes, factors, self._target))
 
     def _prefetch(self, place: Value, nbytes: int) -> None:

@@ -314,8 +314,6 @@ class _UnplacedLaunch(NamedTuple):
 def run(
     job: Quantization, handles: Sequence[DevicePointer], device: str, allocate: Callable[[int], DevicePointer]
 ) -> None:
-    if not job.format.packing.is_dense:
-        raise TypeError(f"an array on {device} cannot be in a format whose packs have several fields: expected the CPU")
     gpu, pointers = driver.device_named(device), list(handles)
     addresses = [pointer.address for pointer in handles]
     job, transposition = _in_the_values_order(job)
