@@ -74,7 +74,8 @@ def _joined(tensors: Sequence[Tensor], dim: int, name: str) -> Tensor:
                 field: replicated([getattr(part, field) for part in parts], label(name), complaint)
                 for field in _planes(first).keys() - {"data"}
             }
-            return first._replace(data=blocks.joined([part.data for part in parts], first.dims[dim]), **planes)
+            planes["data"] = blocks.joined([part.data for part in parts], first.dims[dim])
+            return first._replace(**planes)
     return blocks.joined(tensors, dim)
 
 

@@ -37,6 +37,8 @@ CASES = (
     BlockCase("int8", (1, 128)),
     BlockCase("mxfp8", (1, 32)),
     BlockCase("mxfp4", (1, 32)),
+    BlockCase("int4", (1, 128)),
+    BlockCase("nvfp4", (1, 16)),
 )
 
 
@@ -68,7 +70,7 @@ def _calls(values: np.ndarray, case: BlockCase, compiles: bool) -> dict[str, dic
         "restride": lambda: restride.dequantize(data, scale, format, block=block, out=back)
     }
     # torch has no cast to 4 bits.
-    if format != "mxfp4" and importlib.util.find_spec("torch"):
+    if not format.endswith("4") and importlib.util.find_spec("torch"):
         import torch
 
         torch.set_num_threads(1)
