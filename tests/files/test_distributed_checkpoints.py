@@ -23,6 +23,7 @@ from support.checkpoints import MakesAFolder, assert_same_tensors, convert, flat
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
+    pytest.mark.filterwarnings("ignore:Values that are not tensors were not loaded"),
 ]
 
 

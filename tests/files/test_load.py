@@ -45,6 +45,7 @@ RULES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The cast left")
 @pytest.mark.parametrize("steps", RULES.values(), ids=list(RULES))
 def test_it_gives_what_convert_writes(steps, any_tiles):
     save_folder("in", llama() | {"scalar": torch.tensor(3), "empty": torch.ones(0, 2)})

@@ -21,10 +21,10 @@ def files_of(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-@pytest.mark.parametrize("format", [None, "mxfp4", "float8_e4m3fn"])
+@pytest.mark.parametrize("format", [None, "mxfp4", "float8_e4m3fn", "int4", "nvfp4"])
 def test_it_undoes_shard_and_changes_the_number_of_ranks(format):
     save_folder("in", llama(128, 384))
-    quantize = [rules.quantize(format, block=(1, 32))] if format else []
+    quantize = [rules.quantize(format, block=None if format == "nvfp4" else (1, 32))] if format else []
     restride.convert("in", "whole", rules.fuse(["q_proj", "k_proj", "v_proj"], "qkv"), *quantize)
     two, four, again = (["a0", "a1"], ["b0", "b1", "b2", "b3"], ["c0", "c1", "c2", "c3"])
     restride.convert("whole", two, *each_of(rules.shard))

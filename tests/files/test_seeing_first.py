@@ -10,6 +10,8 @@ import torch
 from rich.filesize import decimal
 from safetensors.torch import save_file
 
+import restride
+from restride import rules
 from restride.files.lazy import Stored
 
 from support.checkpoints import convert, inspect, llama, load_folder, refusal, save_folder, tree
@@ -52,6 +54,11 @@ def test_inspect_shows_arrays_values_and_odd_names():
         (["o i -> i o", "--match", "*down*"], "2 bfloat16 (64, 160) bfloat16 (160, 64) 41.0 kB changes"),
         (["o i -> i o", "--match", "*down*"], "stays: --match does not name it"),
         (["--quantize", "int8"], "2 bfloat16 (64, 160) int8 (64, 160) 21.0 kB changes"),
+        (["--quantize", "int8"], "stays: embeddings, heads and routers stay precise"),
+        (
+            ["--rename", "mlp=ffn"],
+            "ffn.gate.weight 2 bfloat16 (4, 64) bfloat16 (4, 64) 1.0 kB made from model.layers.*",
+        ),
         (["--drop", "ids"], "ids 1 int64 (3,) - left out"),
         (["--rename", "ids=x"], "x 1 int64 (3,) int64 (3,) 24 bytes made from ids"),
     ],
@@ -84,3 +91,17 @@ def test_a_dry_run_refuses_what_the_real_one_does(arguments):
     save_folder("other", {"x": torch.ones(1)})
     assert refusal(*arguments, "--dry-run") == refusal(*arguments)
     assert sorted(os.listdir()) == ["in", "other"]
+
+
+def test_a_dry_run_sees_that_the_disk_is_too_small():
+    torch.save({"x": torch.ones(1).expand(1 << 55)}, "in.pt")
+    assert "its disk has" in refusal("in.pt", "out.safetensors", "--dry-run")
+
+
+def test_a_volume_is_inspected_rehearsed_and_loaded_like_any_source():
+    h5py = pytest.importorskip("h5py")
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("scans/0", data=(volume := np.arange(60, dtype="i2").reshape(3, 4, 5)), chunks=(2, 2, 2))
+    assert "scans/0 1 int16 (3, 4, 5) 120 bytes" in rows(inspect("in.h5"))
+    assert "int16 (5, 4, 3)" in convert("in.h5", "out.h5", "z y x -> x y z", "--dry-run") and os.listdir() == ["in.h5"]
+    assert np.array_equal(restride.load("in.h5", rules.rearrange("z y x -> x y z"))["scans/0"], volume.T)

@@ -73,4 +73,4 @@ def _described(quantization: dict[str, Any] | None) -> str:
     inner = [each.get("weights") for each in groups.values() if isinstance(each, dict)] if type(groups) is dict else []
     levels = [level for level in (quantization, *inner) if isinstance(level, dict)]
     settings = (f"{key}={level[key]!s:.100}" for level in levels for key in _SETTINGS if level.get(key))
-    return ", ".join(dict.fromkeys(settings)) or "of an unknown kind, which --json shows"
+    return ", ".join(dict.fromkeys(settings)).replace("'", "") or "of an unknown kind, which --json shows"

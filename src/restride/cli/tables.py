@@ -84,7 +84,8 @@ def _detail(fate: Fate) -> str:
         return "new"
     if fate.origins == (fate.name,):
         return "changes"
-    return f"made from {', '.join(name for name, _, _ in across_layers((name, None) for name in fate.origins))}"
+    # Without their numbers, so that the layers still share a row.
+    return f"made from {', '.join(dict.fromkeys(_NUMBER.sub('*', name) for name in fate.origins))}"
 
 
 def summary_lines(output: str, summary: Summary) -> list[str]:

@@ -1,7 +1,6 @@
 """Converting a file or a folder: read the headers, apply the rules, check everything, and only then write."""
 
 import operator
-import os
 import shutil
 import warnings
 from collections.abc import Iterator, Sequence
@@ -21,7 +20,7 @@ from restride.files.interrupts import Interrupts
 from restride.files.protocol import Options
 from restride.files.steps import Rule
 from restride.files.summary import Summary, summarise
-from restride.files.writer import Progress, write
+from restride.files.writer import Contents, Progress, write
 from restride.ops.arguments import integers
 
 
@@ -101,14 +100,13 @@ def rehearse(path: str, destination: str, rules: Sequence[Rule], options: Option
     """Make every check of `convert_path` that needs no data, and leave nothing behind."""
     source = file_formats.read(path, options)
     plan = file_formats.plan(source, [destination], rules, options)
-    with suppress(_Rehearsed), plan.staged():
+    with suppress(_Rehearsed), plan.staged() as files:
+        # Only a library that compresses can do with less than the plan's size.
+        plain = [file for file, contents in files.items() if isinstance(contents, Contents)]
+        if plain and (free := shutil.disk_usage(plain[0].parent).free) < plan.nbytes:
+            raise ValueError(f"{destination} needs {decimal(plan.nbytes)}, and its disk has {decimal(free)} free")
         raise _Rehearsed
-    summary = summarise(source, plan)
-    nearest = destination if os.path.isdir(destination) else os.path.dirname(os.path.realpath(destination))
-    if (free := shutil.disk_usage(nearest).free) < plan.nbytes:
-        note = f"The disk has only {decimal(free)} free, which is too little unless the result is compressed."
-        return summary._replace(notes=[*summary.notes, note])
-    return summary
+    return summarise(source, plan)
 
 
 @contextmanager

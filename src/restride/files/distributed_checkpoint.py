@@ -165,7 +165,7 @@ def _collect_items(path: Path, items: Sequence[_Item], found: _Collected) -> Non
             file.seek(part.start)
             if part.start not in ending and file.read(len(ZIP_OPENING)) == ZIP_OPENING:
                 tensor = state_dict.read_part(file, part, name, name).tensors.get(name)
-                chunk = tensor and _Chunk(offsets, tensor)
+                chunk = None if tensor is None else _Chunk(offsets, tensor)
             else:
                 if part.start not in ending:
                     file.seek(part.start)

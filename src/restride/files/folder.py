@@ -192,7 +192,7 @@ def other_reader(file: Path, config: dict[str, Any] | None) -> str | None:
 
 def read_checkpoint(weights: Weights, config: dict[str, Any] | None) -> Checkpoint:
     entries: dict[str, Entry] = {}
-    rests, values = {}, {}
+    rests, values = {}, dict[str, Any]()
     paths = {shard: weights.folder / name for shard, name in zip(weights.shards, weights.files)}
     for shard, path in paths.items():
         if weights.originals:

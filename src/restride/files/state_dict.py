@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from restride.arrays.operand import MAX_RANK
+from restride.caches import cached
 from restride.files.checkpoint import Entry
 from restride.files.framing import TORCH_OPENING, require_opening
 from restride.files.lazy import InputFile, Lazy
@@ -54,6 +55,8 @@ ALLOWED = frozenset([*DTYPES, *_STORAGES, *_TENSORS, *_PLAIN, "torch.Tensor", "t
 
 # A pickle of a million tensors.
 _MAX_PICKLE_BYTES = 256 << 20
+# A pickle of one tensor. In a distributed checkpoint, all chunks of one shape have the same.
+_CHUNK_PICKLE_BYTES = 512
 _MAX_DEPTH = 64
 # A pickle can refer to one object many times, and so describe far more than its size. This is how much more may be
 # named and listed, in characters for each of its bytes. An object counts as `_OBJECT_COST` characters.
@@ -152,7 +155,15 @@ def _read_archive(window: Any) -> tuple[Any, int, _Locate]:
     if "byteorder" in members and contents("byteorder") != b"little":
         raise ValueError("it was saved on a big-endian machine: load it with torch, and save it again")
     pickled = contents("data.pkl")
-    return unpickle(io.BytesIO(pickled), ALLOWED), len(pickled), lambda key: locate(f"data/{key}")
+    root = _unpickled_once(pickled) if len(pickled) <= _CHUNK_PICKLE_BYTES else _unpickled(pickled)
+    return root, len(pickled), lambda key: locate(f"data/{key}")
+
+
+def _unpickled(pickled: bytes) -> Any:
+    return unpickle(io.BytesIO(pickled), ALLOWED)
+
+
+_unpickled_once = cached(_unpickled)
 
 
 def _locate_member(window: _Window, members: dict[str, zipfile.ZipInfo], name: str) -> range:
@@ -284,7 +295,7 @@ class _Flattener:
                             f"tensor {name!r:.200} is a conjugated or negated view: expected it to be saved after "
                             "resolve_conj() and resolve_neg()"
                         )
-                    view = key, *integers([start]), integers(shape), integers(strides), dtype
+                    view = key, integers([start])[0], integers(shape), integers(strides), dtype
                     if view not in self.views:
                         self.views[view] = self._view(name, *view)
                     return self.views[view]

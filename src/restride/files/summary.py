@@ -65,7 +65,7 @@ def prefixes(root: str, checkpoints: Sequence[Checkpoint]) -> list[str]:
 
 def contents_of(source: Source) -> dict[str, Any]:
     """Every tensor as it is stored, with the totals, as plain JSON."""
-    tensors, values, quantization = list[dict[str, Any]](), {}, []
+    tensors, values, quantization = list[dict[str, Any]](), dict[str, Any](), []
     for prefix, checkpoint in zip(prefixes(source.path, source.checkpoints), source.checkpoints):
         for name in checkpoint.entries:
             dtype, shape, nbytes = form_of(checkpoint, name)
