@@ -179,7 +179,8 @@ def test_each_component_of_a_pipeline_is_converted():
 def test_a_result_is_not_named_for_another_format(name):
     save_folder("in", llama(), 0)
     np.save("in.npy", np.ones(2))
-    for source in ("in", "in/model.safetensors", "in.npy"):
+    is_volume = name.startswith(("o.H5", "o.zarr"))
+    for source in ("in", "in/model.safetensors", *["in.npy"] * (not is_volume)):
         assert "named" in refusal(source, name)
     convert("in", "model-1.5b.v2")
 

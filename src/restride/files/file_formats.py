@@ -124,7 +124,8 @@ def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], opt
             raise ValueError(
                 f"--{option.replace('_', '-')} does not apply to {destinations[0]}: expected a {takers} result"
             )
-    if options.matches and options.chunks is options.compression is None and format_suffix(destinations[0]) != ".npy":
+    changes_storage = options.chunks is not None or options.compression is not None
+    if options.matches and not changes_storage and format_suffix(destinations[0]) != ".npy":
         raise ValueError("match= is for chunks=, compression= or a .npy result: each rule takes a match of its own")
     planner: Planner = _function(planners.pop())
     return planner(source, destinations, rules, options)
