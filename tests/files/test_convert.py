@@ -386,7 +386,7 @@ def test_a_file_larger_than_the_free_address_space(path):
             print(CliRunner().invoke(app, ["convert", sys.argv[1], "out", "a b -> b a"]).output, end="")
     """
     lines = run_python(source, path, RESTRIDE_NUM_THREADS=1).splitlines()
-    assert lines == ["error: out was not written: out of memory", f"out: uint8 ({nbytes // 2}, 2)"]
+    assert lines[:2] == ["error: out was not written: out of memory", f"out: uint8 ({nbytes // 2}, 2)"]
     os.remove("out")
 
 

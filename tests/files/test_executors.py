@@ -44,7 +44,7 @@ CONVERSIONS = {
 def sources(in_a_folder, monkeypatch):
     for module, name, nbytes in [
         (tiles, "TILE_BYTES", 4096),
-        (tiles, "LONG_RUN_BYTES", 2048),
+        (tiles, "LONG_RUN_BYTES", 1024),
         (passes, "SHORT_RUN_BYTES", 16),
     ]:
         monkeypatch.setattr(module, name, nbytes)

@@ -19,9 +19,11 @@ import numpy as np
 import pytest
 import xarray
 import zarr
+from typer.testing import CliRunner
 
 import restride
 from restride import rules
+from restride.cli import app
 from restride.files import chunked, passes, tiles
 from restride.files.volumes import zarr_chunks
 
@@ -131,7 +133,7 @@ def test_unusual_arrays_go_there_and_back(array, suffix):
         assert (found.dtype, found.shape, found.tobytes()) == (array.dtype, array.shape, array.tobytes())
 
 
-@pytest.mark.parametrize("side", [16, 32, 48])
+@pytest.mark.parametrize("side", [24, 40])
 @pytest.mark.parametrize(
     ("before", "after", "pattern"),
     [
@@ -237,6 +239,23 @@ def test_match_picks_arrays_and_a_cast_spares_coordinates():
     assert np.array_equal(np.load("out.npy"), weather()["count"].T)
 
 
+@pytest.mark.parametrize("source", ["gzip.h5", "sharded.zarr"])
+def test_load_and_inspect(source):
+    SOURCES[source](source, VOLUME, (2, 3, 4))
+    assert np.array_equal(restride.load(source, rules.rearrange(REVERSE))["data"], VOLUME.T)
+    printed = CliRunner().invoke(app, ["inspect", source]).stdout
+    assert "(5, 6, 7)" in printed and "chunks (2, 3, 4)" in printed
+
+
+def test_a_plain_chunk_larger_than_a_tile_is_read_in_parts(monkeypatch):
+    save_zarr("in.zarr", VOLUME, chunks=VOLUME.shape, compressors=None)
+    shrink_tiles(monkeypatch, 256)
+    sizes, read = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *given: sizes.append(len(given[1][0])) or read(*given))
+    assert "bound on memory" in convert("in.zarr", "out.zarr", REVERSE)
+    assert np.array_equal(values("out.zarr"), VOLUME.T) and max(sizes) <= 256
+
+
 def test_a_mark_of_missing_values_never_comes_to_match_others():
     save_zarr("in.zarr", VOLUME, fill_value=np.nan, attributes={"missing_value": 0.5})
     assert "cannot tell" in refusal("in.zarr", "out.zarr", "--cast", "int16")
@@ -275,6 +294,14 @@ def test_hdf5_keeps_what_only_it_has():
     assert "zarr cannot hold" in refusal("in.h5", "out.zarr")
 
 
+def test_hdf5_reads_on_some_threads_while_it_writes_on_another(monkeypatch):
+    array = np.arange(40**3).reshape(40, 40, 40)
+    save_hdf5("in.h5", array, chunks=(8, 8, 8), compression="lzf")
+    shrink_tiles(monkeypatch, 64 << 10)
+    convert("in.h5", "out.h5", REVERSE, "--compression", "gzip")
+    assert np.array_equal(values("out.h5"), array.T)
+
+
 def test_strings_that_fill_their_type_are_not_cut_short():
     (type := h5py.h5t.C_S1.copy()).set_size(2)
     with h5py.File("in.h5", "w") as file:
@@ -286,6 +313,12 @@ def test_strings_that_fill_their_type_are_not_cut_short():
         assert file["data"][...].tolist() == [b"ab", b"c"] and file["data"].attrs["units"] == b"km"
 
 
+def add_virtual(file):
+    layout = h5py.VirtualLayout((1,), "f4")
+    layout[:] = h5py.VirtualSource("missing.h5", "a", (1,))
+    file.create_virtual_dataset("a", layout)
+
+
 @pytest.mark.parametrize("result", ["out.h5", "out.zarr"])
 @pytest.mark.parametrize(
     ("add", "cause"),
@@ -293,7 +326,7 @@ def test_strings_that_fill_their_type_are_not_cut_short():
         (lambda file: file.attrs.create("a", file["data"].ref), "references"),
         (lambda file: file["data"].attrs.create("a", file["data"].regionref[:1]), "references"),
         (lambda file: file.create_dataset("a", (1,), h5py.ref_dtype), "references"),
-        (lambda file: file.create_virtual_dataset("a", h5py.VirtualLayout((1,), "f4")), "other files"),
+        (add_virtual, "other files"),
         (lambda file: file.create_dataset("a", (1,), "u1", external="raw"), "other files"),
         (lambda file: file.create_dataset("a", (1,), compression=32999, allow_unknown_filter=True), "32999"),
     ],

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from restride.files import tiles
 from restride.files.lazy import InputFile, Lazy, Stored
 from restride.files.tiles import Box, bytes_of, dense, extents_of, whole, within
 from restride.files.workers import in_parallel
@@ -142,11 +143,13 @@ def _copy(destination: np.ndarray, source: np.ndarray) -> None:
 
 
 class Chunked(Lazy):
-    chunks: tuple[int, ...]
+    """Unless it `is_encoded`, a part of a chunk can be read alone."""
 
-    def __init__(self, shape: Sequence[int], chunks: Sequence[int], fill: np.ndarray) -> None:
+    def __init__(self, shape: Sequence[int], chunk_shape: Sequence[int], fill: np.ndarray, is_encoded: bool) -> None:
         super().__init__(shape, fill.dtype, range(len(shape)), 0)
-        self.chunks, self.fill = tuple(chunks), fill
+        self.chunk_shape, self.fill = tuple(chunk_shape), fill
+        if is_encoded or math.prod(chunk_shape) * fill.itemsize <= tiles.TILE_BYTES:
+            self.chunks = self.chunk_shape
 
     @abstractmethod
     def read_chunk(self, index: Index, part: Box) -> np.ndarray | None:
@@ -154,7 +157,7 @@ class Chunked(Lazy):
 
     def read(self, box: Box) -> np.ndarray:
         def read_part(index: Index) -> tuple[Box, np.ndarray]:
-            part = overlap(box, chunk := box_of(index, self.chunks))
+            part = overlap(box, chunk := box_of(index, self.chunk_shape))
             inside = tuple(range(at.start - of.start, at.stop - of.start) for at, of in zip(part, chunk))
             found = self.read_chunk(index, inside)
             return part, np.broadcast_to(self.fill, extents_of(part)) if found is None else found
@@ -163,7 +166,7 @@ class Chunked(Lazy):
             part, found = read_part(index)
             _copy(tile[within(part, box)], found)
 
-        if len(indices := chunks_under(box, self.chunks)) == 1:
+        if len(indices := chunks_under(box, self.chunk_shape)) == 1:
             return read_part(indices[0])[1]
         tile = np.empty(extents_of(box), self.dtype)
         in_parallel(place, indices, tile.nbytes)

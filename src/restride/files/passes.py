@@ -171,11 +171,11 @@ class _Spilled(Chunked):
     """Tiles, one after another in a file, each with its dims in the order `stored_order`."""
 
     def __init__(self, path: Path, like: Lazy, tile: Extents, stored_order: Sequence[int]) -> None:
-        super().__init__(like.shape, tile, np.zeros((), like.dtype))
+        super().__init__(like.shape, tile, np.zeros((), like.dtype), False)
         self.file, self.stored_order = InputFile.of(str(path), os.stat(path)), tuple(stored_order)
 
     def read_chunk(self, index: Index, part: Box) -> np.ndarray:
-        box = overlap(box_of(index, self.chunks), tiles.whole(self.shape))
+        box = overlap(box_of(index, self.chunk_shape), tiles.whole(self.shape))
         shape = [len(box[dim]) for dim in self.stored_order]
         stored = Stored(self.file, _position(box, self), shape, self.dtype)
         return Permuted(stored, [self.stored_order.index(dim) for dim in range(len(box))]).read(part)

@@ -9,6 +9,7 @@ import io
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ def with_dim(box: Box, dim: int, indices: range) -> Box:
     return (*box[:dim], indices, *box[dim + 1 :])
 
 
-def within(box: Box, outer: Box) -> tuple[Any, ...]:
+def within(box: Box, outer: Box) -> tuple[slice | EllipsisType, ...]:
     """Where `box` lies in an array that holds `outer`. The ellipsis keeps an array of no dims an array."""
     return (*(slice(inner.start - around.start, inner.stop - around.start) for inner, around in zip(box, outer)), ...)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+from h5py._objects import phil
 
 from restride import system
 from restride.files import tiles
@@ -74,16 +75,22 @@ def new_file(path: Path, user_block: int) -> Iterator[tuple[Any, Caller]]:
         forgiving = _Forgiving(plain)
 
         def call(function: Callable[..., Any], *arguments: Any) -> Any:
-            result = thread.submit(function, *arguments).result()
+            result = thread.submit(_alone, function, *arguments).result()
             if forgiving.failure:
                 raise forgiving.failure
             return result
 
-        opening = thread.submit(created, forgiving, user_block)
+        opening = thread.submit(_alone, created, forgiving, user_block)
         try:
             yield opening.result(), call
         finally:
             call(lambda: opening.result().close())
+
+
+def _alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    # HDF5 admits one thread at a time. Not all of h5py's functions take its lock, and a write lets other threads run.
+    with phil:
+        return function(*arguments)
 
 
 def created(target: object, user_block: int) -> Any:

@@ -81,7 +81,8 @@ class Layout:
 
     def _add_array(self, name: str, array: Array, former: Any) -> None:
         (tensor, info, _), properties = array, h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-        dtype, limits, chunks = tensor.dtype, tensor.shape, info.chunks
+        dtype, chunks = tensor.dtype, info.chunks
+        limits: tuple[int | None, ...] = tensor.shape
         if dtype.kind in "UT":
             dtype = h5py.string_dtype()
         elif dtype.kind in "mM" or dtype.type.__module__ != "numpy":
@@ -109,12 +110,10 @@ class Layout:
 
     def _filters(self, name: str, array: Array, former: Any) -> list[Filter]:
         if former is not None and array.keeps_codecs:
-            filters = hdf5_source.filters_of(former)
-            if all(number in _LOSSLESS for number, *_ in filters):
+            own = hdf5_source.filters_of(former)
+            if all(number in _LOSSLESS for number, *_ in own):
                 # These work out their parameters from the type and the chunks.
-                return [
-                    (number, flags, () if number in (SHUFFLE, LZF) else values) for number, flags, values in filters
-                ]
+                return [(number, flags, () if number in (SHUFFLE, LZF) else values) for number, flags, values in own]
         kind, level, is_shuffled, _ = array.info.compression
         if kind not in ("none", "gzip", "lzf"):
             if not array.keeps_codecs:
@@ -122,8 +121,8 @@ class Layout:
             self.notes.append(f"{label(name)} is compressed with gzip, which every HDF5 has, in place of {kind}.")
             kind, level = "gzip", 4
         optional, has_bytes = h5py.h5z.FLAG_OPTIONAL, array.tensor.dtype.kind not in "UTO"
-        filters = [(SHUFFLE, optional, ())] * (is_shuffled and has_bytes)
-        filters += [(DEFLATE, optional, (level if level in range(10) else 6,))] * (kind == "gzip")
+        filters: list[Filter] = [(SHUFFLE, optional, ())] * (is_shuffled and has_bytes)
+        filters += [(DEFLATE, optional, (level if level is not None and 0 <= level <= 9 else 6,))] * (kind == "gzip")
         filters += [(LZF, optional, ())] * (kind == "lzf")
         return filters + [(FLETCHER32, h5py.h5z.FLAG_MANDATORY, ())] * (array.info.has_checksum and has_bytes)
 
@@ -166,13 +165,14 @@ class Layout:
         for dim, length, dim_name, source_dim in zip(
             dataset.dims, dataset.shape, info.dim_names or (), info.source_dims
         ):
-            is_kept = former is not None and source_dim is not None
-            attached = [self.moved[path] for path in scales[source_dim] if path in self.moved] if is_kept else []
-            if needs_scales and dim_name and not attached and (not is_kept or scales[source_dim]):
+            is_kept, had, text = False, list[str](), ""
+            if former is not None and source_dim is not None:
+                is_kept, had, text = True, scales[source_dim], former.dims[source_dim].label
+            attached = [self.moved[path] for path in had if path in self.moved]
+            if needs_scales and dim_name and not attached and (had or not is_kept):
                 attached = self._scale_for(name, dim_name, length)
-            # xarray would show a label as one more attribute.
-            is_named = attached or dataset.is_scale
-            if text := former.dims[source_dim].label if is_kept else not is_named and dim_name:
+            # Beside a scale, xarray would show a label as one more attribute.
+            if text := text if is_kept or attached or dataset.is_scale else dim_name or "":
                 dim.label = text
             for path in attached:
                 dim.attach_scale(self.file[path])

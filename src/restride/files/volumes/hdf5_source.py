@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+from h5py._objects import phil
 
 from restride.caches import Cache
 from restride.files import chunked
@@ -204,18 +205,18 @@ def _refusal(path: str, name: str, obstacle: str) -> str:
 
 class _StoredChunks(Chunked):
     def __init__(self, file: InputFile, name: str, dataset: Any, codecs: Sequence[Codec], fill: np.ndarray) -> None:
-        super().__init__(dataset.shape, dataset.chunks, fill)
+        super().__init__(dataset.shape, dataset.chunks, fill, bool(codecs))
         self.file, self.name, self.codecs = file, name, codecs
 
     def read_chunk(self, index: Index, part: Box) -> np.ndarray | None:
         with _listing:
             numbers, places = _chunk_tables[os.path.abspath(self.file.path), self.file.version, self.name]
-        row = int(numbers.searchsorted(number := _number(index, self.shape, self.chunks)))
+        row = int(numbers.searchsorted(number := _number(index, self.shape, self.chunk_shape)))
         if row == len(numbers) or numbers[row] != number:
             return None
         offset, length, skipped = places[row].tolist()
         codecs = [codec for bit, codec in enumerate(self.codecs) if not skipped >> bit & 1]
-        return chunked.read_stored(self.file, offset, length, codecs, self.chunks, self.dtype, part)
+        return chunked.read_stored(self.file, offset, length, codecs, self.chunk_shape, self.dtype, part)
 
 
 def _number(index: Sequence[int], shape: Sequence[int], chunks: Sequence[int]) -> int:
@@ -235,7 +236,9 @@ def _list_chunks(key: tuple[str, tuple[int, int], str]) -> tuple[np.ndarray, np.
             index = [start // size for start, size in zip(chunk.chunk_offset, chunks)]
             rows.extend([_number(index, shape, chunks), chunk.byte_offset, chunk.size, chunk.filter_mask])
 
-        dataset.id.chunk_iter(add)
+        # Other threads run during `add`, and must stay out of HDF5.
+        with phil:
+            dataset.id.chunk_iter(add)
     InputFile(path, version).require_unchanged(os.stat(path))
     table = np.frombuffer(rows, np.int64).reshape(-1, 4)
     order = table[:, 0].argsort()

@@ -23,8 +23,10 @@ from restride.layout.rounding import ceil_div
 BARE_NAME = "data"
 USUAL_CHUNK_BYTES = 2 << 20
 MAX_CHUNK_BYTES = 1 << 30
+MAX_DECODED_BYTES = 4 << 30
 MAX_CHUNKS = 1 << 27
 MAX_DEPTH = 100
+_DESCRIBED_ARRAYS = 20
 _RULES = ("rearrange", "cast", "rename", "drop")
 # The lowest, default and highest level of each.
 _LEVELS = {"none": None, "lzf": None, "gzip": (0, 4, 9), "zstd": (1, 3, 22), "blosc": (0, 5, 9)}
@@ -79,25 +81,30 @@ def source_of(path: str, format: str, arrays: Mapping[str, tuple[Lazy, ArrayInfo
     has_names = any(info.dim_names is not None for _, info in arrays.values())
     entries = {}
     for name, (tensor, info) in arrays.items():
-        require_limits(tensor, tensor.chunks or [1 << 20], f"{label(name)} of {path}")
+        _require_limits(tensor, info.chunks, f"{label(name)} of {path}")
         info = info._replace(
             source_dims=tuple(range(len(tensor.shape))),
             dim_names=() if has_names and not tensor.shape else info.dim_names,
             is_coordinate=info.is_coordinate or info.dim_names == (name.rpartition("/")[2],),
         )
         entries[name] = Entry(tensor, "", info.header)
-    return Source(path, format, [Checkpoint(path, entries, {}, {"": {}}, holds_weights=False)], tree)
+    notes = [_storage(name, arrays[name][1]) for name in list(arrays)[:_DESCRIBED_ARRAYS]]
+    return Source(path, format, [Checkpoint(path, entries, {}, {"": {}}, notes=notes, holds_weights=False)], tree)
 
 
-def require_limits(tensor: Lazy, chunks: Sequence[int], name: str) -> None:
+def _require_limits(tensor: Lazy, chunks: Sequence[int] | None, name: str) -> None:
     if len(tensor.shape) > MAX_RANK or tensor.nbytes >> 50:
         raise ValueError(f"{name} has the shape {tensor.shape}: expected at most {MAX_RANK} dims and 1 PB")
-    if not all(chunks) or (len(chunks) == len(tensor.shape) and _count(tensor.shape, chunks) > MAX_CHUNKS):
+    if chunks and (not all(chunks) or math.prod(map(ceil_div, tensor.shape, chunks)) > MAX_CHUNKS):
         raise ValueError(f"{name} has chunks of {tuple(chunks)}: expected at most {MAX_CHUNKS} of them")
+    if math.prod(tensor.chunks or ()) * tensor.dtype.itemsize > MAX_DECODED_BYTES:
+        raise ValueError(f"{name} has chunks of {tensor.chunks}: expected at most {MAX_DECODED_BYTES >> 30} GB in each")
 
 
-def _count(shape: Sequence[int], chunks: Sequence[int]) -> int:
-    return math.prod(map(ceil_div, shape, chunks))
+def _storage(name: str, info: ArrayInfo) -> str:
+    facts = {"dims": info.dim_names, "chunks": info.chunks, "shards": info.shards}
+    words = [f"{key} {value}" for key, value in facts.items() if value]
+    return f"{name:.100}: {', '.join(words or ['no chunks'])}, compression {info.compression.name}"
 
 
 def _changed(source: Source, destinations: Sequence[str], rules: Sequence[Rule]) -> Checkpoint:
@@ -140,6 +147,9 @@ def prepare(
                 f"--chunks {options.chunks} does not fit {', '.join(shapes[:3])}: expected one for each dim"
             )
         arrays |= {name: _with_chunks(name, arrays[name], options.chunks, result.notes) for name in fitting}
+    for name, array in arrays.items():
+        if not array.keeps_codecs or array.info.chunks != (info_of(result.entries[name]) or ArrayInfo()).chunks:
+            result.entries[name] = result.entries[name].holding(array.tensor)
     _require_paths(arrays, tree.groups)
     for origin in (*tree.groups, *(array.info.origin for array in arrays.values())):
         if origin in tree.refusals:
@@ -176,7 +186,7 @@ def _with_chunks(name: str, array: Array, given: Sequence[int], notes: list[str]
     chunks = tuple(max(1, extent if size == -1 else min(size, extent)) for size, extent in zip(given, tensor.shape))
     if (nbytes := math.prod(chunks) * tensor.dtype.itemsize) > MAX_CHUNK_BYTES:
         raise ValueError(f"--chunks {given} takes {nbytes >> 20} MB a chunk: expected at most {MAX_CHUNK_BYTES >> 20}")
-    require_limits(tensor, chunks, label(name))
+    _require_limits(tensor, chunks, label(name))
     if shards:
         wanted = [ceil_div(shard, chunk) * chunk for shard, chunk in zip(shards, chunks)]
         shards = _halved(wanted, chunks, tensor.element_bytes, tiles.TILE_BYTES)

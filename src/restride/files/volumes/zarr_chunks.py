@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numcodecs
 import numpy as np
@@ -16,6 +16,7 @@ from restride.files.lazy import InputFile, Lazy
 from restride.files.tiles import Box, dense, whole, within
 from restride.files.volumes.tree import refusing
 
+ZarrFormat = Literal[2, 3]
 # In a shard's index, the offset and the length of a chunk that is not there.
 _ABSENT = 2**64 - 1
 _BLOSC_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
@@ -59,6 +60,11 @@ def encoding_of(array: Any) -> Encoding | None:
     return Encoding(array.chunks, array.shards, stored, [_codec(each, limit) for each in rest])
 
 
+def key_of(array: Any) -> str:
+    """The name of a chunk's file, with {} for its index along each dim."""
+    return str(array.metadata.encode_chunk_key(("{}",) * array.ndim))
+
+
 def _deflate(codec: Any, limit: int) -> Deflate:
     return Deflate(codec.level, codec.codec_id == "gzip", limit)
 
@@ -81,10 +87,9 @@ class StoredChunks(Chunked):
     """`marker` is the array's file of metadata."""
 
     def __init__(self, marker: InputFile, array: Any, encoding: Encoding, fill: np.ndarray) -> None:
-        super().__init__(array.shape, array.chunks, fill)
+        super().__init__(array.shape, array.chunks, fill, bool(encoding.codecs))
         self.marker, self.encoding = marker, encoding
-        # As a template, so that no object of zarr's has to be pickled.
-        self.key = array.metadata.encode_chunk_key(("{}",) * len(array.shape))
+        self.key = key_of(array)
 
     def read_chunk(self, index: Index, part: Box) -> np.ndarray | None:
         encoding = self.encoding
@@ -99,7 +104,7 @@ class StoredChunks(Chunked):
         offset, length = self._place_in_shard(file, inner) if encoding.shards else (0, file.version[0])
         if offset == _ABSENT:
             return None
-        found = chunked.read_stored(file, offset, length, encoding.codecs, self.chunks, encoding.dtype, part)
+        found = chunked.read_stored(file, offset, length, encoding.codecs, self.chunk_shape, encoding.dtype, part)
         return found.astype(self.dtype, copy=False)
 
     def _place_in_shard(self, file: InputFile, inner: Index) -> tuple[int, int]:
@@ -150,8 +155,8 @@ class Target(NamedTuple):
     def _through_library(self, tile: np.ndarray, box: Box) -> Iterator[tuple[str, Sequence[np.ndarray]]]:
         buffer = zarr.core.buffer.default_buffer_prototype().buffer
         held = {name: buffer.from_bytes(data) for name, data in self.documents.items()}
-        array = zarr.open_array(zarr.storage.MemoryStore(held), mode="r+")
-        array = zarr.Array(zarr.AsyncArray(array.metadata, array.store_path, {"write_empty_chunks": True}))
+        opened: Any = zarr.open_array(zarr.storage.MemoryStore(held), mode="r+")
+        array = zarr.Array(zarr.AsyncArray(opened.metadata, opened.store_path, {"write_empty_chunks": True}))
         with refusing("zarr cannot store a value"):
             # HDF5 gives its strings as bytes.
             values = np.frompyfunc(bytes.decode, 1, 1)(tile) if tile.dtype == object != array.dtype else dense(tile)

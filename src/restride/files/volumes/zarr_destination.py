@@ -25,7 +25,7 @@ from restride.files.protocol import Options, Plan, Source
 from restride.files.steps import Rule
 from restride.files.tiles import Box
 from restride.files.volumes.tree import BARE_NAME, Array, Prepared, is_same, parents, prepare, refusing, usual_chunks
-from restride.files.volumes.zarr_chunks import Target, encoding_of
+from restride.files.volumes.zarr_chunks import Target, ZarrFormat, encoding_of, key_of
 from restride.files.volumes.zarr_source import (
     DIM_NAMES,
     DOCUMENTS,
@@ -128,11 +128,12 @@ def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], opt
         raise ValueError(
             f"{source.path} has {prepared.tree.own_things[0]}, which zarr cannot hold: expected a .h5 result"
         )
-    if options.zarr_format not in (None, 2, 3):
-        raise ValueError(f"--zarr-format {options.zarr_format} is unknown: expected 2 or 3")
+    zarr_format: Any = (own.zarr_format if own else 3) if options.zarr_format is None else options.zarr_format
+    if zarr_format not in (2, 3):
+        raise ValueError(f"--zarr-format {zarr_format!r} is unknown: expected 2 or 3")
     # zarr warns of each type and codec that its specification lacks, and the source has already chosen those.
     with warnings.catch_warnings(action="ignore"):
-        documents, outputs = _describe(prepared, own, options.zarr_format or (own.zarr_format if own else 3))
+        documents, outputs = _describe(prepared, own, zarr_format)
     copies = {name: Path(source.path, name) for name in own.other_files} if own else {}
 
     @contextmanager
@@ -161,7 +162,7 @@ def _is_store(folder: Path) -> bool:
     return any((folder / name).is_file() for name in MARKERS)
 
 
-def _describe(prepared: Prepared, own: Store | None, zarr_format: int) -> tuple[dict[str, bytes], list[_Output]]:
+def _describe(prepared: Prepared, own: Store | None, zarr_format: ZarrFormat) -> tuple[dict[str, bytes], list[_Output]]:
     """The files of metadata, and the arrays to write."""
     tree, notes, held = prepared.tree, prepared.result.notes, dict[str, Any]()
     store, is_bare = zarr.storage.MemoryStore(held), not tree.groups and list(prepared.arrays) == [BARE_NAME]
@@ -181,7 +182,7 @@ def _describe(prepared: Prepared, own: Store | None, zarr_format: int) -> tuple[
         prefix, encoding = f"{folder}/".lstrip("/"), encoding_of(made)
         documents = {key: held[prefix + key].to_bytes() for key in DOCUMENTS if prefix + key in held}
         fill = None if made.fill_value is None or encoding is None else np.asarray(made.fill_value, array.tensor.dtype)
-        target = Target(documents, encoding, made.metadata.encode_chunk_key(("{}",) * made.ndim), fill)
+        target = Target(documents, encoding, key_of(made), fill)
         outputs.append(_Output(folder, array.tensor, target, made.shards or made.chunks))
     # Without this, xarray warns that it had to look for the arrays.
     has_names = any(array.info.dim_names for array in prepared.arrays.values())
@@ -190,25 +191,16 @@ def _describe(prepared: Prepared, own: Store | None, zarr_format: int) -> tuple[
     return {name: data.to_bytes() for name, data in held.items()}, outputs
 
 
-def _array_options(name: str, array: Array, former: Any, zarr_format: int, notes: list[str]) -> dict[str, Any]:
+def _array_options(name: str, array: Array, former: Any, zarr_format: ZarrFormat, notes: list[str]) -> dict[str, Any]:
     """`former` is zarr's object for the source's array, if there is one."""
     (tensor, info, keeps_codecs), attributes = array, dict(array.info.attributes)
-    is_text = tensor.dtype.kind == "T" or (tensor.dtype.metadata or {}).get("vlen") in (str, bytes)
     is_same_type = former is not None and former.dtype == tensor.dtype
-    if not (is_text or is_same_type) and (tensor.dtype.hasobject or (tensor.dtype.metadata or {}).get("enum")):
-        raise TypeError("it is an enumeration, or its elements vary in length")
     options: dict[str, Any] = {
         "shape": tensor.shape,
-        "dtype": str
-        if is_text
-        else former.metadata.dtype
-        if is_same_type
-        else np.dtype(tensor.dtype.descr if tensor.dtype.names else tensor.dtype.str),
+        "dtype": former.metadata.dtype if is_same_type else _data_type(tensor.dtype),
         "chunks": info.chunks or usual_chunks(tensor),
         "fill_value": former.fill_value if is_same_type else None if info.fill is None else info.fill[()],
     }
-    if (tensor.dtype.kind == "V" and tensor.dtype.type is not np.void) or tensor.dtype.name.startswith("float8"):
-        raise TypeError("--cast it to float32")
     if zarr_format == 3:
         options |= {"shards": info.shards, "dimension_names": info.dim_names or None}
         if MASK in attributes:
@@ -235,7 +227,19 @@ def _array_options(name: str, array: Array, former: Any, zarr_format: int, notes
     return options
 
 
-def _codecs(name: str, array: Array, zarr_format: int, notes: list[str]) -> dict[str, Any]:
+def _data_type(dtype: np.dtype) -> Any:
+    # h5py describes the types that NumPy lacks in a dtype's metadata.
+    of_h5py = dict(dtype.metadata or ())
+    if of_h5py.get("vlen") in (str, bytes):
+        return str
+    if dtype.hasobject or "enum" in of_h5py:
+        raise TypeError("it is an enumeration, or its elements vary in length")
+    if dtype.type.__module__ != "numpy":
+        raise TypeError("expected --cast to a type of NumPy's own")
+    return dtype if dtype.names else np.dtype(dtype.str)
+
+
+def _codecs(name: str, array: Array, zarr_format: ZarrFormat, notes: list[str]) -> dict[str, Any]:
     compression, itemsize = array.info.compression, array.tensor.dtype.itemsize
     if compression.name not in ("none", "gzip", "zstd", "blosc"):
         if not array.keeps_codecs:

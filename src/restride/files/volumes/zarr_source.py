@@ -1,6 +1,7 @@
 """A zarr store in a folder, of format 2 or 3, as a source."""
 
 import base64
+import json
 import os
 import warnings
 from contextlib import suppress
@@ -14,17 +15,17 @@ from restride.files.array_info import MASK, ArrayInfo, Compression
 from restride.files.lazy import InputFile, Lazy
 from restride.files.protocol import Options, Source
 from restride.files.volumes.tree import BARE_NAME, Tree, joined, refusing, source_of
-from restride.files.volumes.zarr_chunks import LibraryRead, StoredChunks, encoding_of
+from restride.files.volumes.zarr_chunks import LibraryRead, StoredChunks, ZarrFormat, encoding_of
 
 # Where xarray keeps the names of the dims in format 2.
 DIM_NAMES = "_ARRAY_DIMENSIONS"
-MARKERS = {"zarr.json": 3, ".zarray": 2, ".zgroup": 2}
+MARKERS: dict[str, ZarrFormat] = {"zarr.json": 3, ".zarray": 2, ".zgroup": 2}
 DOCUMENTS = (*MARKERS, ".zattrs", ".zmetadata")
 _CHECKSUMS = ("crc32c", "crc32", "adler32", "fletcher32", "jenkins_lookup3")
 
 
 class Store(NamedTuple):
-    zarr_format: int
+    zarr_format: ZarrFormat
     is_consolidated: bool
     # zarr's objects, by their path.
     arrays: dict[str, Any]
@@ -61,18 +62,19 @@ def _marker(folder: Path) -> Path:
     return folder / next((name for name in MARKERS if (folder / name).is_file()), "zarr.json")
 
 
-def _open(folder: Path, zarr_format: int) -> Any:
-    # Consolidated metadata is a copy, which may be out of date.
-    try:
-        return zarr.open_group(folder, mode="r", zarr_format=zarr_format, use_consolidated=False)
-    except (ValueError, FileNotFoundError):
+def _open(folder: Path, zarr_format: ZarrFormat) -> Any:
+    marker = _marker(folder)
+    if marker.name == ".zarray" or json.loads(marker.read_bytes()).get("node_type") == "array":
         return zarr.open_array(folder, mode="r", zarr_format=zarr_format)
+    # Consolidated metadata is a copy, which may be out of date.
+    return zarr.open_group(folder, mode="r", zarr_format=zarr_format, use_consolidated=False)
 
 
 def is_consolidated(folder: Path) -> bool:
-    with suppress(ValueError, TypeError, OSError), warnings.catch_warnings(action="ignore"):
-        return zarr.open_group(folder, mode="r").metadata.consolidated_metadata is not None
-    return False
+    if (marker := _marker(folder)).name != "zarr.json":
+        return (folder / ".zmetadata").is_file()
+    with refusing(f"{marker} is damaged"):
+        return bool(json.loads(marker.read_bytes()).get("consolidated_metadata"))
 
 
 def described(codec: Any) -> dict[str, Any]:
