@@ -30,6 +30,16 @@ _FUSED_IN_VLLM = {
     ]
     for leaf in names
 }
+# Only some models join these to the layer named. Where they are not joined, sharing a global scale costs nothing.
+_SOMETIMES_FUSED = {
+    **dict.fromkeys(("q_a_proj", "b_proj", "f_a_proj", "g_proj", "g_a_proj", "output_gate_proj"), "q_proj"),
+    **dict.fromkeys(("wk_dv", "wv_dv", "wr_du"), "wq_du"),
+    **dict.fromkeys(("key_net", "value_net"), "query_net"),
+    "k": "q",
+    "v": "q",
+    "fc3": "fc1",
+    "dense_h_to_4h": "gate_proj",
+}
 
 
 def splits_experts(model: Architecture) -> bool:
@@ -41,13 +51,15 @@ def group_of(name: str) -> str:
     """The same for all the tensors that a loader holds as one layer."""
     if experts := re.match(r"(.*\.)?experts\.(?=[0-9]|\w+$)", name):
         return experts[0]
-    return joined_layer(name)
-
-
-def joined_layer(name: str) -> str:
-    """The same for all the matrices that vLLM multiplies as one. They have one global scale in NVFP4."""
     outer, _, leaf = name.removesuffix(".weight").rpartition(".")
     return f"{outer}.{_FUSED_IN_VLLM.get(leaf, [leaf])[0]}"
+
+
+def global_scale_group(name: str) -> str:
+    """The same for all the matrices that vLLM may multiply as one, with one global scale."""
+    outer, _, leaf = name.removesuffix(".weight").rpartition(".")
+    first = _FUSED_IN_VLLM.get(leaf, [leaf])[0]
+    return f"{outer}.{_SOMETIMES_FUSED.get(first, first)}"
 
 
 def is_expert(name: str) -> bool:
@@ -160,7 +172,7 @@ def _require_shared_global_scales(quantized: Mapping[str, Quantized]) -> None:
     """vLLM only warns if they differ, and then computes with the largest. A publisher's own are left as they are."""
     first: dict[str, str] = {}
     for name, tensor in quantized.items():
-        other = first.setdefault(joined_layer(name), name) if tensor.global_scale else name
+        other = first.setdefault(global_scale_group(name), name) if tensor.global_scale else name
         scales = tensor.global_scale, quantized[other].global_scale
         measured = [each for each in scales if isinstance(each, GlobalScale)]
         if scales[0] is not scales[1] and measured and [each.is_fixed for each in measured] != [True, True]:
@@ -191,8 +203,8 @@ def vllm_refusal(checkpoint: Checkpoint, scheme: Scheme, quantized: Mapping[str,
     return name and f"it joins {name!r:.200}, which is not quantised, to a layer that is"
 
 
-def precise_modules(checkpoint: Checkpoint) -> list[str]:
-    """The modules that are not quantised, by their stored names and by the loader's. A # stands for any number.
+def precise_modules(checkpoint: Checkpoint, taken: set[str]) -> list[str]:
+    """The modules that are not `taken`, by their stored names and by the loader's. A # stands for any number.
 
     A loader takes every linear layer that is not listed to be quantised, even one that the checkpoint lacks.
     """
@@ -204,7 +216,6 @@ def precise_modules(checkpoint: Checkpoint) -> list[str]:
             is_layer = name.endswith(".weight") and len(entry.tensor.shape) == 2
             if model.is_known and (model.role(name) or is_layer):
                 names.update(model.module_names(name))
-    taken = quantized_modules(checkpoint)
     patterns = set(map(pattern_of, taken))
     # A tensor that is no layer's weight may belong to a module around the layers.
     names -= {*taken, *_around(taken), *patterns, ""}
@@ -219,9 +230,9 @@ def quantized_modules(checkpoint: Checkpoint) -> set[str]:
     return stored.union(*map(model.module_names, names)) if model.is_known else stored
 
 
-def precise_towers(checkpoint: Checkpoint) -> list[str]:
+def precise_towers(checkpoint: Checkpoint, taken: set[str]) -> list[str]:
     """Their kind is the config's choice, so the survey may not know the names inside them."""
-    around = set(_around(quantized_modules(checkpoint)))
+    around = set(_around(taken))
     return [tower for tower in checkpoint.model.towers if tower not in around]
 
 

@@ -12,7 +12,7 @@ from restride.layout.rounding import ceil_div
 WORD, _UNSIGNED, _BYTE = np.dtype("<i4"), np.dtype("<u4"), np.dtype(np.int8)
 # The nibbles of an int32 that hold AWQ's codes 0 to 7.
 AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
-_LOW_NIBBLES, _HIGH_NIBBLES = 0x0F0F0F0F, 0xF0F0F0F0
+_LOW_NIBBLES = 0x0F0F0F0F
 
 
 class Unpacked(Lazy):
@@ -66,7 +66,7 @@ class TransposedAwq(Lazy):
     """AWQ's words, each with eight outputs of one input, as int4's data: eight inputs of one output."""
 
     def __init__(self, words: Lazy) -> None:
-        super().__init__((words.shape[1] * 8, words.shape[0] // 8), WORD, words.order[::-1], 0)
+        super().__init__((words.shape[1] * 8, words.shape[0] // 8), WORD, words.order[::-1], 12)
         self.words = words
 
     def read(self, box: Box) -> np.ndarray:
@@ -74,9 +74,15 @@ class TransposedAwq(Lazy):
         cover = range(8 * columns.start, 8 * columns.stop), range(rows.start // 8, ceil_div(rows.stop, 8))
         words = self.words.read(cover).view(_UNSIGNED)
         even, odd = words[0::2], words[1::2]
-        # Neighbouring inputs come to share a byte. After that only whole bytes have to move.
-        halves = even & _LOW_NIBBLES | odd << 4 & _HIGH_NIBBLES, even >> 4 & _LOW_NIBBLES | odd & _HIGH_NIBBLES
-        pairs = dense(np.stack(halves)).view(np.uint8).reshape(2, *even.shape, 2, 2)
+        # Swap the high nibbles of even inputs with the low ones of odd inputs. Then only whole bytes have to move.
+        low, high = halves = np.empty((2, *even.shape), _UNSIGNED)
+        np.right_shift(even, 4, out=low)
+        low ^= odd
+        low &= _LOW_NIBBLES
+        np.bitwise_xor(odd, low, out=high)
+        low <<= 4
+        low ^= even
+        pairs = halves.view(np.uint8).reshape(2, *even.shape, 2, 2)
         # Half h of a word's byte 2a + b holds output 4b + 2h + a.
         result = dense(pairs.transpose(2, 4, 0, 3, 1)).reshape(-1, len(even)).view(WORD)
         return result[rows.start % 8 :][: len(rows)]

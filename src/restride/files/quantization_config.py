@@ -260,8 +260,8 @@ def describe(checkpoint: Checkpoint) -> Config:
 
 
 def _exclusions(checkpoint: Checkpoint, described: Config) -> Config:
-    model, modules = checkpoint.model, loaders.precise_modules(checkpoint)
-    towers, taken = loaders.precise_towers(checkpoint), loaders.quantized_modules(checkpoint)
+    model, taken = checkpoint.model, loaders.quantized_modules(checkpoint)
+    modules, towers = loaders.precise_modules(checkpoint, taken), loaders.precise_towers(checkpoint, taken)
     is_open = model.has_loader and not model.is_known and all("#" in pattern_of(name) for name in taken)
     outside = [_OUTSIDE_LAYERS] * is_open
     if "config_groups" in described:

@@ -118,7 +118,7 @@ def _global_scales(checkpoint: Checkpoint, entries: dict[str, Entry]) -> dict[st
         assert isinstance(entry.tensor, Lazy)
         is_fixed = loaders.ignores_global_scale(checkpoint.model, name)
         # An expert that is never chosen may have tiny weights, so it is a layer's experts together that have to suit.
-        groups[loaders.group_of(name) if is_fixed else loaders.joined_layer(name), is_fixed][name] = entry.tensor
+        groups[loaders.group_of(name) if is_fixed else loaders.global_scale_group(name), is_fixed][name] = entry.tensor
     found: dict[str, GlobalScale] = {}
     for (_, is_fixed), tensors in groups.items():
         found |= dict.fromkeys(tensors, GlobalScale({label(name): each for name, each in tensors.items()}, is_fixed))
@@ -268,9 +268,9 @@ def dequantize(checkpoint: Checkpoint, dtype: np.dtype | None, matches: Sequence
 
 def _drop_activation_scales(checkpoint: Checkpoint, modules: set[str]) -> None:
     """They mean nothing once the layer is not quantised. Any other scale in the layer changes its values."""
-    attentions = set() if checkpoint.quantized else {module.rpartition(".")[0] for module in modules}
-    attentions |= {f"{module}.attn" for module in attentions}
     still_quantized, dropped = {name.rpartition(".")[0] for name in checkpoint.quantized}, []
+    attentions = set() if still_quantized else {module.rpartition(".")[0] for module in modules}
+    attentions |= {f"{module}.attn" for module in attentions}
     for name, entry in checkpoint.entries.items():
         module, _, leaf = name.rpartition(".")
         is_for_cache = module in attentions and math.prod(entry.tensor.shape[1:]) == 1 and "att" in module
