@@ -102,7 +102,8 @@ class Layout:
         elif not tensor.dtype.hasobject and tensor.dtype.kind != "U" and not self.is_trial:
             properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
             properties.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
-        fill = info.fill if tensor.dtype.kind != "U" else None
+        # An empty string is the default, and netCDF's library crashes on a file that says so.
+        fill = None if tensor.dtype.kind == "U" or (tensor.dtype.kind == "S" and not info.fill) else info.fill
         options = {"chunks": chunks, "maxshape": limits} if chunks else {}
         self.file.create_dataset(
             name, tensor.shape, dtype, fillvalue=fill, dcpl=properties, track_order=True, track_times=False, **options
