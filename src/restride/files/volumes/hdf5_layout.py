@@ -27,6 +27,8 @@ from restride.files.volumes.tree import Array, Prepared, joined, parents, refusi
 
 # The filters that lose nothing, whatever the chunks and the type: HDF5's, then bzip2, blosc, LZ4, bitshuffle and zstd.
 _LOSSLESS = (DEFLATE, SHUFFLE, FLETCHER32, LZF, 307, 32001, 32004, 32008, 32015)
+# How many of a filter's first parameters it works out from the type and the chunks, and adds by itself.
+_DERIVED = {SHUFFLE: 1, LZF: 3, 32008: 3}
 
 
 class Layout:
@@ -113,8 +115,7 @@ class Layout:
         if former is not None and array.keeps_codecs:
             own = hdf5_source.filters_of(former)
             if all(number in _LOSSLESS for number, *_ in own):
-                # These work out their parameters from the type and the chunks.
-                return [(number, flags, () if number in (SHUFFLE, LZF) else values) for number, flags, values in own]
+                return [(number, flags, values[_DERIVED.get(number, 0) :]) for number, flags, values in own]
         kind, level, is_shuffled, _ = array.info.compression
         if kind not in ("none", "gzip", "lzf"):
             if not array.keeps_codecs:

@@ -30,6 +30,7 @@ DIM_ATTRIBUTES = ("DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS")
 NETCDF_NUMBERS = ("_Netcdf4Dimid", "_Netcdf4Coordinates")
 _NETCDF_ATTRIBUTES = (*NETCDF_NUMBERS, "_NCProperties", "_nc3_strict")
 _FILTER_NAMES = {DEFLATE: "gzip", LZF: "lzf", 32001: "blosc", 32015: "zstd"}
+_WITHIN_BLOSC = {0: "blosclz", 1: "lz4", 2: "lz4hc", 4: "zlib", 5: "zstd"}
 
 # A filter's number, its flags and its parameters.
 Filter = tuple[int, int, tuple[int, ...]]
@@ -144,20 +145,28 @@ def _info(name: str, dataset: Any, attributes: dict[str, Any], scales: list[list
     names = [paths[0].rpartition("/")[2] if paths else dim.label or None for dim, paths in zip(dataset.dims, scales)]
     if dataset.is_scale and names:
         names[0] = name.rpartition("/")[2]
-    numbers = [number for number, *_ in filters_of(dataset)]
-    others = [number for number in numbers if number not in (SHUFFLE, FLETCHER32)]
-    kind = _FILTER_NAMES.get(others[-1], f"HDF5's filter {others[-1]}") if others else "none"
-    level = dataset.compression_opts if kind == "gzip" else 5
+    filters = {number: values for number, _, values in filters_of(dataset)}
     return ArrayInfo(
         name,
         dataset.chunks,
         dim_names=tuple(names) if any(names) else None,
         fill=None if dataset.dtype.shape else _fill(dataset),
         attributes=attributes,
-        compression=Compression(kind, level, SHUFFLE in numbers or kind == "blosc"),
-        has_checksum=FLETCHER32 in numbers,
+        compression=_compression(filters),
+        has_checksum=FLETCHER32 in filters,
         is_coordinate=dataset.is_scale,
     )
+
+
+def _compression(filters: dict[int, tuple[int, ...]]) -> Compression:
+    others = [number for number in filters if number not in (SHUFFLE, FLETCHER32)]
+    if not others:
+        return Compression()
+    name, values = _FILTER_NAMES.get(others[-1], f"HDF5's filter {others[-1]}"), filters[others[-1]]
+    if name == "blosc":
+        level, shuffle, inner = (*values[4:7], *(5, 1, 0)[len(values[4:7]) :])
+        return Compression(name, level, bool(shuffle), _WITHIN_BLOSC.get(inner, "lz4"))
+    return Compression(name, values[0] if values and values[0] <= 22 else 3, SHUFFLE in filters)
 
 
 def _tensor(input: InputFile, name: str, dataset: Any, found: File) -> Lazy:
