@@ -11,13 +11,13 @@ import sys
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from restride.arrays.abi import DLPACK_MAJOR, capsule_name, capsule_pointer, exchange_api
 from restride.arrays.cuda import LEGACY_STREAM, CudaAdapter, DevicePointer
 from restride.arrays.numpy import NUMPY, NumPyAdapter
 from restride.arrays.operand import Description, Operand, dense_strides
+from restride.dtype_names import dtype_named
 
 # DLDeviceType and DLDataTypeCode, from dlpack.h. The devices are the CPU, and CUDA's and ROCm's pinned host memory.
 _HOST_DEVICES = (1, 3, 11)
@@ -33,8 +33,7 @@ _ML_DTYPE_NAMES = {
     13: "float8_e5m2fnuz",
     14: "float8_e8m0fnu",
 }
-ML_DTYPES = {code: np.dtype(getattr(ml_dtypes, name)) for code, name in _ML_DTYPE_NAMES.items()}
-_ML_CODES = {dtype: code for code, dtype in ML_DTYPES.items()}
+_ML_CODES = {name: code for code, name in _ML_DTYPE_NAMES.items()}
 _VERSION = (DLPACK_MAJOR, 1)
 _READ_ONLY, _IS_COPIED = 1, 2
 # The standard asks for BufferError, but libraries refuse an exchange with any of these.
@@ -166,7 +165,7 @@ class DLPackAdapter(NumPyAdapter):
             return array
         problem = f"{type(original).__name__}'s library cannot hold the result, {array.dtype} {array.shape}"
         advice = "expected a dtype that it has, or an out= array of another library"
-        code = _ML_CODES.get(array.dtype)
+        code = _ML_CODES.get(array.dtype.name) if array.dtype.isnative else None
         try:
             published = library.from_dlpack(_Relabelled(array, code) if code else array)
         except _REFUSALS as error:
@@ -182,7 +181,7 @@ class DLPackAdapter(NumPyAdapter):
 
 def _as_numpy(array: Any, subject: str, write: bool) -> np.ndarray:
     capsule, tensor, _ = export(array, subject, write, copy=False if write else None)
-    ml_dtype = ML_DTYPES.get(tensor.code)
+    ml_dtype = _ml_dtype(tensor.code)
     if ml_dtype is not None:
         tensor.code = _UNSIGNED
     try:
@@ -265,8 +264,12 @@ def _describe(tensor: DLTensor, subject: str) -> Description:
     return Description(shape, tuple(step * dtype.itemsize for step in steps), dtype, f"cuda:{tensor.device_id}")
 
 
+def _ml_dtype(code: int) -> np.dtype | None:
+    return dtype_named(_ML_DTYPE_NAMES[code]) if code in _ML_DTYPE_NAMES else None
+
+
 def _dtype(code: int, bits: int) -> np.dtype | None:
     try:
-        return np.dtype(f"{_KINDS[code]}{bits // 8}") if code in _KINDS else ML_DTYPES.get(code)
+        return np.dtype(f"{_KINDS[code]}{bits // 8}") if code in _KINDS else _ml_dtype(code)
     except TypeError:
         return None

@@ -1,12 +1,13 @@
 """Every dtype is a NumPy dtype here. ml_dtypes supplies bfloat16 and the float8s."""
 
+import contextlib
 import sys
-from typing import Any, cast
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from restride.caches import cached
+from restride.dtype_names import dtype_named
 
 # torch's spellings, which NumPy lacks or, for float and int, reads as 64 bits.
 _AMBIGUOUS_NAMES = {"float": "float32 or float64", "int": "int32 or int64"}
@@ -25,7 +26,7 @@ def to_dtype(given: Any, name: str = "dtype") -> np.dtype:
         spellings = [given.strip(), tidy]
     for spelling in spellings:
         try:
-            return cast(np.dtype, np.dtype(spelling))
+            return dtype_named(spelling) if type(spelling) is str else np.dtype(spelling)
         except (TypeError, ValueError, SyntaxError):
             continue
     raise TypeError(f"{name}={given!r} is not a dtype: expected a name such as 'float32', or a NumPy or torch dtype")
@@ -39,9 +40,8 @@ def require_plain_bits(dtype: np.dtype, name: str) -> None:
 @cached
 def from_torch(dtype: Any) -> np.dtype:
     name = str(dtype).removeprefix("torch.")
-    if hasattr(ml_dtypes, name) or hasattr(np, name):
-        known = np.dtype(getattr(ml_dtypes, name, name))
-        if known.itemsize == dtype.itemsize:
+    with contextlib.suppress(TypeError):
+        if (known := dtype_named(name)).itemsize == dtype.itemsize:
             return known
     return np.dtype([(name, f"V{dtype.itemsize}")])
 

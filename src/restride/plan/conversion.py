@@ -4,19 +4,17 @@ import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
-FLOAT8S = tuple(map(np.dtype, (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)))
+from restride.dtype_names import DTypes, dtype_named
+
+FLOATS = DTypes("float16", "bfloat16", "float32", "float64")
+FLOAT8S = DTypes("float8_e4m3fn", "float8_e5m2")
 # The complex type for each type of real part. Only recent versions of ml_dtypes have complex32.
-_COMPLEX: dict[np.dtype, np.dtype] = {np.dtype("f4"): np.dtype("c8"), np.dtype("f8"): np.dtype("c16")}
-_COMPLEX |= {np.dtype(np.float16): np.dtype(ml_dtypes.complex32)} if hasattr(ml_dtypes, "complex32") else {}
-_PARTS = {whole: part for part, whole in _COMPLEX.items()}
-_BFLOAT16: np.dtype = np.dtype(ml_dtypes.bfloat16)
+_COMPLEX = {"float16": "complex32", "float32": "complex64", "float64": "complex128"}
+_PARTS = {whole: np.dtype(part) for part, whole in _COMPLEX.items()}
 # For each type of ml_dtypes, the smallest of NumPy's own that holds all its values.
-_HOLDERS: dict[np.dtype, np.dtype] = {_BFLOAT16: np.dtype("f4"), **dict.fromkeys(FLOAT8S, np.dtype("f2"))}
-_HOLDERS |= {whole: np.dtype("c8") for whole in _PARTS if whole.itemsize < 8}
+_HOLDERS = {"bfloat16": "float32", **dict.fromkeys(FLOAT8S.names, "float16"), "complex32": "complex64"}
 
 
 class Conversion(NamedTuple):
@@ -46,7 +44,7 @@ def native(dtype: np.dtype) -> np.dtype:
 
 def part_of(dtype: np.dtype) -> np.dtype | None:
     """The type of each half of a complex number, in its byte order."""
-    part = _PARTS.get(native(dtype))
+    part = _PARTS.get(dtype.name)
     return part if part is None or dtype.isnative else part.newbyteorder()
 
 
@@ -97,22 +95,22 @@ def promote(dtypes: Iterable[np.dtype], are_tensors: bool) -> np.dtype:
 
 def _promote_as_numpy(dtypes: list[np.dtype]) -> np.dtype:
     """The types of ml_dtypes are widened first, because its rules lose values: int8 and a float8 give the float8."""
-    if not all(_is_real(dtype) or dtype in _PARTS for dtype in dtypes):
+    if not all(_is_real(dtype) or dtype.name in _PARTS for dtype in dtypes):
         raise _no_common_dtype(*dtypes)
     # bfloat16 holds every value of a one-byte type.
-    if [dtype for dtype in dtypes if dtype.itemsize > 1] == [_BFLOAT16]:
-        return _BFLOAT16
+    if [dtype.name for dtype in dtypes if dtype.itemsize > 1] == ["bfloat16"]:
+        return dtype_named("bfloat16")
     # All at once, because the rule is not associative: int8, uint8 and float16 give float16, but in pairs float32.
-    return np.result_type(*(_HOLDERS.get(dtype, dtype) for dtype in dtypes))
+    return np.result_type(*(_HOLDERS.get(dtype.name, dtype) for dtype in dtypes))
 
 
 def _promote_as_torch(first: np.dtype, second: np.dtype) -> np.dtype:
     """Complex outranks floating, which outranks any integer."""
     if first == second:
         return first
-    parts = _PARTS.get(first, first), _PARTS.get(second, second)
+    parts = _PARTS.get(first.name, first), _PARTS.get(second.name, second)
     if parts != (first, second) and all(map(_is_number, parts)):
-        return _COMPLEX[_promote_as_torch(*parts)]
+        return dtype_named(_COMPLEX[_promote_as_torch(*parts).name])
     floats = [dtype for dtype in (first, second) if dtype in FLOATS]
     if len(floats) == 2:
         return np.dtype(np.float64 if np.float64 in floats else np.float32)

@@ -138,7 +138,7 @@ def read_coefficient(given: Any, name: str) -> np.ndarray:
 
 
 def _require_real(dtype: np.dtype, name: str) -> None:
-    if dtype.kind not in "biu" and native(dtype) not in (*FLOATS, *FLOAT8S):
+    if dtype.kind not in "biu" and native(dtype) not in FLOATS + FLOAT8S:
         raise TypeError(f"{name} has dtype {dtype}: expected real numbers")
 
 
@@ -148,7 +148,7 @@ def fill_bytes(value: Any, dtype: np.dtype, name: str = "value") -> bytes:
         value = value.item()
     if value is None or (type(value) is int and value == 0):
         return bytes(dtype.itemsize)
-    is_real = dtype.kind in "iuf" or native(dtype) in (*FLOATS, *FLOAT8S)
+    is_real = dtype.kind in "iuf" or native(dtype) in FLOATS + FLOAT8S
     if (is_real or dtype.kind in "bc") and not isinstance(value, numbers.Real if is_real else numbers.Number):
         raise TypeError(f"{name}={value!r} is not a number that {dtype} can hold")
     try:
