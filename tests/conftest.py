@@ -4,7 +4,10 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support.configure import CPU_LEVELS, configured
+from restride.backends.cpu.launch import default_toolbox
+from restride.backends.cpu.toolbox import host_toolbox
+
+from support.configure import AT_ONCE, CPU_LEVELS, configured
 
 # RESTRIDE_TEST_EXAMPLES turns the quick, seeded run into a long one with fresh examples.
 _examples = os.environ.get("RESTRIDE_TEST_EXAMPLES")
@@ -24,6 +27,11 @@ def private_cache(tmp_path_factory):
     """One for the whole run, so that no two of xdist's workers compile the same kernel."""
     own = tmp_path_factory.getbasetemp()
     os.environ["RESTRIDE_CACHE_DIR"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernels")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def best_kernels_at_once(private_cache):
+    default_toolbox().tuning = host_toolbox(**AT_ONCE).tuning
 
 
 def pytest_collection_finish():

@@ -12,6 +12,7 @@ import restride
 from restride.caches import BOUND
 from restride.jit import recipes
 from restride.runtime import context
+from restride.runtime.native import run_parts
 from restride.runtime.execute import prepared
 
 from support.operations import NAMES, check_operation, random_operation, shape_for
@@ -164,7 +165,8 @@ def test_references_balance_and_a_failed_allocation_raises():
         with pytest.raises(MemoryError):
             restride.expand_copy(array, (1 << 50, 3, 3))
 
-    calls()
+    # The second time, the cache of repeats takes its references.
+    run_parts.add_repeat_cache(), calls(), calls()
     before = [*map(sys.getrefcount, watched)]
     for _ in range(50):
         calls()

@@ -1,9 +1,13 @@
 """Running the CPU backend with other constants, thread counts and instruction sets."""
 
+import ctypes
 from contextlib import contextmanager
 from unittest import mock
 
+import numpy as np
+
 from restride.backends.cpu import launch, quantization, threads, tile_driver
+from restride.backends.cpu.draft import Tools
 from restride.backends.cpu.toolbox import host_toolbox
 from restride.backends.cuda import bridge
 from restride.backends.cuda import quantization as cuda_quantization
@@ -18,10 +22,12 @@ from restride.runtime.native import repeat_cache
 _features = host_target("host").features
 CPU_LEVELS = ["host", *(level for level, needs in (("avx2", "+avx2"), ("baseline", "+sse2")) if needs in _features)]
 
+_NEVER = 1 << 62
 _SMALL = {
     "max_kernels": 1 << 30,
     "specialise_elements": 0,
     "memcpy_bytes": 0,
+    "sliced_moves": 0,
     "piece_bytes": 256,
     "sweep_bytes": 256,
     "block_bytes": 1024,
@@ -51,13 +57,17 @@ TUNINGS = {
     "direct": {**_SMALL, "run_bytes": 64, "cache_way_bytes": 1 << 40, "far_bytes": 4096, "peeled_bytes": 128},
     "staged": {**_SMALL, "staged_run_bytes": 128, "cache_way_bytes": 1, "release_gil_bytes": 0},
     "streamed": {**_STREAMED, "line_run_bytes": 1 << 40, "line_tiles": 0},
+    "deferred": {**_STREAMED, "compile_nanoseconds": _NEVER},
     "lines": {**_STREAMED, "line_run_bytes": 32, "line_tiles": 64, "far_bytes": 0, "peeled_bytes": 128},
 }
 
-_repeats = [
-    repeat_cache._RememberedCall(repeat_cache._TABLE + at * repeat_cache._RememberedCall.NBYTES).key
-    for at in range(1 << repeat_cache._PLACE_BITS)
-]
+# Tests are about the best kernels, so no plain one stands in unless a test asks for that.
+AT_ONCE = {"compile_nanoseconds": 0}
+
+repeat_slots = np.ctypeslib.as_array(
+    ctypes.cast(int(repeat_cache._SLOTS), ctypes.POINTER(ctypes.c_int64)),
+    (1 << repeat_cache._SLOT_BITS, len(repeat_cache._Slot.FIELDS)),
+).view([(name, np.int64) for name in repeat_cache._Slot.FIELDS])
 
 
 def forget_plans():
@@ -87,9 +97,11 @@ def configured(level=None, tuned="default", thread_count=None):
     """`tuned` is a name in TUNINGS, or such a dict."""
     toolbox = launch.default_toolbox()
     changes = TUNINGS[tuned] if isinstance(tuned, str) else tuned
-    wanted = host_toolbox(host_target(level) if level else toolbox.target, **changes)
+    wanted = host_toolbox(host_target(level) if level else toolbox.target, **AT_ONCE | changes)
+    # Otherwise the planner would take the best kernel wherever an earlier test has compiled it.
+    find = (lambda key: bytearray(Tools.pack())) if changes.get("compile_nanoseconds") == _NEVER else toolbox._make
     with (
-        mock.patch.dict(vars(toolbox), target=wanted.target, tuning=wanted.tuning),
+        mock.patch.dict(vars(toolbox), target=wanted.target, tuning=wanted.tuning, _make=find),
         mock.patch.object(threads, "_chosen", thread_count),
     ):
         _start_afresh(toolbox)
@@ -137,6 +149,5 @@ def python_engine():
 
 def _start_afresh(toolbox):
     toolbox.clear()
-    for entry in _repeats:
-        entry.length = 0
+    repeat_slots["hash"] = 0
     threads.limit.launches_left = 0

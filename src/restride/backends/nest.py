@@ -48,6 +48,8 @@ class Nest(Struct):
     destination: int
     coefficient: int
     table: int
+    # Stands for the array that is read, so that the copy can be repeated on another. 0 for a constant.
+    origin: int
     # The fields from here on, at offset `GEOMETRY`, are all that a schedule depends on.
     element: Annotated[Element, Inline()]
     rank: int
@@ -70,13 +72,13 @@ def pack_nest(plan: Plan, source: int, destination: int, table: int) -> bytes:
     """The words of a `Nest`, to the end of its last loop."""
     (read, written, row), element = plan.nest.offsets, (*plan[1:3], number_of(plan.conversion))
     loops = (word for extent, strides in plan.loops for word in (extent, *strides))
-    words = source + read, destination + written, row, table, *element, len(plan.loops), *loops
+    words = source + read, destination + written, row, table, 0, *element, len(plan.loops), *loops
     return array.array("q", words).tobytes()
 
 
 def start_nest(nest: Nest, element: Element, source: int, destination: int) -> None:
     nest.source, nest.destination, nest.coefficient, nest.table = source, destination, 0, 0
-    nest.element, nest.rank = element, 0
+    nest.origin, nest.element, nest.rank = 0, element, 0
 
 
 def add_loop(nest: Nest, extent: int, source: int, destination: int, coefficient: int) -> None:

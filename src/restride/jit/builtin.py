@@ -16,6 +16,8 @@ _NATIVE_SPEED = 0
 # One of the flags of a NumPy array.
 WRITEABLE = 0x0400
 
+# The address of each builtin's `PyMethodDef`.
+_definitions: dict[Callable[..., Any], int] = {}
 _calloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("PyMem_RawCalloc", ctypes.pythonapi))
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
@@ -64,6 +66,10 @@ class Library(NamedTuple):
         imports = self.addresses | {callee: load_native(callee) for callee in optimised}
         return _load_native(function, tuple(imports), tuple([(name_of(it), at) for it, at in imports.items()]))
 
+    def link_optimised(self, function: Function, shared: tuple[Function, ...]) -> int:
+        """The address of an optimised function, which has its own copy of all that it calls, except `shared`."""
+        return _load_native(function, shared, tuple([(name_of(it), self.addresses[it]) for it in shared]), 2)
+
 
 def load_native(function: Function) -> int:
     """The address of a native function, compiled with LLVM's optimisation on."""
@@ -84,4 +90,10 @@ def as_builtin(address: int, name: str) -> Callable[..., Any]:
     ctypes.memmove(definition + 4 * WORD, text, len(text))
     (ctypes.c_uint64 * 4).from_address(definition)[:] = [definition + 4 * WORD, address, _METH_FASTCALL, 0]
     function: Callable[..., Any] = _new_function(definition, None, None)
+    _definitions[function] = definition
     return function
+
+
+def redirect(builtin: Callable[..., Any], address: int) -> None:
+    """Make a builtin from `as_builtin` run other code from its next call on, for everyone who holds it."""
+    ctypes.c_uint64.from_address(_definitions[builtin] + WORD).value = address

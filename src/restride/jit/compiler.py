@@ -56,7 +56,7 @@ def load(ir: str, target: Target, name: str, imports: Mapping[str, int] | None =
 
 def load_generated(
     identity: str,
-    generate: Callable[[], str],
+    generate: Callable[[], str] | None,
     target: Target,
     name: str,
     imports: Mapping[str, int] | None = None,
@@ -67,6 +67,7 @@ def load_generated(
 
     `identity` must spell out all that the IR depends on, other than `target`, Python's build and restride's source.
     `generate` is called `uninterrupted`. `speed` is LLVM's level of optimisation for code generation, from 0 to 3.
+    Without `generate`, it gives 0 for code that has not been compiled.
     """
     if speed not in range(4):
         raise ValueError(f"speed={speed!r} is unknown: expected 0, 1, 2 or 3")
@@ -77,7 +78,7 @@ def load_generated(
 
 def _load(
     origin: Hashable,
-    generate: Callable[[], str],
+    generate: Callable[[], str] | None,
     target: Target,
     name: str,
     imports: Mapping[str, int],
@@ -92,6 +93,8 @@ def _load(
             key = _key((origin, speed), target)
             compiled = cache.read(key)
             if compiled is None:
+                if generate is None:
+                    return 0
                 compiled = object_code(generate(), target, speed)
                 if may_save():
                     cache.write(key, compiled)

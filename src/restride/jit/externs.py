@@ -32,6 +32,11 @@ class Tuple(Struct):
     items: Annotated[Array[int], Inline(0)]
 
 
+class Float(Struct):
+    header: Annotated[ObjectHeader, Inline()]
+    bits: int
+
+
 # fmt: off
 @extern
 def malloc(nbytes: int) -> int: ...
@@ -83,6 +88,8 @@ def PyBytes_FromStringAndSize(start: int, nbytes: int) -> Object: ...
 def PyBytes_AsString(item: Object) -> int: ...
 @extern
 def PyBytes_Size(item: Object) -> int: ...
+@extern
+def PyByteArray_AsString(item: Object) -> int: ...
 @extern
 def PyList_New(length: int) -> Object: ...
 @extern

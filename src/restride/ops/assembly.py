@@ -9,10 +9,10 @@ from numpy import asarray, ndarray
 from restride.ops.arguments import array_tuple, integer, integers, pattern_lengths, refuse_ambiguous_keywords
 from restride.ops.routes import dtype_of
 from restride.ops.tensor import Tensor, unwrapped
-from restride.ops.torch.tracing import is_traced, must_record
+from restride.ops.torch.tracing import is_compiling, is_traced, must_record
 from restride.plan.assembly import PAD_MODES, Placement, collated, padded, rolled, rolled_in_memory
 from restride.runtime import context as native
-from restride.runtime.context import JOIN, PAIRS, shared
+from restride.runtime.context import JOIN, PAIRS, PLACEMENT, shared
 from restride.runtime.dispatch import ArrayT, assemble_now, assign_declined, join_declined
 from restride.runtime.swizzled import assign_swizzled
 
@@ -75,14 +75,13 @@ def stack(tensors: Sequence[ArrayT], dim: int = 0, *, out: ArrayT | None = None,
 
 
 def _join(tensors: Sequence[ArrayT], dim: int, new_dim: bool, out: ArrayT | None, dtype: Any) -> ArrayT:
-    tensors = array_tuple(tensors, "tensors", may_be_empty=False)
+    items = (*tensors,) if type(tensors) is list or type(tensors) is tuple else ()
+    tensors = items or array_tuple(tensors, "tensors", may_be_empty=False)
     dim = dim if type(dim) is int else integer(dim, "dim")
-    # Try the builtin before `must_record`: it declines a tensor that needs a gradient, and checks faster than Python.
-    result: ArrayT | None = None
-    if type(tensors[0]) is ndarray or not is_traced(tensors[0]):
-        result = native.run_parts(shared, JOIN, tensors, out, None, (dim, new_dim), dtype)
-    if result is not None:
-        return result
+    if type(tensors[0]) is ndarray or not is_compiling():
+        result: ArrayT | None = native.run_parts(shared, JOIN, tensors, out, None, (dim, new_dim), dtype)
+        if result is not None:
+            return result
     if must_record(tensors[0], tensors):
         from restride.ops.torch import calls
 
@@ -112,6 +111,12 @@ def pad(
         mode = mode.strip().lower()
     if mode != "constant" and value is not None and value != 0:
         raise ValueError(f"value={value!r} has no effect with mode={mode!r}: expected mode='constant', or no value")
+    # A tensor as `value`, `scale` or `bias` may need a gradient.
+    is_plain = type(pad) is tuple and (value is None or type(value) in (int, float)) and scale is None and bias is None
+    if is_plain and (type(input) is ndarray or not is_compiling()):
+        result = native.run_parts(shared, PLACEMENT, (input,), out, padded, (pad, mode), dtype, None, None, value)
+        if result is not None:
+            return result  # type: ignore[no-any-return]
     return assemble((input,), padded, (integers(pad, "pad"), mode), out, dtype, scale, bias, value)
 
 
@@ -130,6 +135,11 @@ def roll(
     >>> restride.roll(np.arange(6).reshape(2, 3), 1).tolist()
     [[5, 0, 1], [2, 3, 4]]
     """
+    is_plain = type(shifts) is int and type(dims) is int and scale is None and bias is None
+    if is_plain and (type(input) is ndarray or not is_compiling()):
+        result = native.run_parts(shared, PLACEMENT, (input,), out, rolled, ((shifts,), (dims,)), dtype)
+        if result is not None:
+            return result  # type: ignore[no-any-return]
     arguments = _one_or_more(shifts, "shifts"), () if dims is None else _one_or_more(dims, "dims")
     if (
         not arguments[1]

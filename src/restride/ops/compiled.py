@@ -61,6 +61,7 @@ class Kernel:
         self._run_parts = None
         if available is not None and device.startswith(("cpu", "cuda")):
             self._run_parts = native.load_parts(VIEW)
+            import_late("restride.runtime.native.run_parts").add_repeat_cache()
             toolbox, kernels = (available, None) if device == "cpu" else (native.shared.toolbox, available)
             self._context = native.Context(toolbox, admission.require, kernels)
 

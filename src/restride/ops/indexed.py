@@ -9,8 +9,10 @@ from numpy import ndarray
 from restride import arrays
 from restride.ops.arguments import integer, integer_or_none, integers
 from restride.ops.routes import dtype_of
-from restride.ops.torch.tracing import must_record
+from restride.ops.torch.tracing import is_compiling, must_record
 from restride.plan.index import Indexed
+from restride.runtime import context as native
+from restride.runtime.context import INDEXED, shared
 from restride.runtime.dispatch import ArrayT, index_copyto_now, index_select_now
 from restride.runtime.indexed import index_array
 
@@ -37,6 +39,10 @@ def index_select(
     >>> restride.index_select(np.arange(6).reshape(2, 3), 1, [2, 0, -1]).tolist()
     [[2, 0, 2], [5, 3, 5]]
     """
+    if scale is None and bias is None and (type(input) is ndarray or not is_compiling()):
+        result = native.run_parts(shared, INDEXED, input, out, None, (dim, index, None, None), dtype)
+        if result is not None:
+            return result  # type: ignore[no-any-return]
     dims = dim if type(dim) is int else _dims(dim)
     if type(index) is range:
         _check_length(index, "index", input, dims)
@@ -71,9 +77,13 @@ def index_copyto(
     >>> cache.tolist()
     [[9, 0], [0, 7]]
     """
-    dims, ignored = dim if type(dim) is int else _dims(dim), integer_or_none(ignore_index, "ignore_index")
     if index is None:
         raise TypeError("index is None: expected an array or a list of integers")
+    is_plain = scale is None and bias is None and not non_blocking
+    if is_plain and (type(dst) is ndarray or (dst is not None and not is_compiling())):
+        if native.run_parts(shared, INDEXED, src, dst, None, (dim, src_index, index, ignore_index)) is not None:
+            return
+    dims, ignored = dim if type(dim) is int else _dims(dim), integer_or_none(ignore_index, "ignore_index")
     if type(index) is range:
         _check_length(index, "index", dst, dims)
     if type(src_index) is range:

@@ -8,7 +8,7 @@ from numpy import ndarray
 from restride import arrays
 from restride.arrays.torch import TORCH
 from restride.ops.registry import Operation
-from restride.ops.torch.tracing import is_traced, must_record
+from restride.ops.torch.tracing import is_compiling, must_record
 from restride.runtime import context as native
 from restride.runtime.context import VIEW, shared
 from restride.runtime.dispatch import ArrayT, copy_declined, copy_now
@@ -53,8 +53,7 @@ def materialize(
     The builtin declines a list among `arguments`, which could change while it is read: pass a tuple of its items.
     """
     if scale is None and bias is None:
-        # Skip `must_record`: the builtin declines an input that needs a gradient, and checks faster.
-        is_direct = type(input) is ndarray or not is_traced(input)
+        is_direct = type(input) is ndarray or not is_compiling()
     else:
         dtype = dtype_of(out) if dtype is None and out is not None else dtype
         is_direct = type(input) is ndarray or not must_record(input, (scale, bias))

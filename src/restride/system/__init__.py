@@ -29,6 +29,8 @@ CORE_GAP_BYTES = 128 if sys.platform == "darwin" else 64
 HAS_JIT_LINK = sys.platform != "win32"
 # The collectives need its futexes and shared memory.
 IS_LINUX = sys.platform == "linux"
+# The advice that lets the system take pages back when it needs them, or 0. Linux has it on all CPUs, with this number.
+MADV_FREE = 8 if IS_LINUX else 0
 # What `kill` and a closed terminal send. Windows has SIGBREAK in place of SIGHUP.
 ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 

@@ -96,6 +96,8 @@ class Copy(Struct):
     destination: int
     coefficient: int
     table: int
+    # As in `Nest`.
+    origin: int
     indexing: Indexing
     first_block: int
     end_block: int
@@ -137,6 +139,12 @@ class Batch(Arena):
     count: int
     # Whether each copy's spans are worked out, to tell later if the copies can run together.
     needs_spans: int
+    # Whether a plain kernel may stand in for one that is not compiled yet. Not so if the schedules will be kept.
+    may_defer: int
+    # Whether the copies would suit other arrays of the same shapes and strides, and will stay the best for them.
+    can_repeat: int
+    # Whether it is known that torch is not recording this call.
+    is_unrecorded: int
     # Into how many shares each copy is cut: see `planner/interleave_copies.py`.
     turns: int
     # The bytes that all copies move, and the largest workspace that one needs.
@@ -150,7 +158,8 @@ class Batch(Arena):
 def clear_batch(batch: Batch) -> None:
     clear_arena(batch)
     forget_copies(batch)
-    batch.needs_spans = True
+    batch.needs_spans = batch.can_repeat = True
+    batch.may_defer = batch.is_unrecorded = False
 
 
 def forget_copies(batch: Batch) -> None:
@@ -190,7 +199,7 @@ def append(batch: Batch, nest: Nest, schedule: Schedule) -> bool:
     if batch.needs_spans:
         measure(nest, copy.read, copy.written)
     copy.source, copy.destination = nest.source, nest.destination
-    copy.coefficient, copy.table = nest.coefficient, nest.table
+    copy.coefficient, copy.table, copy.origin = nest.coefficient, nest.table, nest.origin
     return True
 
 

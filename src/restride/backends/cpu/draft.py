@@ -54,6 +54,14 @@ class Key(Struct):
     short: Annotated[Array[ShortDim], Inline(16)]
 
 
+class Tools(Struct):
+    """The addresses of the code for a `Key`. Until that is compiled they are 0, and `owed_nanoseconds` adds up."""
+
+    driver: int
+    kernel: int
+    owed_nanoseconds: int
+
+
 class DimGroup(Struct):
     """Some dims of the nest, the fastest first."""
 
@@ -86,6 +94,9 @@ class Draft(Struct):
     folded: int
     width: int
     key: Annotated[Key, Inline()]
+    # What the plain kernel would take for the copy. `is_deferred`: it has to, since the best one is not compiled yet.
+    plain_nanoseconds: int
+    is_deferred: int
     # The dim that the kernel loops over itself, or -1; the dims behind its `Piece`'s tables `reads` and `writes`; and a
     # bit for each dim that is folded, compiled in or in those tables.
     long: int

@@ -36,8 +36,9 @@ class Index(Struct):
 
 
 class Indexing(Struct):
-    # The address of `find_offsets`.
+    # The addresses of the functions with these names.
     find_offsets: int
+    is_in_range: int
     count: int
     # How many rows of the table of scale and bias lie between two items.
     row_step: int
@@ -52,6 +53,14 @@ class Indexing(Struct):
 
 class _Narrow(Struct):
     value: Int32
+
+
+def is_in_range(indexing: Indexing) -> bool:
+    """Whether every entry on both sides is in range or ignored."""
+    source, destination, count = indexing.source, indexing.destination, indexing.count
+    if source.entries and first_out_of_range(indexing, source, destination) < count:
+        return False
+    return not destination.entries or first_out_of_range(indexing, destination, source) == count
 
 
 def first_out_of_range(indexing: Indexing, index: Index, other: Index) -> int:

@@ -9,7 +9,7 @@ from restride.arrays.operand import numpy_address
 from restride.backends.cpu import threads, toolbox
 from restride.backends.cpu.batch import Batch, Copy, Schedule, open_batch
 from restride.backends.cpu.copy_driver import generate_driver
-from restride.backends.cpu.draft import LINES, MEMCPY, Draft
+from restride.backends.cpu.draft import LINES, MEMCPY, Draft, Tools
 from restride.backends.cpu.flush import Flush
 from restride.backends.cpu.kernels.stores import Hints
 from restride.backends.cpu.planner.schedule import add_copy
@@ -113,8 +113,8 @@ class _Everything:
     def __init__(self, tuning: bytes) -> None:
         self.tuning = tuning
 
-    def __getitem__(self, key: bytes) -> bytes:
-        return bytes(16)
+    def __getitem__(self, key: bytes) -> bytearray:
+        return bytearray(Tools.pack(driver=1))
 
 
 def schedule_of(plan: Plan, tools: Toolbox) -> tuple[Draft, bytes]:
@@ -137,6 +137,7 @@ def launch_nests(_: Object, arguments: Array[int], count: int) -> Object:
     """`launch_nests(toolbox, nests)`, with the bytes of `Nest`s that each end after their last loop. Gives True."""
     batch, nest = local(Batch), local(Nest)
     going = open_batch(batch, arguments[0])
+    batch.may_defer = True
     position = c.PyBytes_AsString(arguments[1])
     end = position + c.PyBytes_Size(arguments[1])
     while going and position < end:

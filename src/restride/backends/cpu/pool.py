@@ -107,6 +107,15 @@ def run_batch(batch: Batch, most_threads: int, known_apart: bool) -> bool:
     return True
 
 
+def run_alone(batch: Batch) -> bool:
+    """As `run_batch`, for one that is not empty, and too short to repay a thread or releasing the GIL."""
+    claim, workspace = local(Claim), reserve(batch, batch.workspace + LINE) if batch.workspace else 1
+    claim.block, claim.end_block, claim.renew = 0, batch.last.end_block, 0
+    if workspace:
+        _copy_claimed(claim, batch.first, workspace)
+    return workspace != 0
+
+
 def count_threads(batch: Batch) -> int:
     """The most threads that may share the batch. 0 if an exception is set."""
     if batch.work < 2 * batch.tuning.thread_bytes:

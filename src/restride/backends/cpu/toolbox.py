@@ -1,6 +1,6 @@
 """The generated code that the native planner may choose from: it asks with a `Key`, and Python compiles."""
 
-import struct
+from collections.abc import Callable
 from typing import TypeAlias
 
 from restride.backends.cpu import draft
@@ -26,23 +26,27 @@ _kernels: dict[tuple[AnyKernel, Hints, Target], int] = {}
 
 
 class Toolbox(Cache):
-    """From a key's bytes to the addresses of its driver and its kernel, or to None if the planner must choose again.
+    """From a key's bytes to those of its `Tools`, or to None if the planner must choose again.
 
-    Given `drivers`, it compiles nothing, and offers only those drivers and the kernels that are loaded already.
+    A look-up compiles nothing: it finds the code that is loaded or on disk. The planner calls `compile` for the rest,
+    once that pays. Given `drivers`, it offers only those drivers and the kernels that are loaded already.
     """
 
     def __init__(self, target: Target, tuning: bytes, drivers: frozenset[Flush | None] | None = None) -> None:
-        super().__init__(self._find)
+        super().__init__(lambda packed: self._find(packed, may_compile=drivers is not None))
         self.target, self.tuning, self._drivers = target, tuning, drivers
 
     __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
 
-    def _find(self, packed: bytes) -> bytes | None:
+    def compile(self, packed: bytes) -> object:
+        return self.store(packed, self._find(packed, may_compile=True))
+
+    def _find(self, packed: bytes, may_compile: bool) -> bytearray | None:
         key = draft.Key.unpack(packed)
         if key.kind == draft.GATHER:
             chunk = previous_power_of_two(key.width)
             gather = GatherDriver(chunk, chunk == key.width, conversions[key.conversion], key.indexed == 2)
-            return struct.pack("2Q", load_driver(gather, self.target), 0)
+            return bytearray(draft.Tools.pack(driver=load_driver(gather, self.target, may_compile)))
         kernel, hints, flush = read_key(key)
         if self._drivers is not None and flush not in self._drivers:
             return None
@@ -51,10 +55,14 @@ class Toolbox(Cache):
             isinstance(kernel, Shuffle | Transpose | Interleave)
             and len(_kernels) >= Tuning.unpack(self.tuning).max_kernels
         )
-        find = _nearest_loaded if is_full or self._drivers is not None else load_kernel
-        address = find(kernel, hints, self.target)
+        if not is_full and self._drivers is None:
+            address = load_kernel(kernel, hints, self.target, may_compile)
+        elif not (address := _nearest_loaded(kernel, hints, self.target)):
+            return None
         driver = IndexedDriver(flush, key.indexed == 2) if key.indexed else flush
-        return struct.pack("2Q", load_driver(driver, self.target), address) if address else None
+        return bytearray(
+            draft.Tools.pack(driver=address and load_driver(driver, self.target, may_compile), kernel=address)
+        )
 
 
 def host_toolbox(target: Target | None = None, **changes: int) -> Toolbox:
@@ -89,7 +97,7 @@ def kernel_for_any_strides(width: int) -> AnyKernel:
     return Rows(Stores()) if width >= LINE else Plain(chunk, chunk == width)
 
 
-def _nearest_loaded(best: AnyKernel, hints: Hints, target: Target) -> int | None:
+def _nearest_loaded(best: AnyKernel, hints: Hints, target: Target) -> int:
     ranked = [
         (
             kernel.rows * kernel.columns if isinstance(kernel, Transpose) else 0,
@@ -100,7 +108,7 @@ def _nearest_loaded(best: AnyKernel, hints: Hints, target: Target) -> int | None
         for (kernel, its_hints, its_target), address in _kernels.copy().items()
         if its_target == target and (kernel == best or _has_smaller_tiles(kernel, best))
     ]
-    return max(ranked)[-1] if ranked else None
+    return max(ranked)[-1] if ranked else 0
 
 
 def _has_smaller_tiles(kernel: AnyKernel, best: AnyKernel) -> bool:
@@ -125,14 +133,12 @@ def kernel_code(kernel: AnyKernel, hints: Hints, target: Target) -> Code:
     return code
 
 
-def load_kernel(kernel: AnyKernel, hints: Hints, target: Target) -> int:
-    identity = repr((kernel, hints))
-    address = compiler.load_generated(identity, lambda: str(kernel_code(kernel, hints, target)), target, "fill")
-    cache.loaded_kernels.add(address)
-    return _kernels.setdefault((kernel, hints, target), address)
+def load_kernel(kernel: AnyKernel, hints: Hints, target: Target, may_compile: bool = True) -> int:
+    address = _load(repr((kernel, hints)), lambda: str(kernel_code(kernel, hints, target)), target, "fill", may_compile)
+    return address and _kernels.setdefault((kernel, hints, target), address)
 
 
-def load_driver(driver: Flush | IndexedDriver | GatherDriver | None, target: Target) -> int:
+def load_driver(driver: Flush | IndexedDriver | GatherDriver | None, target: Target, may_compile: bool = True) -> int:
     def generate() -> str:
         code = Code()
         if isinstance(driver, IndexedDriver | GatherDriver):
@@ -141,6 +147,11 @@ def load_driver(driver: Flush | IndexedDriver | GatherDriver | None, target: Tar
             generate_driver(code, driver, target)
         return str(code)
 
-    address = compiler.load_generated(repr(driver), generate, target, "drive")
-    cache.loaded_kernels.add(address)
+    return _load(repr(driver), generate, target, "drive", may_compile)
+
+
+def _load(identity: str, generate: Callable[[], str], target: Target, name: str, may_compile: bool) -> int:
+    """0 if the code would have to be compiled, and may not be."""
+    if address := compiler.load_generated(identity, generate if may_compile else None, target, name):
+        cache.loaded_kernels.add(address)
     return address

@@ -19,10 +19,14 @@ class Tuning(Struct):
     two_source_unit: int = LANE
     # Fewer elements than this take the plain loop: a special kernel would never repay its compile time.
     specialise_elements: int = 256
+    # A kernel is compiled once the plain one has spent about this long in its place. Compiling takes 15 to 60 ms.
+    compile_nanoseconds: int = 10_000_000
     # Up to this size, a few contiguous rows go straight to memcpy: choosing a kernel would take longer.
     memcpy_bytes: int = 16 << 10
     # Rows this long go to memcpy whatever their number, unless the copy is large enough to stream.
     memcpy_row_bytes: int = 4096
+    # From this many moves on, an index of evenly spaced entries becomes a loop. Such a call is planned anew each time.
+    sliced_moves: int = 1024
     # Past this many kernels, at about 60 KB each, a new pattern takes the nearest one that is loaded.
     max_kernels: int = 1024
     # A piece is rearranged within L1. Larger ones spread the driver's overhead, but evict themselves.

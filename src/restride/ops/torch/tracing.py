@@ -4,6 +4,12 @@ import sys
 from typing import Any
 
 
+def is_compiling() -> bool:
+    """Whether Dynamo is tracing. The builtin declines tensors that anything else has to see, and checks faster."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
 def is_traced(tensor: Any) -> bool:
     """Whether `tensor` is torch's, and a graph is being traced or a transform of `torch.func` is running."""
     torch = sys.modules.get("torch")

@@ -23,6 +23,11 @@ from restride.jit.structs import WORD, Array, Inline, Int32, Struct
 from restride.runtime.native.numpy_allocator import NDARRAY, new_array
 
 
+# One of these is among a thread's dispatch keys under a dispatch mode, `torch.func` and `torch.jit.trace`.
+_RECORDING_KEYS = ("Python", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "Tracer")
+_RECORDING_KEY_COUNT = len(_RECORDING_KEYS)
+
+
 class Strided(Struct):
     """Any library's array. `dtype` is NumPy's, and `strides` are in bytes. `gpu` is 0, or a GPU's ordinal plus 1."""
 
@@ -87,9 +92,13 @@ class _Torch(Struct):
     is_conj: int
     requires_grad: int
     is_grad_enabled: int
+    is_key_included: int
+    get_data_ptr: int
     get_dtype: int
     get_storage_size: int
     get_storage_offset: int
+    # The numbers of `_RECORDING_KEYS`.
+    recording_keys: Annotated[Array[int], Inline(len(_RECORDING_KEYS))]
     # By torch's number for a dtype, once it has been met: its object, and NumPy's dtype or None.
     torch_dtypes: Annotated[Array[int], Inline(128)]
     numpy_dtypes: Annotated[Array[int], Inline(128)]
@@ -127,11 +136,12 @@ _CURRENT_DEVICE, _CURRENT_STREAM, _EMPTY_STRIDED_CUDA = (
 _CPU, _CUDA = 1, 2
 # From torch's stable C ABI where it has them. The C++ names spell out their parameters, so no others can match.
 _TORCH_FUNCTIONS = {
-    **{name: f"aoti_torch_{name}" for name in ("get_dtype", "get_storage_size", "get_storage_offset")},
+    **{name: f"aoti_torch_{name}" for name in ("get_data_ptr", "get_dtype", "get_storage_size", "get_storage_offset")},
     "is_neg": "_ZN2at6native6is_negERKNS_6TensorE",
     "is_conj": "_ZN2at6native7is_conjERKNS_6TensorE",
     "requires_grad": "_ZNK3c1010TensorImpl13requires_gradEv",
     "is_grad_enabled": "_ZN3c108GradMode10is_enabledEv",
+    "is_key_included": "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE",
 }
 
 type_of = macro(lambda code, item: ObjectHeader.place(pointer(item), "type").load())
@@ -160,6 +170,7 @@ def connect_torch() -> None:
     ):
         known.update(**{field: _word_at(ctypes.addressof(library[name])) for field, name in _TORCH_FUNCTIONS.items()})
         known.export = export
+        known.recording_keys[:] = [int(torch._C._parse_dispatch_key(name)) for name in _RECORDING_KEYS]
         known.empty_strided = python_object("empty_strided", empty_strided)
         known.increment_version = python_object("increment_version", torch._C._increment_version)
         known.update(forward_ad=id(torch.autograd.forward_ad), core=id(torch._C), guards=id(torch._C._dynamo.guards))
@@ -217,17 +228,15 @@ def describe(
 
 
 def _read_tensor(batch: Batch, torch: _Torch, item: Object) -> Strided:
-    """Null unless the tensor's own storage holds its values as they are, and autograd need not see the call."""
+    """Null unless the tensor's own storage holds its values as they are, and torch need not see the call."""
     handle = item + ObjectHeader.NBYTES
     # torch's predicates return a C++ bool, of which only the lowest byte counts.
     if (call(torch.is_neg, handle) | call(torch.is_conj, handle)) & 255:
         return NULL
     if call(torch.requires_grad, cast(Array[int], handle)[0]) & 255 and call(torch.is_grad_enabled) & 255:
         return NULL
-    level = c.PyObject_GetAttr(torch.forward_ad, _CURRENT_LEVEL)
-    may_have_tangent = not level or c.PyLong_AsSsize_t(level) >= 0
-    c.Py_DecRef(level)
-    dtype = c.NONE if may_have_tangent else _dtype_of(batch, torch, item)
+    batch.is_unrecorded = batch.is_unrecorded or not _may_be_recorded(torch)
+    dtype = _dtype_of(batch, torch, item) if batch.is_unrecorded else c.NONE
     if not dtype or dtype == c.NONE:
         return NULL
     tensor, itemsize = local(_DLTensor), cast(DType, dtype).itemsize
@@ -251,6 +260,17 @@ def _read_tensor(batch: Batch, torch: _Torch, item: Object) -> Strided:
         return NULL
     # A storage may have been freed or shrunk.
     return found if data != offset[0] * itemsize and offset[0] * itemsize + end <= size[0] else NULL
+
+
+def _may_be_recorded(torch: _Torch) -> bool:
+    """Whether a tracer, a mode or a transform is at work in this thread, or a tensor may have a forward-mode tangent."""
+    for position in range(_RECORDING_KEY_COUNT):
+        if call(torch.is_key_included, torch.recording_keys[position]) & 255:
+            return True
+    level = c.PyObject_GetAttr(torch.forward_ad, _CURRENT_LEVEL)
+    may_have_tangent = not level or c.PyLong_AsSsize_t(level) >= 0
+    c.Py_DecRef(level)
+    return may_have_tangent
 
 
 def _dtype_of(batch: Batch, torch: _Torch, tensor: Object) -> Object:
@@ -297,7 +317,10 @@ def allocate(
     """A C-ordered array from `allocator(shape, dtype)`, or if that is None, from the library of `like`."""
     if allocator == c.NONE and not like.is_tensor:
         made = keep(batch, new_array(dtype, rank, shape, nbytes))
-        return read(batch, made, True) if made else NULL
+        array = cast(NumPyArray, made)
+        return (
+            describe(batch, made, array.data, array.dtype, array.rank, array.shape, array.strides, 1) if made else NULL
+        )
     given = local_words(3)
     given[0] = new_integers(batch, shape, rank)
     if not given[0]:
@@ -306,7 +329,7 @@ def allocate(
         made = call_with(batch, allocator, given[0], dtype)
         return read(batch, made, True) if made else NULL
 
-    torch, tensor, strides, stride = cast(_Torch, _TORCH), local(_DLTensor), local_words(MAX_RANK), 1
+    torch, data, strides, stride = cast(_Torch, _TORCH), local_words(1), local_words(MAX_RANK), 1
     for dim in range(rank - 1, -1, -1):
         strides[dim], stride = stride, stride * max(shape[dim], 1)
     given[1] = new_integers(batch, strides, rank)
@@ -319,10 +342,9 @@ def allocate(
         made = keep(batch, c.PyObject_Vectorcall(torch.empty_strided, given, 3, NULL))
     else:
         made = call_with(batch, _EMPTY_TENSOR, given[0], given[2])
-    if not made or call(torch.export, made, tensor) & 255:
+    if not made or call(torch.get_data_ptr, made + ObjectHeader.NBYTES, data) & 255:
         return NULL
-    data = tensor.data + tensor.byte_offset
-    found = describe(batch, made, data, dtype, rank, shape, strides, cast(DType, dtype).itemsize)
+    found = describe(batch, made, data[0], dtype, rank, shape, strides, cast(DType, dtype).itemsize)
     if found:
         found.gpu = like.gpu
     return found

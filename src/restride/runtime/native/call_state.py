@@ -6,7 +6,7 @@ All arrays on a GPU must share one device and one stream. Host arrays must be pi
 from typing import Annotated, cast
 
 from restride.arrays.operand import MAX_RANK
-from restride.backends.cpu.batch import Batch, take_toolbox
+from restride.backends.cpu.batch import Batch, clear_batch, take_toolbox
 from restride.backends.cpu.indexing import Indexing
 from restride.backends.cpu.planner.schedule import add_copy
 from restride.backends.cpu.pool import run_batch
@@ -16,8 +16,9 @@ from restride.jit import externs as c
 from restride.jit.arena import keep, reserve
 from restride.jit.builtin import WRITEABLE
 from restride.jit.externs import Object, Tuple
-from restride.jit.native import NULL, address, call, python_object
+from restride.jit.native import NULL, address, call, place_of, python_object
 from restride.jit.structs import WORD, Array, Inline, Struct
+from restride.runtime.context import INDEXED, PAIRS, VIEW
 from restride.runtime.native.arrays import (
     NumPyArray,
     Strided,
@@ -56,6 +57,9 @@ class CallArguments(Struct):
     allocator: Object
 
 
+_ARGUMENTS = len(CallArguments.FIELDS)
+
+
 class Factors(Struct):
     """A table of scales and biases, and how many rows a step along each dim of the result moves in it."""
 
@@ -65,6 +69,7 @@ class Factors(Struct):
 
 class CallState(Batch):
     given: Annotated[CallArguments, Inline()]
+    kind: int
     # The addresses of a `Strided` for each input, and for each of the user's arrays that is written.
     sources: Array[int]
     source_count: int
@@ -95,12 +100,24 @@ class CallState(Batch):
     work_on_gpu: Annotated[JobList, Inline()]
 
 
-def open_call(state: CallState) -> bool:
-    """The batch has been cleared."""
-    state.result, state.out = NULL, NULL
+def open_call(state: CallState, arguments: Array[int], count: int) -> bool:
+    """Take the fields of `CallArguments`, of which the last may be left out, and read the inputs."""
+    clear_batch(state)
+    given = cast(Array[int], state.given)
+    for position in range(_ARGUMENTS):
+        given[position] = arguments[position] if position < count else c.NONE
+    state.kind, state.gpu, state.libraries = c.PyLong_AsSsize_t(state.given.kind), 0, 0
+    if state.kind == VIEW or state.kind == INDEXED:
+        return _read_inputs(state, cast(Array[int], place_of(state.given.inputs)), 1)
+    return _read_inputs(state, cast(Tuple, state.given.inputs).items, cast(Tuple, state.given.inputs).length)
+
+
+def start_planning(state: CallState) -> bool:
+    state.result, state.out, state.may_defer, state.most_threads = NULL, NULL, True, 0
     state.destination_count = state.out_span.low = state.out_span.high = state.found_overlap = state.uses_temporary = 0
     state.source_dtype = state.factors_by_width[0].table = state.factors_by_width[1].table = 0
-    state.most_threads = state.gpu = state.libraries = 0
+    # The parts of one result are known to be apart.
+    state.needs_spans = state.kind == PAIRS and state.source_count > 1
     return take_toolbox(state, c.PyObject_GetAttr(state.given.context, _TOOLBOX))
 
 
@@ -125,7 +142,7 @@ def read_anywhere(state: CallState, item: Object, write: bool) -> Strided:
     return array
 
 
-def read_inputs(state: CallState, inputs: Array[int], count: int) -> bool:
+def _read_inputs(state: CallState, inputs: Array[int], count: int) -> bool:
     state.source_count = count
     state.sources = state.few_sources if count <= _FEW_SOURCES else cast(Array[int], reserve(state, count * WORD))
     if not (state.sources and count):

@@ -95,7 +95,7 @@ def prepare_elements(state: CallState, source: Object, wanted: Object, rank: int
 
 def start_part(state: CallState, nest: Nest, source: Strided, destination: Strided) -> None:
     """Begin a nest at the first elements of two arrays, for which `prepare_elements` has been called."""
-    nest.source, nest.destination, nest.coefficient = source.data, destination.data, 0
+    nest.source, nest.destination, nest.coefficient, nest.origin = source.data, destination.data, 0, address(source)
     nest.element, nest.rank, nest.table, size = state.element, 0, state.factors.table, state.element.source_size
     if cast(DType, source.dtype).itemsize != size:
         # A conversion may be narrower than the dtypes, such as that of each half of a complex number.

@@ -13,6 +13,7 @@ from restride.backends.cpu.indexing import (
     find_overwritten,
     find_progression,
     first_out_of_range,
+    is_in_range,
     mark_overwritten,
     pack_entries,
 )
@@ -39,7 +40,7 @@ from restride.runtime.native.checker import (
     write_into,
 )
 
-OPTIMISED = (find_offsets, find_progression, first_out_of_range, mark_overwritten, pack_entries)
+OPTIMISED = (find_offsets, find_progression, is_in_range, mark_overwritten)
 
 _INT32, _INT64 = (python_object(name, np.dtype(name)) for name in ("int32", "int64"))
 
@@ -118,11 +119,7 @@ def list_indexed(state: CallState) -> bool:
     if state.gpu:
         is_scaled = state.given.scale != c.NONE or state.given.bias != c.NONE
         return indexing.count > 0 and not (is_hollow or is_scaled) and _add_on_gpu(state, indexing, nest, indices)
-    if first_out_of_range(indexing, indexing.source, indexing.destination) < indexing.count:
-        return False
-    if first_out_of_range(indexing, indexing.destination, indexing.source) < indexing.count:
-        return False
-    return not indexing.count or is_hollow or _add_on_cpu(state, indexing, nest)
+    return is_in_range(indexing) and (not indexing.count or is_hollow or _add_on_cpu(state, indexing, nest))
 
 
 def _is_apart(state: CallState, array: Strided) -> bool:
@@ -135,11 +132,24 @@ def _is_apart(state: CallState, array: Strided) -> bool:
 
 
 def _add_on_cpu(state: CallState, indexing: Indexing, nest: Nest) -> bool:
-    if not _add_as_slice(indexing, nest):
-        indexing.find_offsets, indexing.overwritten, state.indexing = address(find_offsets), NULL, indexing
     merge_loops(nest)
+    if _count_moves(nest) * indexing.count >= state.tuning.sliced_moves and _add_as_slice(indexing, nest):
+        state.can_repeat = False
+    else:
+        indexing.find_offsets, indexing.is_in_range = address(find_offsets), address(is_in_range)
+        indexing.overwritten, state.indexing = NULL, indexing
     state.most_threads = count_threads(state) if add_copy(state, nest) else 0
+    # A later call may have more threads, and must then find the items that are overwritten.
+    state.can_repeat &= state.work < 2 * state.tuning.thread_bytes
     return state.most_threads > 0 and _drop_overwritten(state, state.most_threads)
+
+
+def _count_moves(nest: Nest) -> int:
+    """The elements of an item, with a contiguous row as one."""
+    moves, first = 1, nest.loops[0]
+    for dim in range(first.source == nest.element.source_size, nest.rank):
+        moves *= nest.loops[dim].extent
+    return moves
 
 
 def _add_as_slice(indexing: Indexing, nest: Nest) -> bool:
@@ -150,7 +160,10 @@ def _add_as_slice(indexing: Indexing, nest: Nest) -> bool:
     if not find_progression(indexing, indexing.destination, written) or not written[1]:
         return False
     nest.source, nest.destination = nest.source + read[0], nest.destination + written[0]
+    # An item of one element has a loop that runs once.
+    nest.rank -= nest.loops[0].extent == 1
     add_loop(nest, indexing.count, read[1], written[1], indexing.row_step)
+    merge_loops(nest)
     return True
 
 
@@ -217,7 +230,10 @@ def _drop_overwritten(state: CallState, thread_count: int) -> bool:
     """The last of a repeated entry must win, where threads or streaming could reorder the items."""
     indexing, stores = state.indexing, state.draft.key.stores
     is_in_order = thread_count == 1 and stores != LINES and stores != STREAMED
-    return not indexing or not indexing.destination.entries or is_in_order or find_overwritten(state, indexing)
+    if not indexing or not indexing.destination.entries or is_in_order:
+        return True
+    state.can_repeat = False
+    return find_overwritten(state, indexing)
 
 
 def _add_on_gpu(state: CallState, indexing: Indexing, nest: Nest, indices: _IndexArrays) -> bool:

@@ -7,35 +7,36 @@ part of the copy to the checker. The builtin then runs all parts in one launch.
 from collections.abc import Callable
 from typing import Annotated, Any, cast
 
-from restride.backends.cpu.batch import clear_batch, forget_copies
+from restride.backends.cpu.batch import forget_copies
+from restride.backends.cpu.pool import run_batch
 from restride.backends.cpu.launch import SHARED_FUNCTIONS
 from restride.backends.nest import Nest, add_loop, merge_loops, start_nest
 from restride.caches import cached
 from restride.jit import externs as c
 from restride.jit.arena import close_arena, keep, reserve
-from restride.jit.builtin import Library, allocate_forever, as_builtin
-from restride.jit.externs import Object, Tuple
-from restride.jit.native import address, call, local, place_of, symbol
+from restride.jit.builtin import Library, allocate_forever, as_builtin, redirect
+from restride.jit.externs import Object
+from restride.jit.native import NULL, address, call, local, python_object, symbol
 from restride.jit.structs import WORD, Array, Inline, Struct
 from restride.locks import import_late
 from restride.runtime.context import INDEXED, JOIN, PAIRS, PLACEMENT, VIEW
 from restride.runtime.native import checker
 from restride.runtime.native.arrays import Strided, mark_written, new_integers, new_tuple
 from restride.runtime.native.call_state import (
-    CallArguments,
     CallState,
     add_between,
     allocate_beside,
     open_call,
     read_anywhere,
-    read_inputs,
     run_anywhere,
+    start_planning,
 )
 from restride.runtime.native.checker import add_part, copy_whole, is_empty, open_result, start_part
 from restride.runtime.native.recipe_lookup import OutlineAxis, outline_of
-from restride.runtime.native.repeat_cache import CallKey, find_key, remember, repeat
+from restride.runtime.native.numpy_allocator import new_array
 
-_ARGUMENTS = len(CallArguments.FIELDS)
+# A program that makes fewer calls would not repay compiling the cache of repeated ones.
+_CALLS_BEFORE_REPEAT_CACHE = 1000
 # The listers that are compiled only when a program needs them. Each would add a tenth of a second to a first call.
 _LATE_LISTERS = {
     PAIRS: ("assembly", "list_pairs"),
@@ -48,7 +49,7 @@ _LATE_LISTERS = {
 class _Tables(Struct):
     # For each kind of call: the address of its lister, or 0 until that has been compiled.
     listers: Annotated[Array[int], Inline(len(_LATE_LISTERS) + 1)]
-    defaults: Annotated[CallArguments, Inline()]
+    calls: int
 
 
 class _ViewOutline(Struct):
@@ -60,40 +61,42 @@ class _ViewOutline(Struct):
     shape: Annotated[Array[int], Inline(0)]
 
 
+@cached
+def add_repeat_cache() -> None:
+    """Put the cache of repeated calls in front of the builtin, compiled with LLVM's optimisation on."""
+    front = import_late("restride.runtime.native.repeat_cache").run_or_repeat
+    redirect(_builtin(), _library().link_optimised(front, (plan_and_run, run_batch, checker.find_span, new_array)))
+
+
 _TABLES = symbol("run_parts", allocate_forever(_Tables.NBYTES))
-_Tables(_TABLES).defaults.update(**dict.fromkeys(CallArguments.FIELDS, c.NONE))
+_ADD_REPEAT_CACHE = python_object("add_repeat_cache", add_repeat_cache)
 
 
 def run_parts(_: Object, arguments: Array[int], count: int) -> Object:
     """Takes the fields of `CallArguments`, of which the last may be left out. Gives the result, or True for pairs."""
-    state, key, tables = local(CallState), local(CallKey), cast(_Tables, _TABLES)
-    clear_batch(state)
-    state.given = tables.defaults
-    c.memcpy(address(state.given), address(arguments), min(count, _ARGUMENTS) * WORD)
-    kind, key.length = c.PyLong_AsSsize_t(state.given.kind), 0
-    result = repeat(state, key) if kind == VIEW and find_key(key, state.given) else 0
-    if not result and tables.listers[kind] and not c.PyErr_Occurred() and open_call(state):
-        inputs, input_count = cast(Array[int], place_of(state.given.inputs)), 1
-        if kind != VIEW and kind != INDEXED:
-            inputs, input_count = cast(Tuple, state.given.inputs).items, cast(Tuple, state.given.inputs).length
-        # The parts of one result are known to be apart. The cache of repeats keeps a copy's spans.
-        state.needs_spans = key.length or (kind == PAIRS and input_count > 1)
-        result = _list_and_run(state, tables.listers[kind], key) if read_inputs(state, inputs, input_count) else 0
-    return close_arena(state, result)
+    state, tables = local(CallState), cast(_Tables, _TABLES)
+    tables.calls += 1
+    if tables.calls >= _CALLS_BEFORE_REPEAT_CACHE:
+        done = c.PyObject_Vectorcall(_ADD_REPEAT_CACHE, NULL, 0, NULL)
+        if not done:
+            return 0
+        c.Py_DecRef(done)
+    return close_arena(state, plan_and_run(state) if open_call(state, arguments, count) else 0)
 
 
-def _list_and_run(state: CallState, lister: int, key: CallKey) -> Object:
+def plan_and_run(state: CallState) -> Object:
+    lister = cast(_Tables, _TABLES).listers[state.kind]
+    if not lister or not start_planning(state):
+        return 0
     if not call(lister, state):
         if not state.found_overlap or state.gpu or c.PyErr_Occurred():
             return 0
         forget_copies(state)
-        state.uses_temporary, key.length = True, 0
+        state.uses_temporary, state.can_repeat = True, False
         if not call(lister, state):
             return 0
     if not run_anywhere(state, state.most_threads, address(state.result) != 0 or not state.needs_spans):
         return 0
-    if key.length and state.count and not state.gpu:
-        remember(state, key)
     if state.out and state.out != state.result and not copy_whole(state, state.result, state.out):
         return 0
     for position in range(state.destination_count):
@@ -124,7 +127,18 @@ def list_view(state: CallState) -> bool:
 
 # What the late listers call, and need not compile again.
 _EXPORTED: tuple[Callable[..., Any], ...] = (
-    *(run_parts, list_view, open_result, start_part, add_part, is_empty, checker.check_apart, checker.find_span),
+    *(
+        run_parts,
+        plan_and_run,
+        new_array,
+        list_view,
+        open_result,
+        start_part,
+        add_part,
+        is_empty,
+        checker.check_apart,
+        checker.find_span,
+    ),
     *(
         checker.prepare_elements,
         checker.new_temporary,
@@ -143,6 +157,11 @@ def _library() -> Library:
     return Library.of(_EXPORTED, SHARED_FUNCTIONS)
 
 
+@cached
+def _builtin() -> Callable[..., Any]:
+    return as_builtin(_library().addresses[run_parts], "run_parts")
+
+
 def load(kind: int) -> Callable[..., Any]:
     """The builtin, with the lister for `kind` compiled."""
     library, listers = _library(), _Tables(_TABLES).listers
@@ -150,4 +169,4 @@ def load(kind: int) -> Callable[..., Any]:
     if kind != VIEW:
         module = import_late(f"restride.runtime.native.{_LATE_LISTERS[kind][0]}")
         listers[kind] = library.link(getattr(module, _LATE_LISTERS[kind][1]), getattr(module, "OPTIMISED", ()))
-    return as_builtin(library.addresses[run_parts], "run_parts")
+    return _builtin()

@@ -69,7 +69,7 @@ def _add_group(batch: Batch) -> bool:
     if group.count > 1:
         add_loop(group.first, group.count, TABLED, group.destination_step, group.coefficient_step)
         # The offsets are part of the schedule, so this group cannot share the last one's.
-        batch.planned.rank = 0
+        batch.planned.rank, batch.can_repeat = 0, False
     is_added = not group.count or add_copy(batch, group.first)
     group.count = 0
     return is_added
@@ -100,7 +100,7 @@ def _take_turns(batch: Batch) -> bool:
     whole.next, whole.schedule = NULL, cast(Schedule, address(whole) + Copy.NBYTES)
     whole.table, whole.first_block, whole.end_block = address(batch.first), 0, batch.turns
     whole.schedule.driver, whole.schedule.work = address(_drive_turns), batch.work
-    batch.first, batch.last, batch.count = whole, whole, 1
+    batch.first, batch.last, batch.count, batch.can_repeat = whole, whole, 1, False
     return True
 
 

@@ -20,6 +20,7 @@ from restride.backends.cpu.draft import (
     Draft,
     Key,
     ShortDim,
+    Tools,
     box_size,
 )
 from restride.backends.cpu.planner.blocking import choose_hints, cut_boxes
@@ -38,8 +39,7 @@ from restride.backends.cpu.tuning import L1_WAYS, LANE, LINE, PAGE
 from restride.backends.nest import Loop, Nest
 from restride.jit import externs as c
 from restride.jit.arena import keep, reserve
-from restride.jit.native import NULL, address, call, divide_up, lowest_bit
-from restride.jit.structs import Array
+from restride.jit.native import NULL, address, call, divide_up, local_words, lowest_bit, python_object
 
 # Bounds the carry, at 72 bytes a slot.
 _MAX_SLOTS = 1 << 13
@@ -51,6 +51,9 @@ _FEW_ROWS = 16
 # Source rows this far apart crowd even L3's sets, and take the wide pieces that only scratch allows.
 _CROWDED_PITCH = 256 << 10
 _KEY_BYTES = Key.FIELDS["short"].offset
+_COMPILE = python_object("compile", "compile")
+# What the plain kernel takes, roughly: to plan a copy, for each item of an index, and the bytes that it moves meanwhile.
+_PLANNING_NANOSECONDS, _ITEM_NANOSECONDS, _BYTES_PER_NANOSECOND = 2000, 10, 4
 
 
 def make_schedule(batch: Batch, nest: Nest, draft: Draft) -> Schedule:
@@ -64,10 +67,12 @@ def make_schedule(batch: Batch, nest: Nest, draft: Draft) -> Schedule:
             draft.key.kind = MEMCPY
             return _schedule_memcpy(batch, nest.loops[nest.rank - 1], rows, row.extent * size)
     _survey(draft, batch, nest)
-    code = _choose(batch, draft)
-    schedule = pack_schedule(batch, draft) if code else NULL
+    tools = _choose(batch, draft)
+    if draft.is_deferred:
+        tools = _choose_plain(batch, draft)
+    schedule = pack_schedule(batch, draft) if tools else NULL
     if schedule:
-        schedule.driver, schedule.kernel = cast(Array[int], code)[0], cast(Array[int], code)[1]
+        schedule.driver, schedule.kernel = tools.driver, tools.kernel
     if schedule and draft.indexing:
         pack_items(schedule, draft)
     return schedule
@@ -123,52 +128,80 @@ def _survey(draft: Draft, batch: Batch, nest: Nest) -> None:
 
     # A cast goes through scratch, which is dense even if the destination's elements are spaced out.
     following = loops[0].destination if element.conversion else element.destination_size
-    dim, varying = 0, False
+    dim = 0
     while dim < nest.rank and loops[dim].destination == following:
         # Between runs, a change of scale and bias is free.
         if loops[dim].coefficient and dim and following >= 4 * LINE:
             break
-        varying |= loops[dim].coefficient != 0
         following *= loops[dim].extent
         dim += 1
-    draft.contiguous, draft.key.varying = dim, varying
+    draft.contiguous = dim
+    draft.key.varying = _varies(draft)
     draft.key.scatter = loops[0].destination != element.destination_size
 
+    # Each move takes about a nanosecond more than its bytes do, and a contiguous row is one move.
+    is_row = loops[0].source == element.source_size and not draft.key.scatter
+    moves = draft.all_elements // (loops[0].extent if is_row else 1)
+    nbytes = draft.all_elements * max(element.source_size, element.destination_size)
+    draft.plain_nanoseconds, draft.is_deferred = _PLANNING_NANOSECONDS + moves + nbytes // _BYTES_PER_NANOSECOND, False
+    if batch.indexing:
+        draft.plain_nanoseconds += batch.indexing.count * _ITEM_NANOSECONDS
 
-def _choose(batch: Batch, draft: Draft) -> int:
-    """Take the best candidate that the toolbox has, and give the addresses of its code."""
-    tuning = draft.tuning
+
+def _choose(batch: Batch, draft: Draft) -> Tools:
+    """Take the best candidate that the toolbox has."""
+    tuning, tools = draft.tuning, cast(Tools, 0)
     if draft.indexing and fit_gather(draft):
-        return _load(batch, draft)
+        return _load(batch, draft, batch.may_defer)
     if tuning.forced >= 0:
-        return _load(batch, draft) if fit_candidate(draft, tuning.forced) else 0
-    code = 0
+        return _load(batch, draft, False) if fit_candidate(draft, tuning.forced) else NULL
     # The margin is for the body of a copy whose edges were peeled.
     if draft.all_elements * draft.destination_size >= tuning.stream_bytes - (tuning.stream_bytes >> 3):
-        code = _try_stores(batch, draft, LINES, True)
-        if not code:
-            code = _try_stores(batch, draft, STREAMED, True)
-    if not code:
-        code = _try_stores(batch, draft, DIRECT, True)
-    if not code:
-        code = _try_stores(batch, draft, STAGED, False)
-    return code if code else _try_stores(batch, draft, DIRECT, False)
+        tools = _try_stores(batch, draft, LINES, True)
+        if not tools:
+            tools = _try_stores(batch, draft, STREAMED, True)
+    if not tools:
+        tools = _try_stores(batch, draft, DIRECT, True)
+    if not tools:
+        tools = _try_stores(batch, draft, STAGED, False)
+    return tools if tools else _try_stores(batch, draft, DIRECT, False)
 
 
-def _try_stores(batch: Batch, draft: Draft, stores: int, may_refuse: bool) -> int:
-    """0 if the best kernel cannot write in this way, or with `may_refuse`, would be slow to."""
+def _try_stores(batch: Batch, draft: Draft, stores: int, may_refuse: bool) -> Tools:
+    """Null if the best kernel cannot write in this way, or with `may_refuse`, would be slow to."""
     for kernel in range(KERNEL_CHOICES):
         is_special = kernel % _FITS != _MOVES
-        if c.PyErr_Occurred():
+        if draft.is_deferred or c.PyErr_Occurred():
             break
         if (is_special and draft.all_elements < draft.tuning.specialise_elements) or not _fit(draft, stores, kernel):
             continue
         if not _cut_and_check(draft) or (may_refuse and not _is_fast(draft)):
             break
-        code = _load(batch, draft)
-        if code:
-            return code
-    return 0
+        tools = _load(batch, draft, batch.may_defer)
+        if tools:
+            return tools
+    return NULL
+
+
+def _choose_plain(batch: Batch, draft: Draft) -> Tools:
+    """Move one element or row after another, with no hints. A few such kernels serve every copy."""
+    # Each later copy has to add to what its kernel is owed, so none may share this schedule.
+    batch.planned.rank, batch.can_repeat, key = 0, False, draft.key
+    stores, is_scattered = STAGED if key.conversion else DIRECT, draft.loops[0].destination != draft.destination_size
+    # Fitting the gather kernel clears these.
+    key.scatter, key.varying = is_scattered, _varies(draft)
+    if not (_fit(draft, stores, _MOVES) or _fit(draft, stores, _FITS + _MOVES)) or not _cut_and_check(draft):
+        return NULL
+    key.level, key.aligns, key.writes_ahead = 1, False, False
+    return _load(batch, draft, False)
+
+
+def _varies(draft: Draft) -> bool:
+    """Whether scale and bias change along a run."""
+    varying = False
+    for dim in range(draft.contiguous):
+        varying |= draft.loops[dim].coefficient != 0
+    return varying
 
 
 def fit_candidate(draft: Draft, candidate: int) -> bool:
@@ -190,11 +223,20 @@ def _fit(draft: Draft, stores: int, kernel: int) -> bool:
     return fit_moves(draft) if fit == _MOVES else fit_transpose(draft) if fit else fit_shuffle(draft)
 
 
-def _load(batch: Batch, draft: Draft) -> int:
-    key = c.PyBytes_FromStringAndSize(address(draft.key), _KEY_BYTES + draft.key.short_count * ShortDim.NBYTES)
-    found = keep(batch, c.PyObject_GetItem(batch.toolbox, key)) if key else 0
-    c.Py_DecRef(key)
-    return c.PyBytes_AsString(found) if found and found != c.NONE else 0
+def _load(batch: Batch, draft: Draft, may_defer: int) -> Tools:
+    """The code for the draft's key. Null if the toolbox refuses it, or if it is not yet worth compiling."""
+    given, key_bytes = local_words(2), _KEY_BYTES + draft.key.short_count * ShortDim.NBYTES
+    given[0], given[1] = batch.toolbox, keep(batch, c.PyBytes_FromStringAndSize(address(draft.key), key_bytes))
+    found = keep(batch, c.PyObject_GetItem(batch.toolbox, given[1])) if given[1] else 0
+    tools = cast(Tools, c.PyByteArray_AsString(found) if found and found != c.NONE else 0)
+    if not tools or tools.driver:
+        return tools
+    tools.owed_nanoseconds += draft.plain_nanoseconds
+    if may_defer and tools.owed_nanoseconds < draft.tuning.compile_nanoseconds:
+        draft.is_deferred = True
+        return NULL
+    found = keep(batch, c.PyObject_VectorcallMethod(_COMPILE, given, 2, NULL))
+    return cast(Tools, c.PyByteArray_AsString(found) if found and found != c.NONE else 0)
 
 
 def _cut_and_check(draft: Draft) -> bool:
@@ -325,7 +367,7 @@ def _peel(batch: Batch, nest: Nest, loop: Loop, start: int, size: int) -> bool:
     extent, line = loop.extent, LINE // size
     if start % size or extent * size < batch.tuning.peeled_bytes:
         return True
-    head = (-start & LINE - 1) // size
+    head, batch.can_repeat = (-start & LINE - 1) // size, False
     tail = (extent - head) % line
     loop.extent = line
     if head and not _add_whole(batch, nest):
