@@ -20,7 +20,7 @@ COPY = """
 
 
 def test_importing_loads_nothing_heavy():
-    heavy = "{'llvmlite', 'torch', 'wgpu', 'typer', 'rich'}"
+    heavy = "{'llvmlite', 'ml_dtypes', 'torch', 'wgpu', 'typer', 'rich'}"
     assert run_python(f"import restride, sys; print({heavy} & set(sys.modules))") == "set()"
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import restride
+from restride.runtime.native.run_parts import add_repeat_cache
 
 from support.assemblies import KINDS, random_assembly
 from support.configure import configured, python_engine
@@ -154,7 +155,10 @@ def test_both_engines_agree(name):
     with configured(tuned={"specialise_elements": 1 << 30}):
         with python_engine() as reached:
             expected = [outcome(name, seed) for seed in range(SEEDS)]
+        add_repeat_cache()
         for seed in range(SEEDS):
-            assert outcome(name, seed) == expected[seed], f"seed {seed}"
+            # The third time, a small call comes from the cache of repeats.
+            for attempt in range(3):
+                assert outcome(name, seed) == expected[seed], f"seed {seed}, attempt {attempt}"
     done = sum(verdict == "done" for verdict, *_ in expected)
     assert SEEDS // 8 <= done < SEEDS and len(reached) >= done

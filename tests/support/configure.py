@@ -61,7 +61,7 @@ TUNINGS = {
     "lines": {**_STREAMED, "line_run_bytes": 32, "line_tiles": 64, "far_bytes": 0, "peeled_bytes": 128},
 }
 
-# Tests are about the best kernels, so no plain one stands in unless a test asks for that.
+# Tests are about the best kernels, so the generic one never stands in unless a test asks for that.
 AT_ONCE = {"compile_nanoseconds": 0}
 
 repeat_slots = np.ctypeslib.as_array(

@@ -50,20 +50,20 @@ class Library(NamedTuple):
     addresses: dict[Function, int]
 
     @staticmethod
-    def of(exported: tuple[Function, ...], shared: tuple[Function, ...]) -> "Library":
+    def of(exported: tuple[Function, ...], shared: tuple[Function, ...], speed: int = _NATIVE_SPEED) -> "Library":
         """`shared` is as in `load_native_builtin`."""
         imports = {callee: _load_native(callee, (), ()) for callee in shared}
         symbols = native.symbols | {name_of(callee): address for callee, address in imports.items()}
         identity, table = " ".join(map(name_of, exported)), (ctypes.c_size_t * len(exported))()
         exports = compiler.load_generated(
-            identity, lambda: lower_library(exported, shared), host_target(), "exports", symbols, speed=_NATIVE_SPEED
+            identity, lambda: lower_library(exported, shared), host_target(), "exports", symbols, speed=speed
         )
         ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(exports)(table)
         return Library(imports | dict(zip(exported, table)))
 
     def link(self, function: Function, optimised: tuple[Function, ...]) -> int:
         """The address of one more function. `optimised` is as in `load_native_builtin`."""
-        imports = self.addresses | {callee: load_native(callee) for callee in optimised}
+        imports = self.addresses | (Library.of(optimised, (), speed=2).addresses if optimised else {})
         return _load_native(function, tuple(imports), tuple([(name_of(it), at) for it, at in imports.items()]))
 
     def link_optimised(self, function: Function, shared: tuple[Function, ...]) -> int:

@@ -23,6 +23,10 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("restride")
 
 
+def has(key: str) -> bool:
+    return os.path.exists(f"{cache_folder()}/{key}.kernel")
+
+
 def read(key: str) -> bytes | None:
     path = cache_folder() / f"{key}.kernel"
     try:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from restride import system
+from restride.caches import cached
 from restride.jit import cache, sources
 from restride.jit.target import Target, llvm
 from restride.locks import uninterrupted
@@ -101,13 +102,21 @@ def _load(
             _addresses[function] = _link(compiled, name, imports)
         return _addresses[function]
 
-    return _addresses.get(function) or load_once()
+    if address := _addresses.get(function):
+        return address
+    # Starting a thread takes longer than finding that there is nothing to load.
+    return load_once() if generate or cache.has(_key((origin, speed), target)) else 0
 
 
 def _key(origin: Hashable, target: Target) -> str:
     """The name in the disk cache of what `origin` compiles to."""
-    facts = (origin, llvm().llvm_version_info, target.triple, target.cpu, sorted(target.features))
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+    return hashlib.sha256(repr(origin).encode() + _facts_of(target)).hexdigest()
+
+
+@cached
+@uninterrupted
+def _facts_of(target: Target) -> bytes:
+    return repr((llvm().llvm_version_info, target.triple, target.cpu, sorted(target.features))).encode()
 
 
 def _link(compiled: bytes, name: str, imports: Mapping[str, int]) -> int:

@@ -139,7 +139,7 @@ class Batch(Arena):
     count: int
     # Whether each copy's spans are worked out, to tell later if the copies can run together.
     needs_spans: int
-    # Whether a plain kernel may stand in for one that is not compiled yet. Not so if the schedules will be kept.
+    # Whether the generic kernel may stand in for one that is not compiled yet. Not so if the schedules will be kept.
     may_defer: int
     # Whether the copies would suit other arrays of the same shapes and strides, and will stay the best for them.
     can_repeat: int

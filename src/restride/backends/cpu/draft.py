@@ -8,7 +8,7 @@ from restride.backends.nest import MAX_LOOPS, Loop
 from restride.jit.structs import Array, Inline, Struct
 
 # The kinds of kernel.
-SHUFFLE, TRANSPOSE, ROWS, PLAIN, MEMCPY, GATHER = range(6)
+SHUFFLE, TRANSPOSE, ROWS, PLAIN, MEMCPY, GATHER, GENERIC = range(7)
 # The ways to write the destination: by the kernel, plainly or streaming; or from scratch, plainly or streaming.
 DIRECT, LINES, STAGED, STREAMED = range(4)
 # In a shuffle's pattern, the stride of a dim whose indices are read from separate streams.
@@ -94,8 +94,8 @@ class Draft(Struct):
     folded: int
     width: int
     key: Annotated[Key, Inline()]
-    # What the plain kernel would take for the copy. `is_deferred`: it has to, since the best one is not compiled yet.
-    plain_nanoseconds: int
+    # What the generic kernel would take for the copy. `is_deferred`: it has to, since the best is not compiled yet.
+    generic_nanoseconds: int
     is_deferred: int
     # The dim that the kernel loops over itself, or -1; the dims behind its `Piece`'s tables `reads` and `writes`; and a
     # bit for each dim that is folded, compiled in or in those tables.

@@ -7,7 +7,7 @@ from restride.backends.cpu import draft
 from restride.backends.cpu.batch import Piece
 from restride.backends.cpu.copy_driver import GatherDriver, IndexedDriver, generate_driver
 from restride.backends.cpu.flush import Flush
-from restride.backends.cpu.kernels.moves import Plain, Rows, StreamedRows
+from restride.backends.cpu.kernels.moves import Generic, Plain, Rows, StreamedRows
 from restride.backends.cpu.kernels.shuffle import Shuffle, make_shuffle
 from restride.backends.cpu.kernels.stores import Arguments, Hints, Stores
 from restride.backends.cpu.kernels.transpose import Interleave, Transpose
@@ -19,7 +19,7 @@ from restride.jit import cache, compiler
 from restride.jit.code import I64, POINTER, VOID, Code
 from restride.jit.target import Target, host_target
 
-AnyKernel: TypeAlias = Shuffle | Transpose | Interleave | Rows | StreamedRows | Plain
+AnyKernel: TypeAlias = Shuffle | Transpose | Interleave | Rows | StreamedRows | Plain | Generic
 
 # Code is never unloaded.
 _kernels: dict[tuple[AnyKernel, Hints, Target], int] = {}
@@ -86,6 +86,8 @@ def read_key(key: draft.Key) -> tuple[AnyKernel, Hints, Flush | None]:
             kernel = Transpose(key.width, key.step, key.rows, key.columns, min(key.stores, draft.STAGED))
         case draft.ROWS:
             kernel = StreamedRows(key.step, key.vector_bytes) if key.step else Rows(stores)
+        case draft.GENERIC:
+            kernel = Generic(stores.conversion)
         case _:
             kernel = kernel_for_any_strides(key.width)
     flush = Flush(conversion, key.stores == draft.STREAMED, bool(key.scatter), bool(key.varying))

@@ -19,7 +19,7 @@ class Tuning(Struct):
     two_source_unit: int = LANE
     # Fewer elements than this take the plain loop: a special kernel would never repay its compile time.
     specialise_elements: int = 256
-    # A kernel is compiled once the plain one has spent about this long in its place. Compiling takes 15 to 60 ms.
+    # A kernel is compiled once the generic one has spent about this long in its place. Compiling takes 15 to 60 ms.
     compile_nanoseconds: int = 10_000_000
     # Up to this size, a few contiguous rows go straight to memcpy: choosing a kernel would take longer.
     memcpy_bytes: int = 16 << 10

@@ -1,4 +1,4 @@
-"""The rows and plain kernels: one element after another, along any strides."""
+"""The rows, plain and generic kernels: one element after another, along any strides."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,14 +7,16 @@ from restride.backends.cpu.batch import table_at
 from restride.backends.cpu.kernels.stores import Arguments, Stores
 from restride.backends.cpu.tuning import LINE
 from restride.backends.cpu.vectors import first_bytes, masked_load, masked_store
+from restride.jit.casts import convert
 from restride.jit.code import POINTER, Value, Variable, integers
 from restride.jit.target import Target
+from restride.plan.conversion import Conversion
 
 # Unless it has to prefetch, a loop of vector moves loses to the C library's memcpy from here on.
 _MEMCPY_BYTES = 512
 
 # Takes an element's place in the source and in the destination, and the step of the piece's outer loops.
-_Move = Callable[[Value, Value, Value], None]
+_Move = Callable[[Value, Value, Value], object]
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,26 @@ class Plain:
                 move_bytes(start, end, width, self.chunk, self.exact)
 
         _each_element(given, move)
+
+
+@dataclass(frozen=True)
+class Generic:
+    """Stands in for every kernel that is not compiled yet, so it takes elements of any width, and is quick to compile."""
+
+    conversion: Conversion | None
+    kind = "generic"
+
+    def generate(self, given: Arguments, target: Target) -> None:
+        code, width = given.source.code, given.piece.width
+        if conversion := self.conversion:
+            bits = integers(conversion.source.itemsize)
+            _each_element(given, lambda start, end, _: end.store(convert(start.load(bits), conversion, target)))
+            return
+        for size in (1, 2, 4, 8):
+            with code.when(width.equals(size)):
+                _each_element(given, lambda start, end, _, size=size: move_bytes(start, end, width, size, True))  # type: ignore[misc]
+                code.finish()
+        _each_element(given, lambda start, end, _: code.call("memcpy", POINTER, end, start, width))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import cast
 from restride.backends.cpu.batch import Batch, Claim, Copy, Schedule, append, earlier_schedule
 from restride.backends.cpu.draft import (
     DIRECT,
+    GENERIC,
     LINES,
     MEMCPY,
     ROWS,
@@ -22,6 +23,7 @@ from restride.backends.cpu.draft import (
     ShortDim,
     Tools,
     box_size,
+    start_fit,
 )
 from restride.backends.cpu.planner.blocking import choose_hints, cut_boxes
 from restride.backends.cpu.planner.indexed import fit_gather, pack_items
@@ -52,8 +54,8 @@ _FEW_ROWS = 16
 _CROWDED_PITCH = 256 << 10
 _KEY_BYTES = Key.FIELDS["short"].offset
 _COMPILE = python_object("compile", "compile")
-# What the plain kernel takes, roughly: to plan a copy, for each item of an index, and the bytes that it moves meanwhile.
-_PLANNING_NANOSECONDS, _ITEM_NANOSECONDS, _BYTES_PER_NANOSECOND = 2000, 10, 4
+# What the generic kernel takes, beyond a nanosecond for each single element.
+_PLANNING_NANOSECONDS, _ITEM_NANOSECONDS, _ROW_NANOSECONDS, _BYTES_PER_NANOSECOND = 2000, 10, 4, 4
 
 
 def make_schedule(batch: Batch, nest: Nest, draft: Draft) -> Schedule:
@@ -69,7 +71,7 @@ def make_schedule(batch: Batch, nest: Nest, draft: Draft) -> Schedule:
     _survey(draft, batch, nest)
     tools = _choose(batch, draft)
     if draft.is_deferred:
-        tools = _choose_plain(batch, draft)
+        tools = _choose_generic(batch, draft, nest.table != 0)
     schedule = pack_schedule(batch, draft) if tools else NULL
     if schedule:
         schedule.driver, schedule.kernel = tools.driver, tools.kernel
@@ -135,17 +137,8 @@ def _survey(draft: Draft, batch: Batch, nest: Nest) -> None:
             break
         following *= loops[dim].extent
         dim += 1
-    draft.contiguous = dim
-    draft.key.varying = _varies(draft)
-    draft.key.scatter = loops[0].destination != element.destination_size
-
-    # Each move takes about a nanosecond more than its bytes do, and a contiguous row is one move.
-    is_row = loops[0].source == element.source_size and not draft.key.scatter
-    moves = draft.all_elements // (loops[0].extent if is_row else 1)
-    nbytes = draft.all_elements * max(element.source_size, element.destination_size)
-    draft.plain_nanoseconds, draft.is_deferred = _PLANNING_NANOSECONDS + moves + nbytes // _BYTES_PER_NANOSECOND, False
-    if batch.indexing:
-        draft.plain_nanoseconds += batch.indexing.count * _ITEM_NANOSECONDS
+    draft.contiguous, draft.generic_nanoseconds, draft.is_deferred = dim, _time_generic(draft), False
+    _describe_runs(draft)
 
 
 def _choose(batch: Batch, draft: Draft) -> Tools:
@@ -183,25 +176,37 @@ def _try_stores(batch: Batch, draft: Draft, stores: int, may_refuse: bool) -> To
     return NULL
 
 
-def _choose_plain(batch: Batch, draft: Draft) -> Tools:
-    """Move one element or row after another, with no hints. A few such kernels serve every copy."""
+def _choose_generic(batch: Batch, draft: Draft, is_scaled: bool) -> Tools:
+    """The kernel that stands in for all others. It leaves scale and bias to the flush."""
     # Each later copy has to add to what its kernel is owed, so none may share this schedule.
     batch.planned.rank, batch.can_repeat, key = 0, False, draft.key
-    stores, is_scattered = STAGED if key.conversion else DIRECT, draft.loops[0].destination != draft.destination_size
-    # Fitting the gather kernel clears these.
-    key.scatter, key.varying = is_scattered, _varies(draft)
-    if not (_fit(draft, stores, _MOVES) or _fit(draft, stores, _FITS + _MOVES)) or not _cut_and_check(draft):
-        return NULL
-    key.level, key.aligns, key.writes_ahead = 1, False, False
+    _describe_runs(draft)
+    key.stores, draft.folded = STAGED if is_scaled else DIRECT, _has_rows(draft)
+    draft.width = draft.source_size * (draft.loops[0].extent if draft.folded else 1)
+    draft.run_length = divide_up(draft.tuning.run_bytes, draft.destination_size)
+    start_fit(draft, GENERIC)
+    cut_boxes(draft)
+    key.width = key.level = key.aligns = key.writes_ahead = draft.lookahead = draft.ahead = 0
     return _load(batch, draft, False)
 
 
-def _varies(draft: Draft) -> bool:
-    """Whether scale and bias change along a run."""
-    varying = False
+def _has_rows(draft: Draft) -> bool:
+    """Whether the innermost dim can move as one element."""
+    return draft.loops[0].source == draft.loops[0].destination == draft.source_size and not draft.key.conversion
+
+
+def _describe_runs(draft: Draft) -> None:
+    draft.key.scatter, draft.key.varying = draft.loops[0].destination != draft.destination_size, False
     for dim in range(draft.contiguous):
-        varying |= draft.loops[dim].coefficient != 0
-    return varying
+        draft.key.varying |= draft.loops[dim].coefficient != 0
+
+
+def _time_generic(draft: Draft) -> int:
+    """Roughly how many nanoseconds the generic kernel would take."""
+    moves = draft.all_elements // draft.loops[0].extent * _ROW_NANOSECONDS if _has_rows(draft) else draft.all_elements
+    nbytes = draft.all_elements * max(draft.source_size, draft.destination_size)
+    items = draft.indexing.count * _ITEM_NANOSECONDS if draft.indexing else 0
+    return _PLANNING_NANOSECONDS + moves + items + nbytes // _BYTES_PER_NANOSECOND
 
 
 def fit_candidate(draft: Draft, candidate: int) -> bool:
@@ -231,7 +236,7 @@ def _load(batch: Batch, draft: Draft, may_defer: int) -> Tools:
     tools = cast(Tools, c.PyByteArray_AsString(found) if found and found != c.NONE else 0)
     if not tools or tools.driver:
         return tools
-    tools.owed_nanoseconds += draft.plain_nanoseconds
+    tools.owed_nanoseconds += draft.generic_nanoseconds
     if may_defer and tools.owed_nanoseconds < draft.tuning.compile_nanoseconds:
         draft.is_deferred = True
         return NULL

@@ -3,7 +3,7 @@
 from typing import cast
 
 from restride.backends.cpu.batch import Batch, Offsets, Schedule
-from restride.backends.cpu.draft import GATHER, LINES, ROWS, STAGED, STREAMED, Draft, box_size, group_size
+from restride.backends.cpu.draft import GATHER, GENERIC, LINES, ROWS, STAGED, STREAMED, Draft, box_size, group_size
 from restride.backends.cpu.tuning import LINE, PADDING
 from restride.backends.nest import MAX_LOOPS
 from restride.jit.arena import reserve
@@ -16,7 +16,7 @@ _LONG_LOOP = 8
 
 def pack_schedule(batch: Batch, draft: Draft) -> Schedule:
     piece, staged = draft.piece, draft.key.stores >= STAGED
-    casts = (draft.key.conversion and not staged) or draft.key.kind == GATHER
+    casts = (draft.key.conversion and not staged and draft.key.kind != GENERIC) or draft.key.kind == GATHER
     # Choose the kernel's own loop. Streamed rows must keep to the destination's order. Rows that are cast get no such
     # loop, because scale and bias are looked up for each step of the outer loops.
     if draft.key.kind >= ROWS and not casts:
