@@ -4,10 +4,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from restride.backends.cpu.launch import default_toolbox
-from restride.backends.cpu.toolbox import host_toolbox
+from restride.cli.bench.timing import compile_at_once
 
-from support.configure import AT_ONCE, CPU_LEVELS, configured
+from support.configure import CPU_LEVELS, configured
 
 # RESTRIDE_TEST_EXAMPLES turns the quick, seeded run into a long one with fresh examples.
 _examples = os.environ.get("RESTRIDE_TEST_EXAMPLES")
@@ -31,7 +30,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def best_kernels_at_once(private_cache):
-    default_toolbox().tuning = host_toolbox(**AT_ONCE).tuning
+    compile_at_once()
 
 
 def pytest_collection_finish():

@@ -12,8 +12,8 @@ import restride
 from restride.caches import BOUND
 from restride.jit import recipes
 from restride.runtime import context
-from restride.runtime.native import run_parts
 from restride.runtime.execute import prepared
+from restride.runtime.native import run_parts
 
 from support.operations import NAMES, check_operation, random_operation, shape_for
 from support.strategies import generators

@@ -28,6 +28,7 @@ _SMALL = {
     "specialise_elements": 0,
     "memcpy_bytes": 0,
     "sliced_moves": 0,
+    "tiny_nanoseconds": 0,
     "piece_bytes": 256,
     "sweep_bytes": 256,
     "block_bytes": 1024,
@@ -62,7 +63,7 @@ TUNINGS = {
 }
 
 # Tests are about the best kernels, so the generic one never stands in unless a test asks for that.
-AT_ONCE = {"compile_nanoseconds": 0}
+_AT_ONCE = {"compile_nanoseconds": 0}
 
 repeat_slots = np.ctypeslib.as_array(
     ctypes.cast(int(repeat_cache._SLOTS), ctypes.POINTER(ctypes.c_int64)),
@@ -97,7 +98,7 @@ def configured(level=None, tuned="default", thread_count=None):
     """`tuned` is a name in TUNINGS, or such a dict."""
     toolbox = launch.default_toolbox()
     changes = TUNINGS[tuned] if isinstance(tuned, str) else tuned
-    wanted = host_toolbox(host_target(level) if level else toolbox.target, **AT_ONCE | changes)
+    wanted = host_toolbox(host_target(level) if level else toolbox.target, **_AT_ONCE | changes)
     # Otherwise the planner would take the best kernel wherever an earlier test has compiled it.
     find = (lambda key: bytearray(Tools.pack())) if changes.get("compile_nanoseconds") == _NEVER else toolbox._make
     with (

@@ -21,6 +21,8 @@ class Tuning(Struct):
     specialise_elements: int = 256
     # A kernel is compiled once the generic one has spent about this long in its place. Compiling takes 15 to 60 ms.
     compile_nanoseconds: int = 10_000_000
+    # No kernel could gain much on a copy that takes the generic one less than this.
+    tiny_nanoseconds: int = 80
     # Up to this size, a few contiguous rows go straight to memcpy: choosing a kernel would take longer.
     memcpy_bytes: int = 16 << 10
     # Rows this long go to memcpy whatever their number, unless the copy is large enough to stream.

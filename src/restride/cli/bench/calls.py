@@ -5,6 +5,8 @@ import importlib.util
 import multiprocessing
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import restride
+from restride.cli.bench.sweep import everyday_calls
+from restride.cli.bench.timing import compile_at_once
 from restride.system import peak_memory_bytes
 
 # --- Jobs whose time goes into calls: new sizes, and many small arrays. One thread, with the kernels compiled.
@@ -33,6 +37,7 @@ class _CallCase(NamedTuple):
 
 def measure_sizes() -> dict[str, float]:
     restride.set_num_threads(1)
+    compile_at_once()
     generator, figures = np.random.default_rng(0), {}
     for job in (*_numpy_jobs(generator), *(_torch_jobs(generator) if importlib.util.find_spec("torch") else ())):
         for given in (job.make() for _ in range(_CALLS)):
@@ -146,14 +151,39 @@ Figures = dict[str, float]
 def measure_overheads() -> Figures:
     figures = measure_sizes()
     for measure in (_first_call, _many_sizes, _extra_memory):
-        with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as pool:
-            figures |= pool.apply(_with_cache, (folder, measure))
-    return figures
+        with tempfile.TemporaryDirectory() as folder:
+            figures |= _in_new_process(folder, measure)
+    with tempfile.TemporaryDirectory() as folder:
+        for cache in ("an empty cache", "the disk cache"):
+            name = f"300 varied calls of 10 KB to 10 MB, each made once, with {cache}, over the rival's time"
+            figures[name] = _in_new_process(folder, _varied_calls)
+    return figures | {"import restride after NumPy, over import numpy": statistics.median(_import() for _ in range(5))}
 
 
-def _with_cache(folder: str, measure: Callable[[], Figures]) -> Figures:
+def _in_new_process(folder: str, measure: Callable[[], Any]) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_with_cache, (folder, measure))
+
+
+def _with_cache(folder: str, measure: Callable[[], Any]) -> Any:
     os.environ["RESTRIDE_CACHE_DIR"] = folder
     return measure()
+
+
+def _import() -> float:
+    source = "from time import time; a = time(); import numpy; b = time(); import restride; print((time()-b) / (b-a))"
+    return float(subprocess.run([sys.executable, "-c", source], capture_output=True, check=True).stdout)
+
+
+def _varied_calls() -> float:
+    """Whoever goes first pays for fresh pages and a cold cache, so the two take turns at that."""
+    seconds = [0.0, 0.0]
+    for number, call in enumerate(everyday_calls(0, 300, 10_000, 10_000_000)):
+        for side in (0, 1) if number // 2 % 2 else (1, 0):
+            start = time.perf_counter()
+            (call.ours, call.theirs)[side]()
+            seconds[side] += time.perf_counter() - start
+    return seconds[0] / seconds[1]
 
 
 def _first_call() -> Figures:
@@ -164,6 +194,7 @@ def _first_call() -> Figures:
 
 
 def _many_sizes() -> Figures:
+    compile_at_once()
     pixels = np.ones(700 * 700 * 3, np.uint8)
     for height, width in np.random.default_rng(0).integers(32, 701, (1000, 2)):
         restride.permute_copy(pixels[: height * width * 3].reshape(height, width, 3), (2, 0, 1))
@@ -173,6 +204,7 @@ def _many_sizes() -> Figures:
 def _extra_memory() -> Figures:
     source, out = np.ones((16001, 16003), np.uint8), np.ones((16003, 16001), np.uint8)
     restride.set_num_threads(1)
+    compile_at_once()
     # A smaller copy loads the same kernels first, so that LLVM's memory is not counted.
     restride.permute_copy(source[:4000, :4000], (1, 0), out=out[:4000, :4000])
     before = peak_memory_bytes()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from restride.arrays.dtypes import to_torch
+from restride.arrays.dtypes import to_dtype, to_torch
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,11 @@ class Case:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return math.prod(self.shape) * to_dtype(self.dtype).itemsize
 
     @property
     def result_dtype(self) -> np.dtype:
-        return np.dtype(self.cast or self.dtype)
+        return to_dtype(self.cast or self.dtype)
 
     def view(self, base: np.ndarray) -> np.ndarray:
         indexed: np.ndarray = base[self.index]
@@ -107,6 +107,32 @@ def large_suite(seed: int, count: int, nbytes: int = 200_000_000) -> list[Case]:
         permutation = tuple(generator.sample(range(rank), rank))
         if 4 <= shape[-1] <= longest and permutation != tuple(range(rank)):
             cases.append(_permuted(tuple(shape), "float32", permutation))
+    return cases
+
+
+def cached_suite(seed: int, count: int) -> list[Case]:
+    """Transposes of 32 KB to 4 MB, of elements of 1-16 bytes. Every other one has sides that are powers of two."""
+    generator = random.Random(seed)
+    cases = []
+    for number in range(count):
+        dtype = _RANDOM_DTYPES[number % len(_RANDOM_DTYPES)]
+        elements = (32 << 10) * 128 ** generator.random() / np.dtype(dtype).itemsize
+        rows = math.sqrt(elements) * 3 ** generator.uniform(-1, 1)
+        sides = [round(side) if number % 2 else 1 << round(math.log2(side)) for side in (rows, elements / rows)]
+        cases.append(_permuted(tuple(sides), dtype, (1, 0)))
+    return cases
+
+
+def short_suite(seed: int, count: int) -> list[Case]:
+    """Permutations of 200 KB to 4 MB whose extents are odd, from 3 to 21."""
+    generator = random.Random(seed)
+    cases: list[Case] = []
+    while len(cases) < count:
+        shape = tuple(generator.randrange(3, 22, 2) for _ in range(generator.randint(4, 7)))
+        permutation = tuple(generator.sample(range(len(shape)), len(shape)))
+        case = _permuted(shape, _RANDOM_DTYPES[len(cases) % len(_RANDOM_DTYPES)], permutation)
+        if 200_000 <= case.nbytes <= 4_000_000 and list(permutation) != sorted(permutation):
+            cases.append(case)
     return cases
 
 

@@ -9,7 +9,7 @@ import typer
 
 import restride
 from restride.cli.bench.calls import measure_overheads
-from restride.cli.bench.cases import WORKLOADS, large_suite, random_suite
+from restride.cli.bench.cases import WORKLOADS, cached_suite, large_suite, random_suite, short_suite
 from restride.cli.bench.collectives import all_reduce, exchange, rms_norm
 from restride.cli.bench.copies import installed_rivals, measure, measure_scaling
 from restride.cli.bench.embedded import embedded
@@ -39,7 +39,7 @@ def copies(
     context: typer.Context,
     quick: Quick = False,
     as_json: AsJson = False,
-    seed: Annotated[int, typer.Option(help="Draws the random suite.")] = 0,
+    seed: Annotated[int, typer.Option(help="Draws the random suites.")] = 0,
     match: Match = "",
     device: Annotated[Device, typer.Option(case_sensitive=False)] = Device.cpu,
     plot: Annotated[Path | None, typer.Option(help="Also draw the CPU's one-thread figures to this image.")] = None,
@@ -55,6 +55,8 @@ def copies(
         suites = {
             "workloads": [case for case in WORKLOADS if not quick or case.nbytes <= _QUICK_BYTES],
             "random": random_suite(seed, 10, _QUICK_BYTES) if quick else random_suite(seed, 40),
+            "cached": cached_suite(seed, 0 if quick else 30),
+            "short dims": short_suite(seed, 0 if quick else 30),
             "large": large_suite(seed, 0 if quick else 10),
         }
         chosen = [(suite, case) for suite, cases in suites.items() for case in cases if match in case.name]

@@ -1,6 +1,7 @@
 """`restride bench` on the CPU, and `restride bench scaling`: single copies beside memcpy and other libraries."""
 
 import dataclasses
+import functools
 import importlib
 import importlib.util
 import mmap
@@ -13,11 +14,12 @@ import numpy as np
 
 import restride
 from restride import arrays
-from restride.arrays.dtypes import to_torch
+from restride.arrays.dtypes import to_dtype, to_torch
 from restride.backends.cpu.toolbox import host_toolbox
 from restride.backends.cpu.tuning import LINE
+from restride.cli.bench import onednn
 from restride.cli.bench.cases import WORKLOADS, Case, as_tensor
-from restride.cli.bench.timing import time_in_turns
+from restride.cli.bench.timing import compile_at_once, time_in_turns
 from restride.runtime import context
 
 # --- How each library does a case. A rival gives None for a case that it cannot do.
@@ -120,6 +122,14 @@ def _xla(case: Case, base: np.ndarray, out: np.ndarray | None, threads: int) -> 
     return lambda: np.asarray(copy(array))
 
 
+def _onednn(case: Case, base: np.ndarray, out: np.ndarray | None, threads: int) -> Timed | None:
+    view = case.view(base)
+    allocate = functools.partial(np.empty, view.shape, case.result_dtype)
+    if not (run := onednn.reorder(view, allocate() if out is None else out, threads)):
+        return None
+    return lambda: run(allocate() if out is None else out)
+
+
 def installed_rivals() -> dict[str, Rival]:
     optional = {
         "torch": ("torch", _torch),
@@ -128,7 +138,7 @@ def installed_rivals() -> dict[str, Rival]:
         "xla": ("jax", _xla),
     }
     found = {name: rival for name, (module, rival) in optional.items() if importlib.util.find_spec(module)}
-    return {"restride": _restride, "numpy": _numpy, **found}
+    return {"restride": _restride, "numpy": _numpy, **found, **({"onednn": _onednn} if onednn.library() else {})}
 
 
 # --- Measuring one case, and summing up a suite.
@@ -154,6 +164,7 @@ class Measurement(NamedTuple):
 
 
 def measure(suite: str, case: Case, rivals: Mapping[str, Rival], threads: int, budget: float) -> list[Measurement]:
+    compile_at_once()
     base = make_input(case)
     view = case.view(base)
     expected = view.astype(case.result_dtype, order="C")
@@ -204,8 +215,8 @@ def memcpy_operands(nbytes: int) -> tuple[np.ndarray, np.ndarray]:
 
 def make_input(case: Case) -> np.ndarray:
     """Random values, repeated with an odd period. They hold no NaN, whose bits some rivals change."""
-    values = np.random.default_rng(0).uniform(0, 250, 100_003).astype(case.dtype)
-    base = np.empty(case.shape, case.dtype)
+    values = np.random.default_rng(0).uniform(0, 250, 100_003).astype(to_dtype(case.dtype))
+    base = np.empty(case.shape, values.dtype)
     flat = base.reshape(-1)
     for start in range(0, flat.size, values.size):
         flat[start : start + values.size] = values[: flat.size - start]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import restride
-from restride.arrays.dtypes import to_torch
+from restride.arrays.dtypes import to_dtype, to_torch
 from restride.cli.bench.cases import WORKLOADS, Case
 from restride.cli.bench.copies import Measurement, Timed
 from restride.cli.bench.quantize import CASES, BlockCase, dequantize_in_torch, quantize_in_torch
@@ -66,7 +66,7 @@ def _values(device: str, *shape: int, dtype: torch.dtype = torch.bfloat16) -> to
 
 
 def _copy(case: Case, device: str) -> CudaCase:
-    view = _values(device, *case.shape, dtype=to_torch(np.dtype(case.dtype)))[case.index]
+    view = _values(device, *case.shape, dtype=to_torch(to_dtype(case.dtype)))[case.index]
     view = view.permute(case.permutation) if case.permutation else view
     ours, theirs = (torch.zeros(view.shape, dtype=to_torch(case.result_dtype), device=device) for _ in range(2))
     return CudaCase(
@@ -197,7 +197,7 @@ def _cross(to_host: bool, pinned: bool, device: str) -> CudaCase:
 
 def _suites() -> dict[str, dict[str, Callable[[str], CudaCase]]]:
     # torch has neither negative strides nor another byte order, nor a cast to 4 bits.
-    copies = [case for case in WORKLOADS if case.index != np.s_[..., ::-1] and np.dtype(case.dtype).isnative]
+    copies = [case for case in WORKLOADS if case.index != np.s_[..., ::-1] and to_dtype(case.dtype).isnative]
     blocks = [case for case in CASES if case.format != "mxfp4"]
     return {
         LARGE: {case.name: partial(_copy, case) for case in copies if case.nbytes > 16_000_000},

@@ -20,6 +20,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 import restride
+from restride.arrays.dtypes import to_dtype
 from restride.cli.bench.timing import time_in_turns
 from restride.cli.describe import facts
 from restride.cli.options import AsJson, one_line_errors
@@ -100,7 +101,7 @@ def embedded(
 
 def _measure(case: _ExportCase, folder: Path, budget: float) -> dict[str, Any]:
     operation, count = getattr(restride, case.operation), math.prod(case.shape)
-    noise = np.random.default_rng(0).bytes(count * np.dtype(case.dtype).itemsize)
+    noise = np.random.default_rng(0).bytes(count * to_dtype(case.dtype).itemsize)
     array = np.frombuffer(noise, case.dtype).reshape(case.shape).copy()
     example = restride.from_dlpack(array)
     for dim, extent in enumerate(case.shape):

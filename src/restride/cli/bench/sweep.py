@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import restride
-from restride.cli.bench.timing import time_in_turns
+from restride.cli.bench.timing import compile_at_once, time_in_turns
 
 _DTYPES = ("uint8", "int16", "float16", "float32", "int32", "float64", "int64")
 _CASTS = {
@@ -210,6 +210,7 @@ class SweepRow(NamedTuple):
 
 
 def measure_call(call: EverydayCall, budget: float) -> SweepRow:
+    compile_at_once()
     # A copy, since the two lines of `index_copyto` write the same array.
     if not np.array_equal(np.array(np.asarray(call.ours())), call.theirs()):
         raise ValueError(f"restride gave a wrong result for: {call.name}")

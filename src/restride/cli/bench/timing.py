@@ -3,6 +3,9 @@
 import time
 from collections.abc import Callable, Mapping
 
+from restride.backends.cpu.launch import default_toolbox
+from restride.backends.cpu.toolbox import host_toolbox
+
 # Calls are timed in batches of about this length, so that the clock's own cost vanishes.
 _BATCH_SECONDS = 0.0005
 # It takes a few batches to evict the previous rival's arrays from the caches.
@@ -10,8 +13,14 @@ _BATCHES_PER_TURN = 6
 _MIN_ROUNDS, _MAX_ROUNDS = 2, 12
 
 
+def compile_at_once() -> None:
+    """From now on, take the best kernel at the first call. A long program gets there too, but a short timing may not."""
+    default_toolbox().tuning = host_toolbox(compile_nanoseconds=0).tuning
+
+
 def time_in_turns(calls: Mapping[str, Callable[[], object]], budget: float) -> dict[str, float]:
     """The best seconds per call. Each rival stops once it has used `budget` seconds, but gets at least two turns."""
+    compile_at_once()
     best = dict.fromkeys(calls, float("inf"))
     spent = dict.fromkeys(calls, 0.0)
     for round in range(_MAX_ROUNDS):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 import restride
+from restride.arrays.dtypes import to_dtype
 from restride.backends.vulkan.device import Dispatch, VulkanDevice, open_device
 from restride.caches import cached
 from restride.cli.bench.cases import WORKLOADS, Case
@@ -53,7 +54,7 @@ class _VulkanCase(NamedTuple):
 
 _FEATURES = (1, 64, 128, 128)
 _JOBS = (
-    *(_VulkanCase("buffers", case) for case in WORKLOADS if case.index == (...,) and np.dtype(case.dtype).isnative),
+    *(_VulkanCase("buffers", case) for case in WORKLOADS if case.index == (...,) and to_dtype(case.dtype).isnative),
     _VulkanCase("textures", Case("pack_channels", _FEATURES, "float32", (0, 1, 2, 3)), None, -3),
     _VulkanCase("textures", Case("unpack_channels", _FEATURES, "float32", (0, 1, 2, 3)), -3, None),
     _VulkanCase("textures", Case("width_to_channels", _FEATURES, "float16", (0, 1, 2, 3)), -1, -3),

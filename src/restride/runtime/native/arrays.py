@@ -22,7 +22,6 @@ from restride.jit.native import NULL, address, call, local, local_words, macro, 
 from restride.jit.structs import WORD, Array, Inline, Int32, Struct
 from restride.runtime.native.numpy_allocator import NDARRAY, new_array
 
-
 # One of these is among a thread's dispatch keys under a dispatch mode, `torch.func` and `torch.jit.trace`.
 _RECORDING_KEYS = ("Python", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "Tracer")
 _RECORDING_KEY_COUNT = len(_RECORDING_KEYS)

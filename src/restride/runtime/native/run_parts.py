@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Annotated, Any, cast
 
 from restride.backends.cpu.batch import forget_copies
-from restride.backends.cpu.pool import run_batch
 from restride.backends.cpu.launch import SHARED_FUNCTIONS
+from restride.backends.cpu.pool import run_batch
 from restride.backends.nest import Nest, add_loop, merge_loops, start_nest
 from restride.caches import cached
 from restride.jit import externs as c
@@ -32,8 +32,8 @@ from restride.runtime.native.call_state import (
     start_planning,
 )
 from restride.runtime.native.checker import add_part, copy_whole, is_empty, open_result, start_part
-from restride.runtime.native.recipe_lookup import OutlineAxis, outline_of
 from restride.runtime.native.numpy_allocator import new_array
+from restride.runtime.native.recipe_lookup import OutlineAxis, outline_of
 
 # A program that makes fewer calls would not repay compiling the cache of repeated ones.
 _CALLS_BEFORE_REPEAT_CACHE = 1000

@@ -55,7 +55,7 @@ _CROWDED_PITCH = 256 << 10
 _KEY_BYTES = Key.FIELDS["short"].offset
 _COMPILE = python_object("compile", "compile")
 # What the generic kernel takes, beyond a nanosecond for each single element.
-_PLANNING_NANOSECONDS, _ITEM_NANOSECONDS, _ROW_NANOSECONDS, _BYTES_PER_NANOSECOND = 2000, 10, 4, 4
+_PLANNING_NANOSECONDS, _ITEM_NANOSECONDS, _ROW_NANOSECONDS, _BYTES_PER_NANOSECOND = 4000, 10, 4, 4
 
 
 def make_schedule(batch: Batch, nest: Nest, draft: Draft) -> Schedule:
@@ -69,8 +69,13 @@ def make_schedule(batch: Batch, nest: Nest, draft: Draft) -> Schedule:
             draft.key.kind = MEMCPY
             return _schedule_memcpy(batch, nest.loops[nest.rank - 1], rows, row.extent * size)
     _survey(draft, batch, nest)
-    tools = _choose(batch, draft)
+    is_tiny = batch.may_defer and draft.generic_nanoseconds < batch.tuning.tiny_nanoseconds and not nest.table
+    tools = _choose_generic(batch, draft, False) if is_tiny else NULL
+    if not tools and not c.PyErr_Occurred():
+        tools = _choose(batch, draft)
     if draft.is_deferred:
+        # Each later copy has to add to what its kernel is owed, so none may share this schedule.
+        batch.planned.rank, batch.can_repeat = 0, False
         tools = _choose_generic(batch, draft, nest.table != 0)
     schedule = pack_schedule(batch, draft) if tools else NULL
     if schedule:
@@ -178,8 +183,7 @@ def _try_stores(batch: Batch, draft: Draft, stores: int, may_refuse: bool) -> To
 
 def _choose_generic(batch: Batch, draft: Draft, is_scaled: bool) -> Tools:
     """The kernel that stands in for all others. It leaves scale and bias to the flush."""
-    # Each later copy has to add to what its kernel is owed, so none may share this schedule.
-    batch.planned.rank, batch.can_repeat, key = 0, False, draft.key
+    key = draft.key
     _describe_runs(draft)
     key.stores, draft.folded = STAGED if is_scaled else DIRECT, _has_rows(draft)
     draft.width = draft.source_size * (draft.loops[0].extent if draft.folded else 1)
@@ -206,7 +210,7 @@ def _time_generic(draft: Draft) -> int:
     moves = draft.all_elements // draft.loops[0].extent * _ROW_NANOSECONDS if _has_rows(draft) else draft.all_elements
     nbytes = draft.all_elements * max(draft.source_size, draft.destination_size)
     items = draft.indexing.count * _ITEM_NANOSECONDS if draft.indexing else 0
-    return _PLANNING_NANOSECONDS + moves + items + nbytes // _BYTES_PER_NANOSECOND
+    return moves + items + nbytes // _BYTES_PER_NANOSECOND
 
 
 def fit_candidate(draft: Draft, candidate: int) -> bool:
@@ -236,7 +240,7 @@ def _load(batch: Batch, draft: Draft, may_defer: int) -> Tools:
     tools = cast(Tools, c.PyByteArray_AsString(found) if found and found != c.NONE else 0)
     if not tools or tools.driver:
         return tools
-    tools.owed_nanoseconds += draft.generic_nanoseconds
+    tools.owed_nanoseconds += _PLANNING_NANOSECONDS + draft.generic_nanoseconds
     if may_defer and tools.owed_nanoseconds < draft.tuning.compile_nanoseconds:
         draft.is_deferred = True
         return NULL
