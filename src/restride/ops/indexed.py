@@ -79,10 +79,12 @@ def index_copyto(
     """
     if index is None:
         raise TypeError("index is None: expected an array or a list of integers")
-    is_plain = scale is None and bias is None and not non_blocking
-    if is_plain and (type(dst) is ndarray or (dst is not None and not is_compiling())):
-        if native.run_parts(shared, INDEXED, src, dst, None, (dim, src_index, index, ignore_index)) is not None:
-            return
+    if (
+        (scale is None and bias is None and not non_blocking)
+        and (type(dst) is ndarray or (dst is not None and not is_compiling()))
+        and native.run_parts(shared, INDEXED, src, dst, None, (dim, src_index, index, ignore_index)) is not None
+    ):
+        return
     dims, ignored = dim if type(dim) is int else _dims(dim), integer_or_none(ignore_index, "ignore_index")
     if type(index) is range:
         _check_length(index, "index", dst, dims)

@@ -14,7 +14,7 @@ _MIN_ROUNDS, _MAX_ROUNDS = 2, 12
 
 
 def compile_at_once() -> None:
-    """From now on, take the best kernel at the first call. A long program gets there too, but a short timing may not."""
+    """From now on, take the best kernel at once. A long program gets there too, but a short timing may not."""
     default_toolbox().tuning = host_toolbox(compile_nanoseconds=0).tuning
 
 

@@ -262,7 +262,7 @@ def _read_tensor(batch: Batch, torch: _Torch, item: Object) -> Strided:
 
 
 def _may_be_recorded(torch: _Torch) -> bool:
-    """Whether a tracer, a mode or a transform is at work in this thread, or a tensor may have a forward-mode tangent."""
+    """Whether a tracer, a mode or a transform is at work in this thread, or tensors may have tangents."""
     for position in range(_RECORDING_KEY_COUNT):
         if call(torch.is_key_included, torch.recording_keys[position]) & 255:
             return True

@@ -51,7 +51,7 @@ class Plain:
 
 @dataclass(frozen=True)
 class Generic:
-    """Stands in for every kernel that is not compiled yet, so it takes elements of any width, and is quick to compile."""
+    """Stands in for any kernel that is not compiled yet. It takes elements of any width, and is quick to compile."""
 
     conversion: Conversion | None
     kind = "generic"
