@@ -156,3 +156,18 @@ def test_torch_still_sees_what_it_has_to():
     other = torch.arange(6.0).reshape(3, 2)
     assert torch.equal(make_fx(rolled)(tensor)(other), other.roll(1, 0))
     assert torch.equal(torch.func.jvp(rolled, (tensor,), (other,))[1], other.roll(1, 0))
+
+
+@pytest.mark.parametrize("dtype", ["i4", "i8"])
+@pytest.mark.parametrize("shape", [(50,), (50, 40), (3, 50)])
+def test_a_selection_finds_a_bad_entry_wherever_it_is(shape, dtype):
+    array, dim = np.ones(shape, "f4"), shape.index(50)
+    for count in (5, 37, 9000):
+        index = np.random.default_rng(0).integers(-50, 50, count).astype(dtype)
+        remember(lambda: restride.index_select(array, dim, index))  # noqa: B023
+        for position, entry in ((0, 50), (count // 2, -51), (count - 1, np.iinfo(dtype).max), (1, np.iinfo(dtype).min)):
+            bad = index.copy()
+            bad[position] = entry
+            with pytest.raises(IndexError):
+                restride.index_select(array, dim, bad)
+        assert restride.index_select(array, dim, index).all()

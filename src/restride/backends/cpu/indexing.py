@@ -12,12 +12,13 @@ from restride.backends.nest import MAX_LOOPS
 from restride.jit import externs as c
 from restride.jit.arena import Arena, reserve
 from restride.jit.code import BIT, Code, Value, Variable, integers
-from restride.jit.native import address, macro, pointer
+from restride.jit.native import address, macro, place_of, pointer
 from restride.jit.structs import WORD, Array, Inline, Int32, Struct
 
 # The most items in a chunk, with those after it that are prefetched.
 MAX_CHUNK = 4096
 _LANES = 8
+_NARROW_LIMIT = 1 << 31
 _WORDS = integers(WORD, _LANES)
 
 
@@ -26,6 +27,8 @@ class Index(Struct):
 
     entries: int
     step: int
+    # Not 0 once `find_offsets` has met an entry that is out of range.
+    has_stray_entry: int
     # Whether entries have 64 bits, and not 32.
     is_wide: int
     # The indexed dims, the fastest first, and the product of their extents.
@@ -36,7 +39,7 @@ class Index(Struct):
 
 
 class Indexing(Struct):
-    # The addresses of the functions with these names.
+    # The addresses of the functions with these names. `is_in_range` is 0 if the entries are checked during the copy.
     find_offsets: int
     is_in_range: int
     count: int
@@ -61,6 +64,11 @@ def is_in_range(indexing: Indexing) -> bool:
     if source.entries and first_out_of_range(indexing, source, destination) < count:
         return False
     return not destination.entries or first_out_of_range(indexing, destination, source) == count
+
+
+def has_failed_check(indexing: Indexing) -> bool:
+    """After a copy: whether its entries were checked on the way, and one was out of range. `indexing` may be null."""
+    return address(indexing) != 0 and not indexing.is_in_range and indexing.source.has_stray_entry != 0
 
 
 def first_out_of_range(indexing: Indexing, index: Index, other: Index) -> int:
@@ -123,7 +131,7 @@ def find_offsets(indexing: Indexing, first: int, count: int, offsets: Array[int]
     """Write the offsets of up to `count` items, and give their number. Skipped items are left out.
 
     The source's offsets come first. If the destination has an index, its offsets follow from `MAX_CHUNK` on, and the
-    rows of scale and bias from twice that. An entry that another thread put out of range after the check does no harm.
+    rows of scale and bias from twice that. An entry that is out of range gets the offset 0, and so does no harm.
     """
     end, source, destination = min(first + count, indexing.count), indexing.source, indexing.destination
     if end <= first:
@@ -150,14 +158,18 @@ def _find_side(index: Index, first: int, end: int, offsets: Array[int]) -> None:
     entries, step, is_wide, extent = index.entries, index.step, index.is_wide, index.extent
     stride = index.strides[0] if index.rank == 1 else 1
     if entries:
-        done = scale_entries(entries + first * step, step, is_wide, end - first, extent, stride, address(offsets))
+        # AVX2 multiplies 32-bit numbers three times as fast as 64-bit ones.
+        count, flag = end - first if extent | abs(stride) < _NARROW_LIMIT else 0, place_of(index.has_stray_entry)
+        done = scale_entries(entries + first * step, step, is_wide, count, extent, stride, address(offsets), flag)
     else:
         done = scale_positions(first, end - first, stride, address(offsets))
     place = entries + (first + done) * step
     for item in range(done, end - first):
         entry = (cast(Array[int], place)[0] if is_wide else cast(_Narrow, place).value) if entries else first + item
         entry += extent & entry >> 63
-        offsets[item], place = entry * stride if 0 <= entry < extent else 0, place + step
+        if not 0 <= entry < extent:
+            entry, index.has_stray_entry = 0, True
+        offsets[item], place = entry * stride, place + step
     for item in range(end - first if index.rank > 1 else 0):
         rest, offset = offsets[item], 0
         for dim in range(index.rank):
@@ -195,14 +207,18 @@ def count_in_range(code: Code, entries: Value, step: Value, is_wide: Value, coun
 
 
 @macro
-def scale_entries(
-    code: Code, entries: Value, step: Value, is_wide: Value, count: Value, extent: Value, stride: Value, offsets: Value
-) -> Value:
-    """Write each entry times `stride` to `offsets`. An entry out of range gets the offset 0."""
-    whole, extents, strides = _in_whole_vectors(step, is_wide, count), extent.splat(_LANES), stride.splat(_LANES)
+def scale_entries(code: Code, *arguments: Value) -> Value:
+    """Write each entry times `stride` to `offsets`. One that is out of range gets 0, and sets the word at `flag`."""
+    entries, step, is_wide, count, extent, stride, offsets, flag = arguments
+    whole, extents = _in_whole_vectors(step, is_wide, count), extent.splat(_LANES)
+    all_inside = Variable(code.constant(_WORDS, -1))
     for item, places in _wrapped_vectors(code, entries, is_wide, whole, extents):
-        is_inside = places.compare("ult", "", extents)
-        (pointer(offsets) + item * WORD).store(is_inside.select(places * strides, 0))
+        inside = places.compare("ult", "", extents).resize(64, signed=True)
+        all_inside.set(all_inside.get() & inside)
+        factors = (side.resize(32).resize(64, signed=True) for side in (places & inside, stride.splat(_LANES)))
+        (pointer(offsets) + item * WORD).store(next(factors) * next(factors))
+    with code.when(code.call(f"llvm.vector.reduce.or.v{_LANES}i1", BIT, all_inside.get() >= 0)):
+        pointer(flag).store(code.word(1))
     return whole
 
 

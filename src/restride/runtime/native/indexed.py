@@ -119,7 +119,11 @@ def list_indexed(state: CallState) -> bool:
     if state.gpu:
         is_scaled = state.given.scale != c.NONE or state.given.bias != c.NONE
         return indexing.count > 0 and not (is_hollow or is_scaled) and _add_on_gpu(state, indexing, nest, indices)
-    return is_in_range(indexing) and (not indexing.count or is_hollow or _add_on_cpu(state, indexing, nest))
+    if not indexing.count or is_hollow:
+        return is_in_range(indexing)
+    # A new result can be dropped, so its index is checked during the copy, which saves a pass over that.
+    indexing.is_in_range = address(is_in_range) if state.out else 0
+    return (not state.out or is_in_range(indexing)) and _add_on_cpu(state, indexing, nest)
 
 
 def _is_apart(state: CallState, array: Strided) -> bool:
@@ -136,8 +140,7 @@ def _add_on_cpu(state: CallState, indexing: Indexing, nest: Nest) -> bool:
     if _count_moves(nest) * indexing.count >= state.tuning.sliced_moves and _add_as_slice(indexing, nest):
         state.can_repeat = False
     else:
-        indexing.find_offsets, indexing.is_in_range = address(find_offsets), address(is_in_range)
-        indexing.overwritten, state.indexing = NULL, indexing
+        indexing.find_offsets, indexing.overwritten, state.indexing = address(find_offsets), NULL, indexing
     state.most_threads = count_threads(state) if add_copy(state, nest) else 0
     # A later call may have more threads, and must then find the items that are overwritten.
     state.can_repeat &= state.work < 2 * state.tuning.thread_bytes
@@ -178,7 +181,7 @@ def _integer(item: Object) -> int:
 
 def _read_index(state: CallState, indexing: Indexing, index: Index, item: Object) -> Strided:
     """Fill in `index` from `item`. Null for None, and for an index that is declined."""
-    index.entries = index.step = 0
+    index.entries = index.step = index.has_stray_entry = 0
     if item == c.NONE:
         return NULL
     array = read_anywhere(state, item, False)

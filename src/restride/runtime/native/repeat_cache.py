@@ -7,8 +7,8 @@ depends on addresses and on an index's entries. A thread that finds the slot in 
 
 from typing import Annotated, cast
 
-from restride.backends.cpu.batch import Copy, Schedule
-from restride.backends.cpu.indexing import Indexing
+from restride.backends.cpu.batch import Copy, Schedule, forget_copies
+from restride.backends.cpu.indexing import Indexing, has_failed_check
 from restride.backends.cpu.pool import run_alone, run_batch
 from restride.backends.cpu.tuning import Tuning
 from restride.backends.nest import Span
@@ -215,7 +215,8 @@ def _repeat(state: CallState, key: _CallKey, entry: _Entry) -> Object:
             indexing.source.entries = cast(Strided, key.arrays[1]).data
         if indexing.destination.entries:
             indexing.destination.entries = cast(Strided, key.arrays[key.array_count - 1]).data
-        if not call(indexing.is_in_range, indexing):
+        indexing.source.has_stray_entry = False
+        if indexing.is_in_range and not call(indexing.is_in_range, indexing):
             return 0
     if not result:
         like = cast(Strided, key.arrays[0])
@@ -229,9 +230,10 @@ def _repeat(state: CallState, key: _CallKey, entry: _Entry) -> Object:
     state.tuning, state.first, state.last = entry.tuning, entry.copies[0], entry.copies[entry.count - 1]
     state.count, state.work, state.workspace = entry.count, entry.work, entry.workspace
     is_short = entry.work < entry.tuning.release_gil_bytes
-    if not (run_alone(state) if is_short else run_batch(state, entry.most_threads, True)):
-        return 0
-    if key.out and not mark_written(state, result):
+    has_run = run_alone(state) if is_short else run_batch(state, entry.most_threads, True)
+    # The call may yet be planned, which must not add to the entry's copies.
+    forget_copies(state)
+    if not has_run or has_failed_check(indexing) or (key.out and not mark_written(state, result)):
         return 0
     return c.TRUE if state.kind == PAIRS else result.object
 

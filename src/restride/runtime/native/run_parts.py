@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, cast
 
 from restride.backends.cpu.batch import forget_copies
+from restride.backends.cpu.indexing import has_failed_check
 from restride.backends.cpu.launch import SHARED_FUNCTIONS
 from restride.backends.cpu.pool import run_batch
 from restride.backends.nest import Nest, add_loop, merge_loops, start_nest
@@ -96,6 +97,8 @@ def plan_and_run(state: CallState) -> Object:
         if not call(lister, state):
             return 0
     if not run_anywhere(state, state.most_threads, address(state.result) != 0 or not state.needs_spans):
+        return 0
+    if has_failed_check(state.indexing):
         return 0
     if state.out and state.out != state.result and not copy_whole(state, state.result, state.out):
         return 0
