@@ -10,7 +10,6 @@ from restride.ops.assembly import cat, collate, copyto, copyto_many, pad, roll, 
 from restride.ops.compiled import Kernel, compile
 from restride.ops.explain import cache_info, explain
 from restride.ops.indexed import index_copyto, index_select
-from restride.ops.quantization import dequantize, quantize
 from restride.ops.tensor import Tensor, from_dlpack, view
 from restride.ops.views import (
     contiguous,
@@ -79,14 +78,21 @@ if TYPE_CHECKING:
     from restride.collectives import CollectiveError, Group
     from restride.files.convert import convert
     from restride.files.load import load
+    from restride.ops.quantization import dequantize, quantize
 else:
+    # These take a while to import, so they wait until they are asked for.
+    _LATE = {
+        **dict.fromkeys(("quantize", "dequantize"), "ops.quantization"),
+        **dict.fromkeys(("Group", "CollectiveError"), "collectives"),
+        **{name: f"files.{name}" for name in ("convert", "load")},
+    }
 
     def __getattr__(name: str) -> object:
-        # These take a while to import, so they wait until they are asked for.
         if name == "rules":
             return _import_late("restride.rules")
-        if name in ("convert", "load"):
-            return getattr(_import_late(f"restride.files.{name}"), name)
-        if name not in ("CollectiveError", "Group"):
+        if name not in _LATE:
             raise AttributeError(f"module 'restride' has no attribute {name!r}")
-        return getattr(_import_late("restride.collectives"), name)
+        return globals().setdefault(name, getattr(_import_late(f"restride.{_LATE[name]}"), name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

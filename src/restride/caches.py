@@ -5,12 +5,13 @@ in a dict takes none, and writing takes one that `fork` waits for.
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 from restride.locks import locked
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Made = TypeVar("Made")
 
 # Entries in a cache. Each takes a few kilobytes at most, and a fraction of a millisecond to make again.
 BOUND = 1024
@@ -33,6 +34,25 @@ class Cache(dict[Any, Any]):
         if replace or key not in self:
             self[key] = value
         return self.get(key, value)
+
+
+class OnDemand(Mapping[str, Made]):
+    """From each key of `names` to `make(names[key])`, which is called at the first look-up: it may import a lot."""
+
+    def __init__(self, names: Mapping[str, str], make: Callable[[str], Made]) -> None:
+        self.names, self._made = names, Cache(make)
+
+    def __getitem__(self, key: str) -> Made:
+        return cast(Made, self._made[self.names[key]])
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
 
 
 def cached(function: Function) -> Function:

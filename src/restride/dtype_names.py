@@ -24,6 +24,12 @@ def dtype_named(name: str) -> np.dtype:
     return np.dtype(name)
 
 
+@cached
+def float_info(dtype: np.dtype) -> Any:
+    """`np.finfo`, which also knows the types of ml_dtypes."""
+    return (import_late("ml_dtypes") if _ML_DTYPES_NAME.fullmatch(dtype.name) else np).finfo(dtype)
+
+
 class DTypes(Sequence[np.dtype]):
     """Some dtypes in native byte order. Testing for one imports nothing."""
 

@@ -32,13 +32,14 @@ def test_a_large_copy_compiles_first_and_so_do_many_small_ones_in_one_call(tmp_p
     assert (alone, later) == ("transpose", "generic shuffle transpose")
 
 
-def test_ml_dtypes_is_imported_only_for_its_types():
+def test_ml_dtypes_is_imported_only_for_its_types(tmp_path):
     source = """
         import sys, numpy as np, restride
         array = np.ones((40, 64), "f4")
         restride.stack([restride.permute_copy(array, (1, 0), dtype="float16", scale=2), array.T])
         restride.pad(array, (1, 1), value=2.5), restride.index_select(array, 0, [1]), restride.explain(array)
         restride.quantize(array, "int8"), restride.quantize(array, "q8_0")
+        np.save(sys.argv[1], array), restride.convert(sys.argv[1], sys.argv[1], restride.rules.cast("float16"))
         print("ml_dtypes" in sys.modules, restride.contiguous(array, dtype=" BFloat16").dtype)
     """
-    assert run_python(source) == "False bfloat16"
+    assert run_python(source, tmp_path / "array.npy") == "False bfloat16"

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from restride.arrays.operand import Operand
-from restride.formats.quantization import Quantization
 from restride.layout.core import Layout
 from restride.plan.index import Gather
 from restride.plan.plan import Transfer
+
+if TYPE_CHECKING:
+    from restride.formats.quantization import Quantization
 
 
 class PreparedCopy(NamedTuple):
@@ -71,7 +73,7 @@ class GatheringBackend(Protocol):
 class QuantizingBackend(Protocol):
     """The module `restride.backends.<kind>.quantization`, which a kind of device need not have."""
 
-    def run(self, job: Quantization, handles: Sequence[Any], device: str, allocate: Callable[[int], Any]) -> None:
+    def run(self, job: "Quantization", handles: Sequence[Any], device: str, allocate: Callable[[int], Any]) -> None:
         """`handles` are the values, the data and the planes, all apart. `allocate(nbytes)` gives a handle."""
 
 

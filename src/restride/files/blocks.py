@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from restride.dtype_names import dtype_named
 from restride.files.lazy import Cast, Constant, Joined, Lazy, Narrowed, Permuted, converted
 from restride.files.lost_values import largest_magnitude, reaches_limit, require_cast_kept, require_finite_blocks
 from restride.files.tiles import Box, dense, extents_of, whole, within
-from restride.formats import E8M0, FLOAT32, FORMATS
+from restride.formats import FLOAT32, FORMATS, load_format
 from restride.formats.int4 import ZERO_POINT
-from restride.formats.nvfp4 import ModelOptNvfp4
 from restride.layout.rounding import ceil_div, round_up
 from restride.ops.views import contiguous
 from restride.runtime.quantization import dequantize_now, quantize_now
@@ -26,7 +26,6 @@ USUAL_BLOCK = (128, 128)
 # A block's extent that stands for the whole dim: (1, WHOLE) is one scale for each row.
 WHOLE = -1
 MODELOPT = "ModelOpt"
-_MODELOPT_NVFP4 = ModelOptNvfp4(FLOAT32)
 
 
 class Naming(Enum):
@@ -72,7 +71,7 @@ class Scheme(NamedTuple):
 
     @property
     def is_microscaled(self) -> bool:
-        return FORMATS[self.format].scale_dtype == E8M0
+        return FORMATS[self.format].has_exponent_scales
 
     def extents(self, shape: Sequence[int]) -> tuple[int, ...]:
         """A block's extent along every dim of a tensor of `shape`."""
@@ -197,7 +196,7 @@ class Encoded(Lazy):
             self.block = (*encoder.extents[:-1], format.data_extent(encoder.extents[-1]))
         else:
             # Published checkpoints keep E8M0 as plain bytes.
-            dtype = np.dtype(np.uint8) if format.scale_dtype == E8M0 else encoder.scale_dtype
+            dtype = np.dtype(np.uint8) if format.has_exponent_scales else encoder.scale_dtype
             super().__init__(encoder.shape, dtype if part == 1 else ZERO_POINT, input.order, encoder.element_bytes)
             self.block = (1,) * len(input.shape)
         self.encoder, self.part = encoder, part
@@ -228,11 +227,11 @@ class Decoded(Lazy):
         )
         data, scale = self.input.data.read(scheme.packed(cover)), self.input.scale.read(blocks)
         if scale.itemsize == 1 and not self.input.global_scale:
-            scale = scale.view(E8M0).astype(format.scale_dtype, copy=False)
+            scale = scale.view(dtype_named("float8_e8m0fnu")).astype(format.scale_dtype, copy=False)
         planes = [scale, *([self.input.zero_point.read(blocks)] if self.input.zero_point else [])]
         if self.input.global_scale:
             planes.append(np.array(self._global_scale(self.input.global_scale), FLOAT32))
-            format = _MODELOPT_NVFP4 if self.input.format == MODELOPT else format
+            format = load_format("nvfp4.ModelOptNvfp4") if self.input.format == MODELOPT else format
         decode = partial(dequantize_now, scheme.toggle_offset(data), planes, format, self.extents, out=None)
         values: np.ndarray = decode(self.dtype)
         # The product is computed in float32, whose range only float16 lacks. Small scales spare a pass over the values.

@@ -35,7 +35,6 @@ from restride.files.quantization_config import (
     is_understood,
     method_of,
 )
-from restride.formats.float8 import FLOAT8
 from restride.layout.rounding import ceil_div
 from restride.plan.conversion import FLOATS
 
@@ -185,7 +184,7 @@ def _named(
 ) -> Quantized | None:
     if naming is Naming.GPT_OSS:
         return _gpt_oss(layer.name, data, scale)
-    if data.dtype == np.uint8 and scale.dtype == FLOAT8:
+    if data.dtype == np.uint8 and scale.dtype.name == "float8_e4m3fn":
         if naming is Naming.PACKED:
             return _nvfp4(data, scale, layer.after("_global_scale"))
         return layer.made_by(MODELOPT, _nvfp4(data, scale, layer.after("_scale_2")))
@@ -258,7 +257,7 @@ def _packed(layer: _Layer, data: Lazy, scale: Lazy, described: Config, given: _B
     zeros, groups = layer.after("_zero_point"), layer.after("_g_idx")
     if bits == 8 and zeros is None and groups is None and not has_zero_points(described):
         stored = isinstance(data, Stored) and Stored(data.file, data.offset, (*outer, 4 * data.shape[-1]), _INT8)
-        as_bytes = stored or Bytes(data, _INT8)
+        as_bytes: Lazy = stored or Bytes(data, _INT8)
         as_bytes = Narrowed(as_bytes, len(outer), range(columns)) if columns % 4 else as_bytes
         return _scaled(as_bytes, scale, Naming.PACKED, described, given)
     # With no description, groups are taken to be whole, as compressed-tensors demands.

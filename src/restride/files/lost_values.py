@@ -1,16 +1,13 @@
 """Refusing a conversion that would lose a value, and not merely round it. Each check looks at one tile."""
 
 import math
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from restride.caches import cached
-from restride.formats import E8M0, Format
+from restride.dtype_names import float_info
+from restride.formats import Format
 from restride.plan.conversion import FLOAT8S, FLOATS, native, part_of
-
-_float_info: Any = ml_dtypes.finfo
 
 
 def require_cast_kept(source: np.ndarray, result: np.ndarray, name: str, allows_truncation: bool) -> None:
@@ -51,11 +48,11 @@ def _lost_in_integers(source: np.ndarray, result: np.ndarray, allows_truncation:
 def _largest(dtype: np.dtype) -> float:
     if dtype.kind in "iu":
         return float(np.iinfo(dtype).max) + (dtype.kind == "i")
-    return float(_float_info(native(dtype)).max) if native(dtype) in (*FLOATS, *FLOAT8S) else 1.0
+    return float(float_info(native(dtype)).max) if native(dtype) in FLOATS + FLOAT8S else 1.0
 
 
 def _last_step(dtype: np.dtype) -> float:
-    return math.ldexp(float(_float_info(native(dtype)).eps), math.floor(math.log2(_largest(dtype))))
+    return math.ldexp(float(float_info(native(dtype)).eps), math.floor(math.log2(_largest(dtype))))
 
 
 def largest_magnitude(floats: np.ndarray) -> float:
@@ -72,7 +69,7 @@ def reaches_limit(floats: np.ndarray) -> bool:
 
 def require_finite_blocks(scale: np.ndarray, format: Format, name: str) -> None:
     """A block with an infinity or a NaN loses all of its other values, and its scale shows it."""
-    if format.scale_dtype == E8M0:
+    if format.has_exponent_scales:
         is_finite = scale.view(np.uint8).max() <= 254 - math.floor(math.log2(format.largest))
     else:
         is_finite = math.isfinite(largest_magnitude(scale))

@@ -13,10 +13,10 @@ import warnings
 from contextlib import suppress
 from typing import BinaryIO
 
-import ml_dtypes
 import numpy as np
 from numpy.lib import format as numpy_format
 
+from restride.dtype_names import dtype_named
 from restride.files.framing import read_header_bytes, require_remaining
 from restride.files.lazy import InputFile, Lazy, Permuted, Stored
 from restride.files.writer import Contents
@@ -41,9 +41,7 @@ def read(file: BinaryIO) -> Lazy:
 
 
 def contents(array: Lazy) -> Contents:
-    return Contents(
-        _header(array.shape, np.dtype("V1") if array.dtype == ml_dtypes.float8_e5m2 else array.dtype), [array]
-    )
+    return Contents(_header(array.shape, np.dtype("V1") if array.dtype.name == "float8_e5m2" else array.dtype), [array])
 
 
 def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -72,7 +70,7 @@ def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
         tokenize.TokenError,
     ) as error:
         raise ValueError(f"{file.name} has a damaged header: {error!s:.200}") from None
-    return shape, fortran_order, np.dtype(ml_dtypes.float8_e5m2) if is_float8 else dtype.base
+    return shape, fortran_order, dtype_named("float8_e5m2") if is_float8 else dtype.base
 
 
 def _with_loadable_types(text: str) -> tuple[str, bool]:

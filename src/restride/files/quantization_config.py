@@ -17,7 +17,7 @@ from restride.files.architecture import Role, pattern_of
 from restride.files.blocks import WHOLE, Naming, Scheme
 from restride.files.checkpoint import Checkpoint
 from restride.files.lazy import Lazy
-from restride.files.type_names import SAFETENSORS_NAMES
+from restride.files.type_names import safetensors_name
 from restride.formats import FORMATS
 from restride.plan.conversion import FLOATS
 
@@ -27,7 +27,7 @@ _KEYS = KEY, "compression_config"
 # What other tools put in a file's metadata to describe its quantisation.
 METADATA_KEYS = *_KEYS, "_quantization_metadata"
 _DTYPE_KEYS = "dtype", "torch_dtype"
-_FLOAT_NAMES = list(map(str, FLOATS))
+_FLOAT_NAMES = FLOATS.names
 _COMPRESSED_FORMATS = "int", "float", "naive", "pack", "mxfp8", "mxfp4-pack", "nvfp4-pack"
 _MODELOPT_ALGORITHMS = (
     "fp8",
@@ -167,7 +167,7 @@ def with_dtype(checkpoint: Checkpoint) -> Config:
         for name, entry in checkpoint.entries.items()
         if isinstance(entry.tensor, Lazy) and entry.tensor.dtype in FLOATS and not entry.is_spared
     }
-    changed = [str(dtype) for dtype, former in floats.values() if SAFETENSORS_NAMES[dtype] != former]
+    changed = [str(dtype) for dtype, former in floats.values() if safetensors_name(dtype) != former]
     if changed and len({dtype for dtype, _ in floats.values()}) == 1:
         _set_dtype(config, changed[0])
     return config

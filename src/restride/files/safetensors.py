@@ -9,7 +9,7 @@ import numpy as np
 from restride.files.checkpoint import Entry, label
 from restride.files.lazy import InputFile, Lazy, Stored
 from restride.files.safetensors_header import BITS, Header, encode_header, read_header
-from restride.files.type_names import SAFETENSORS_DTYPES, SAFETENSORS_NAMES
+from restride.files.type_names import SAFETENSORS_DTYPES, safetensors_name
 from restride.files.writer import Contents
 
 
@@ -32,9 +32,9 @@ def contents(entries: Mapping[str, Entry], rest_of_header: Header) -> Contents:
     """The file for `entries`, in which `conventions.taken_apart` has split every `Quantized` into data and scales."""
     header, tensors = {}, {name: cast(Lazy, entry.tensor) for name, entry in entries.items()}
     for name, entry in entries.items():
-        if tensors[name].dtype not in SAFETENSORS_NAMES:
+        if not safetensors_name(tensors[name].dtype):
             raise TypeError(f"{label(name)} is {tensors[name].dtype}, which safetensors lacks: cast it, or drop it")
-        described = {"dtype": SAFETENSORS_NAMES[tensors[name].dtype], "shape": list(tensors[name].shape)}
+        described = {"dtype": safetensors_name(tensors[name].dtype), "shape": list(tensors[name].shape)}
         header[name] = {**entry.header, **({} if entry.is_packed else described)}
     # Wide elements go first, which keeps every tensor aligned.
     names, end = sorted(header, key=lambda name: -BITS[header[name]["dtype"]]), 0

@@ -5,6 +5,7 @@ The safetensors library maps the whole file to read this, and of two entries wit
 
 import json
 import math
+import re
 from collections import Counter
 from typing import Any, BinaryIO
 
@@ -18,7 +19,8 @@ METADATA = "__metadata__"
 _LENGTH_BYTES = 8
 # The safetensors library's own limit.
 _MAX_HEADER_BYTES = 100_000_000
-BITS = {name: 8 * dtype.itemsize for name, dtype in SAFETENSORS_DTYPES.items()} | PACKED_BITS
+# The first number in a name counts its bits. BOOL has 8.
+BITS = {name: int(re.findall(r"\d+|$", name)[0] or 8) for name in SAFETENSORS_DTYPES} | PACKED_BITS
 
 
 def read_header(file: BinaryIO) -> tuple[Header, list[str]]:

@@ -17,19 +17,20 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from restride.arrays.operand import MAX_RANK
-from restride.caches import cached
+from restride.caches import OnDemand, cached
+from restride.dtype_names import dtype_named
 from restride.files.checkpoint import Entry
 from restride.files.framing import TORCH_OPENING, require_opening
 from restride.files.lazy import InputFile, Lazy
 from restride.files.pickles import PERSISTENT, Call, Name, unpickle
 from restride.files.safetensors_header import METADATA, Header
 from restride.files.strided import span_of, strided
-from restride.files.type_names import SAFETENSORS_DTYPES, SAFETENSORS_NAMES
+from restride.files.type_names import SAFETENSORS_DTYPES, safetensors_name
 
 ZIP_OPENING = b"PK\x03\x04"
-DTYPES = {f"torch.{dtype}": dtype for dtype in (*SAFETENSORS_DTYPES.values(), np.dtype("<c16"))}
+DTYPES = OnDemand({f"torch.{name}": name for name in (*SAFETENSORS_DTYPES.names.values(), "complex128")}, dtype_named)
 _STORAGES = {
-    f"torch.{kind}Storage": DTYPES[f"torch.{dtype}"]
+    f"torch.{kind}Storage": f"torch.{dtype}"
     for kind, dtype in {
         "Double": "float64",
         "Float": "float32",
@@ -77,7 +78,7 @@ def torch_header() -> Header:
 
 
 def entries_of(tensors: dict[str, Lazy], shard: str) -> dict[str, Entry]:
-    return {name: Entry(each, shard, {"dtype": SAFETENSORS_NAMES.get(each.dtype)}) for name, each in tensors.items()}
+    return {name: Entry(each, shard, {"dtype": safetensors_name(each.dtype)}) for name, each in tensors.items()}
 
 
 def read(path: Path) -> StateDict:
@@ -203,7 +204,7 @@ def _storage(reference: object) -> tuple[str, np.dtype]:
     match reference:
         case Call(name, (("storage", Name(kind), str(key), _, _, *view),)) if name == PERSISTENT:
             if kind in _STORAGES and view in ([], [None]):
-                return key, _STORAGES[kind]
+                return key, DTYPES[_STORAGES[kind]]
     raise ValueError("it is damaged, or is from a torch before 0.4: a tensor has no valid storage")
 
 

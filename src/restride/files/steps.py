@@ -15,7 +15,7 @@ from restride.files.blocks import Quantized, Tensor
 from restride.files.checkpoint import UNMATCHED, Checkpoint, Entry, FusedParts, NothingToChange, label, naming
 from restride.files.lazy import Lazy
 from restride.files.quantization_config import descriptions, model_dtype
-from restride.files.type_names import SAFETENSORS_NAMES
+from restride.files.type_names import safetensors_name
 from restride.plan.conversion import native
 
 
@@ -94,7 +94,7 @@ class Relayout:
         return lazy.rearranged(casting.of(tensor, name), self.pattern, self.axis_lengths, name), dims
 
     def _change_weights(self, checkpoint: Checkpoint) -> None:
-        if self.cast_to is not None and self.cast_to not in SAFETENSORS_NAMES:
+        if self.cast_to is not None and not safetensors_name(self.cast_to):
             raise TypeError(
                 f"--cast {self.cast_to} is not a type that safetensors stores: expected one such as float16"
             )

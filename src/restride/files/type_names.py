@@ -1,27 +1,36 @@
 """The names of types in safetensors, which count bits, beside those in NumPy, which count bytes."""
 
-import ml_dtypes
 import numpy as np
 
 from restride.arrays.dtypes import to_dtype
+from restride.caches import OnDemand, cached
+from restride.dtype_names import dtype_named
 
-SAFETENSORS_DTYPES: dict[str, np.dtype] = {
-    "BOOL": np.dtype(np.bool),
-    **{f"{kind}{8 * size}": np.dtype(f"<{kind.lower()}{size}") for kind in "UI" for size in (1, 2, 4, 8)},
-    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
-    "C64": np.dtype("<c8"),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
-}
-SAFETENSORS_NAMES = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
+SAFETENSORS_DTYPES = OnDemand(
+    {
+        "BOOL": "bool",
+        **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)},
+        **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+        "C64": "complex64",
+        "BF16": "bfloat16",
+        "F8_E4M3": "float8_e4m3fn",
+        "F8_E4M3FNUZ": "float8_e4m3fnuz",
+        "F8_E5M2": "float8_e5m2",
+        "F8_E5M2FNUZ": "float8_e5m2fnuz",
+        "F8_E8M0": "float8_e8m0fnu",
+    },
+    dtype_named,
+)
+_SAFETENSORS_NAMES = {own: name for name, own in SAFETENSORS_DTYPES.names.items()}
 # The types whose elements share bytes have no dtype.
 PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 # Each could count either bits or bytes.
 _AMBIGUOUS = {"i4", "u4", "f4", "i8", "u8", "f8"}
+
+
+@cached
+def safetensors_name(dtype: np.dtype) -> str | None:
+    return _SAFETENSORS_NAMES.get(dtype.name) if dtype.isnative else None
 
 
 def parse_type(given: str, option: str, suffix: str) -> np.dtype:

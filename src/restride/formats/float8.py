@@ -3,16 +3,16 @@
 import math
 from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 
+from restride.dtype_names import dtype_named
 from restride.formats.format import FLOAT32, INFINITY, NAN, PORTABLE, Format, Plane, as_bits, as_float, magnitude
 from restride.jit import casts
 from restride.jit.casts import E4M3, Minifloat
 from restride.jit.code import Value
 from restride.jit.target import Target
 
-FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
+FLOAT8 = dtype_named("float8_e4m3fn")
 LEAST_AMAX = float(np.float32(1e-4))
 
 

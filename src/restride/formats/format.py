@@ -12,7 +12,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from restride.formats.packing import ONE_TO_A_BYTE, Packing
@@ -20,7 +19,7 @@ from restride.jit import casts
 from restride.jit.code import Type, Value
 from restride.jit.target import Target
 
-FLOAT32, E8M0 = np.dtype(np.float32), np.dtype(ml_dtypes.float8_e8m0fnu)
+FLOAT32 = np.dtype(np.float32)
 # As the bits of a float32.
 INFINITY, NAN = 0x7F800000, 0x7FC00000
 # Casts for this target use only integers, which keep the sign and payload of a NaN where a GPU's conversions do not.
@@ -107,6 +106,10 @@ class Format(ABC):
     @property
     def scale_dtype(self) -> np.dtype:
         return self.planes[0].dtype
+
+    @property
+    def has_exponent_scales(self) -> bool:
+        return self.scale_dtype.name == "float8_e8m0fnu"
 
     def data_extent(self, values: int) -> int:
         """How many items of the data hold this many values of the last dim, which make whole packs."""

@@ -6,9 +6,9 @@ That package computes in the type of the weights, so each step here is rounded t
 import math
 from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 
+from restride.dtype_names import float_info
 from restride.formats.format import (
     INFINITY,
     MAXIMUM,
@@ -48,7 +48,7 @@ class Int4(RoundedFormat):
 
     def _usable(self, scale: Value, is_finite: Value) -> Value:
         """A scale of 0 becomes the type's epsilon, and that of a block with an infinity or a NaN becomes NaN."""
-        return is_finite.select(scale.differs(0.0).select(scale, float(ml_dtypes.finfo(self.working).eps)), math.nan)
+        return is_finite.select(scale.differs(0.0).select(scale, float(float_info(self.working).eps)), math.nan)
 
     def is_ordinary(self, measured: Sequence[Value]) -> Value:
         # `encode` has one path: its clamp makes every NaN the largest code.

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from restride.dtype_names import dtype_named
 from restride.formats.float8 import FLOAT8, encode_any_minifloat
-from restride.formats.format import E8M0, INFINITY, NAN, Format, Plane, as_float, magnitude
+from restride.formats.format import INFINITY, NAN, Format, Plane, as_float, magnitude
 from restride.formats.packing import BitField, Packing
 from restride.jit import casts
 from restride.jit.casts import E2M1, E4M3, Minifloat
@@ -17,7 +18,7 @@ from restride.layout.core import Layout
 
 class _Microscaled(Format):
     element: Minifloat
-    planes = (Plane(E8M0),)
+    planes = (Plane(dtype_named("float8_e8m0fnu")),)
     block = 32
 
     def choose(self, measured: Sequence[Value], given: Sequence[Value]) -> tuple[list[Value], list[Value]]:

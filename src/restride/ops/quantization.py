@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, SupportsIndex, cast
 
-from restride.formats import FORMATS, format_name
+from restride.formats import FORMATS, PAIRS, format_name
 from restride.formats.ggml import GGML_NAMES
 from restride.ops.arguments import integers
 from restride.ops.ggml import dequantize_ggml, quantize_ggml
@@ -12,8 +12,6 @@ from restride.ops.torch.tracing import is_traced
 from restride.runtime.dispatch import ArrayT
 from restride.runtime.quantization import dequantize_now, quantize_now
 
-# The formats whose scale is a pair, and what its second array is.
-_PAIRS = {"int4_asymmetric": "zero_point", "nvfp4": "global_scale"}
 # float32's normal numbers.
 _LEAST_SCALE, _LARGEST_SCALE = 2.0**-126, (2 - 2.0**-23) * 2.0**127
 
@@ -46,7 +44,7 @@ def quantize(
         data, *planes = quantization.record_quantize(input, name, extents, outputs, given)
     else:
         data, *planes = quantize_now(input, FORMATS[name], extents, outputs, given)
-    return data, tuple(planes) if name in _PAIRS else planes[0]
+    return data, tuple(planes) if name in PAIRS else planes[0]
 
 
 def dequantize(
@@ -72,16 +70,16 @@ def dequantize(
 
 def _planes(scale: Any, argument: str, format: str) -> list[Any]:
     is_pair = isinstance(scale, tuple | list) and len(scale) == 2
-    if format in _PAIRS and not is_pair:
-        raise TypeError(f"{argument} is not a pair: for {format}, expected (scale, {_PAIRS[format]})")
+    if format in PAIRS and not is_pair:
+        raise TypeError(f"{argument} is not a pair: for {format}, expected (scale, {PAIRS[format]})")
     if format == "int4" and is_pair:
         raise TypeError(f'{argument} is a pair: expected one array, or the format "int4_asymmetric" for zero points')
-    return list(scale) if format in _PAIRS else [scale]
+    return list(scale) if format in PAIRS else [scale]
 
 
 def _global_scale(given: Any, format: str) -> Any:
     """An array, or a float."""
-    if _PAIRS.get(format) != "global_scale":
+    if PAIRS.get(format) != "global_scale":
         raise ValueError(f"{format} has no global_scale: expected None, or the format nvfp4")
     if not isinstance(given, numbers.Real):
         return given

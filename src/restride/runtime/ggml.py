@@ -22,7 +22,7 @@ _BYTE = np.dtype(np.uint8)
 
 def check_quantize(shape: Shape, dtype: np.dtype, name: str, block: Sequence[int] | None) -> Shape:
     """The shape of the data."""
-    if native(dtype) not in (*FLOATS, *FLOAT8S):
+    if native(dtype) not in FLOATS + FLOAT8S:
         raise TypeError(f"input has dtype {dtype}: expected floats, such as bfloat16, float16 or float32")
     format = ggml_format(name)
     _check_block(block, name, len(shape))

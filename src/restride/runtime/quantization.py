@@ -12,6 +12,7 @@ from restride.arrays.dtypes import to_dtype
 from restride.arrays.operand import Operand, require_distinct_elements
 from restride.backends.protocol import QuantizingBackend
 from restride.caches import cached
+from restride.dtype_names import DTypes
 from restride.formats.format import FLOAT32, Format, Plane
 from restride.formats.quantization import (
     FIRST_PLANE,
@@ -34,11 +35,12 @@ _DEVICE_KINDS = ("cpu", "cuda")
 
 # The shape and dtype of an array.
 Kind = tuple[Shape, np.dtype]
+_SCALE_DTYPES = DTypes("float32", "float16", "bfloat16", "float64")
 
 
 def check_quantize(shape: Shape, dtype: np.dtype, format: Format, block: Shape | None) -> tuple[Shape, list[Kind]]:
     """The block's extents, and what the data and each plane will be."""
-    if native(dtype) not in (*FLOATS, *FLOAT8S):
+    if native(dtype) not in FLOATS + FLOAT8S:
         raise TypeError(f"input has dtype {dtype}: expected floats, such as bfloat16, float16 or float32")
     extents, planes = block_extents(format, block, len(shape)), format.for_dtype(dtype).planes
     kinds = [((1,) if plane.is_per_tensor else scale_shape(shape, extents), plane.dtype) for plane in planes]
@@ -54,7 +56,7 @@ def check_dequantize(
     extents, shape = block_extents(format, block, len(data[0])), values_shape(format, data[0])
     _check_dtype(data[1], "data", format.data_dtypes)
     for name, plane, (its_shape, its_dtype) in zip(_names("scale", format), format.planes, planes, strict=True):
-        _check_dtype(native(its_dtype), name, (FLOAT32, *FLOATS) if plane.dtype in FLOATS else _dtypes_of(plane))
+        _check_dtype(native(its_dtype), name, _SCALE_DTYPES if plane.dtype in FLOATS else _dtypes_of(plane))
         _check_plane_shape(its_shape, name, plane, shape, extents)
     return extents, shape
 
@@ -99,7 +101,7 @@ def _outputs(out: Sequence[Any], format: Format, data: Shape, shape: Shape, bloc
 
 
 def check_global_scale(kind: Kind) -> None:
-    _check_dtype(native(kind[1]), "global_scale", (FLOAT32, *FLOATS))
+    _check_dtype(native(kind[1]), "global_scale", _SCALE_DTYPES)
     _check_single(kind[0], "global_scale")
 
 

@@ -100,7 +100,8 @@ def _loops_over_blocks(job: GgmlJob) -> Sequence[Loop]:
 
 def _tile_extents(loops: Sequence[Loop], blocks: int, batch: int) -> list[int]:
     """A tile of about `blocks` blocks that fills its batches well."""
-    extents, room = [], max(blocks, batch)
+    extents: list[int] = []
+    room = max(blocks, batch)
     for loop in loops:
         # Make the tiles equal, so that the last one, which is moved back to fit, repeats little work.
         extent = ceil_div(loop.extent, ceil_div(loop.extent, room))

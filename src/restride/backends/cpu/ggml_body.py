@@ -244,7 +244,7 @@ class _Dequantizer(_Writer):
             else:
                 parts.append(_shift(packed.as_units(2), low_bit - shift).as_units(1) & (1 << width) - 1 << low_bit)
             low_bit += width
-        return functools.reduce(operator.or_, parts)
+        return functools.reduce(Value.__or__, parts)
 
     def _store(self, place: Value, decoded: Value) -> None:
         dtype, size = self._body.dtype, self._body.stream_bytes

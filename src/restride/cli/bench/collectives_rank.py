@@ -10,15 +10,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from restride.cli.bench.cases import as_tensor
 from restride.collectives import Group
+from restride.dtype_names import DTypes
 
 # Long enough to hide the ranks' different starting times, and to hold tens of gloo's calls.
 _TURN_SECONDS = 0.02
-_DTYPES = (np.dtype(np.float32), np.dtype(ml_dtypes.bfloat16))
+_DTYPES = DTypes("float32", "bfloat16")
 
 Calls = dict[str, Callable[[], object]]
 

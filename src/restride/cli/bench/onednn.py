@@ -49,7 +49,7 @@ def reorder(source: np.ndarray, like: np.ndarray, threads: int) -> Callable[[np.
         memories = [_create("memory_create", side, engine, c_void_p(source.ctypes.data)) for side in (read, written)]
     except NotImplementedError:
         return None
-    arguments, last = (_Argument * 2)((_FROM, memories[0]), (_TO, memories[1])), None
+    arguments, last = (_Argument * 2)(_Argument(_FROM, memories[0]), _Argument(_TO, memories[1])), None
 
     def run(out: np.ndarray) -> np.ndarray:
         nonlocal last

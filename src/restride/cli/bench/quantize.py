@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import restride
+from restride.arrays.dtypes import to_dtype
 from restride.cli.bench.cases import as_tensor
 from restride.cli.bench.timing import time_in_turns
 from restride.layout.rounding import round_up
@@ -47,7 +48,7 @@ def measure_quantize(quick: bool = False) -> dict[str, float]:
     restride.set_num_threads(1)
     figures = {}
     for shape in _QUICK_SHAPES if quick else _SHAPES:
-        values = np.random.default_rng(0).standard_normal(shape, np.float32).astype("bfloat16")
+        values = np.random.default_rng(0).standard_normal(shape, np.float32).astype(to_dtype("bfloat16"))
         for case in CASES:
             for action, calls in _calls(values, case, compiles=not quick).items():
                 seconds = time_in_turns(calls, _QUICK_BUDGET if quick else _BUDGET)

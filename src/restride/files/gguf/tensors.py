@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from restride.caches import OnDemand
+from restride.dtype_names import dtype_named
 from restride.files.checkpoint import Entry, Packing, label
 from restride.files.gguf.header import BLOCK_SIZES, TensorInfo
 from restride.files.gguf.mixes import MIXES
@@ -17,8 +19,8 @@ from restride.ops.quantization import dequantize, quantize
 from restride.plan.conversion import FLOATS
 
 # The types that have no blocks.
-DTYPES = {name: SAFETENSORS_DTYPES[name.upper()] for name, (values, _) in BLOCK_SIZES.items() if values == 1}
-_TYPES = {dtype: name for name, dtype in DTYPES.items()}
+_TYPES = {SAFETENSORS_DTYPES.names[name.upper()]: name for name, (values, _) in BLOCK_SIZES.items() if values == 1}
+DTYPES = OnDemand({name: own for own, name in _TYPES.items()}, dtype_named)
 # A block's scales are float16. Values below this cannot make them overflow.
 _SAFE_MAGNITUDE = 1024
 
@@ -46,9 +48,9 @@ def info_of(name: str, entry: Entry) -> TensorInfo:
         return TensorInfo(name, entry.packing.shape, entry.packing.type)
     if not isinstance(entry.tensor, Lazy) or entry.is_packed:
         raise ValueError(f"{label(name)} is quantised in a format that GGUF lacks: expected --dequantize too")
-    if entry.tensor.dtype not in _TYPES:
+    if str(entry.tensor.dtype) not in _TYPES:
         raise TypeError(f"{label(name)} is {entry.tensor.dtype}: expected a type that GGUF stores, such as float16")
-    return TensorInfo(name, entry.tensor.shape, _TYPES[entry.tensor.dtype])
+    return TensorInfo(name, entry.tensor.shape, _TYPES[str(entry.tensor.dtype)])
 
 
 def checked(tensor: Lazy, name: str) -> Lazy:

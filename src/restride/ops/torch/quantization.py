@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from restride.arrays.dtypes import from_torch, to_torch
-from restride.formats import FORMATS
+from restride.formats import FORMATS, PAIRS
 from restride.ops.torch.calls import _dtype, _store
 from restride.ops.torch.registration import refuse_meta, refusing_meta
 from restride.ops.torch.tracing import needs_gradient
@@ -97,7 +97,7 @@ def record_quantize(input: Any, format: str, block: Any, out: Any, global_scale:
     _refuse_gradient(input, "input")
     for array in out or ():
         _require_plain_tensor(array, "out")
-    if len(FORMATS[format].planes) == 1:
+    if format not in PAIRS:
         if out is None:
             return quantize(input, format, block)
         quantize_into(input, format, block, out[0], out[1])

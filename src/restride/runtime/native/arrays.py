@@ -169,7 +169,8 @@ def connect_torch() -> None:
     ):
         known.update(**{field: _word_at(ctypes.addressof(library[name])) for field, name in _TORCH_FUNCTIONS.items()})
         known.export = export
-        known.recording_keys[:] = [int(torch._C._parse_dispatch_key(name)) for name in _RECORDING_KEYS]
+        for position, name in enumerate(_RECORDING_KEYS):
+            known.recording_keys[position] = int(torch._C._parse_dispatch_key(name))
         known.empty_strided = python_object("empty_strided", empty_strided)
         known.increment_version = python_object("increment_version", torch._C._increment_version)
         known.update(forward_ad=id(torch.autograd.forward_ad), core=id(torch._C), guards=id(torch._C._dynamo.guards))
