@@ -1,19 +1,28 @@
 """DeepSeek's float8: `x = code * scale`, with E4M3 codes and `scale = max(amax, 1e-4) / 448`."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from restride.dtype_names import dtype_named
-from restride.formats.format import FLOAT32, INFINITY, NAN, PORTABLE, Format, Plane, as_bits, as_float, magnitude
+from restride.formats.format import (
+    FLOAT32,
+    LEAST_AMAX,
+    NAN,
+    PORTABLE,
+    Format,
+    Plane,
+    as_bits,
+    as_float,
+    magnitude,
+    scale_and_reciprocal,
+)
 from restride.jit import casts
 from restride.jit.casts import E4M3, Minifloat
 from restride.jit.code import Value
 from restride.jit.target import Target
 
 FLOAT8 = dtype_named("float8_e4m3fn")
-LEAST_AMAX = float(np.float32(1e-4))
 
 
 class Float8(Format):
@@ -34,12 +43,6 @@ class Float8(Format):
 
     def decode(self, code: Value, factors: Sequence[Value], target: Target) -> Value:
         return casts.decode(code, FLOAT8, target) * factors[0]
-
-
-def scale_and_reciprocal(amax: Value, scale: Value, divisor: Value) -> tuple[list[Value], list[Value]]:
-    """What `choose` gives for a float32 scale. Both are NaN for a block with a NaN."""
-    is_number, multiplier = amax <= INFINITY, scale.like(1.0).binary("div", divisor)
-    return [is_number.select(as_bits(scale), NAN)], [is_number.select(multiplier, math.nan)]
 
 
 def encode_any_minifloat(bits: Value, dtype: np.dtype, multiplier: Value, kind: Minifloat) -> Value:

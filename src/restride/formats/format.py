@@ -20,6 +20,8 @@ from restride.jit.code import Type, Value
 from restride.jit.target import Target
 
 FLOAT32 = np.dtype(np.float32)
+# A float32 scale is at least this, over the largest code.
+LEAST_AMAX = float(np.float32(1e-4))
 # As the bits of a float32.
 INFINITY, NAN = 0x7F800000, 0x7FC00000
 # Casts for this target use only integers, which keep the sign and payload of a NaN where a GPU's conversions do not.
@@ -182,6 +184,12 @@ def as_float(bits: Value) -> Value:
 
 def as_bits(number: Value) -> Value:
     return number.cast("bitcast", "i32")
+
+
+def scale_and_reciprocal(amax: Value, scale: Value, divisor: Value) -> tuple[list[Value], list[Value]]:
+    """What `choose` gives for a float32 scale. Both are NaN for a block with a NaN."""
+    is_number, multiplier = amax <= INFINITY, scale.like(1.0).binary("div", divisor)
+    return [is_number.select(as_bits(scale), NAN)], [is_number.select(multiplier, math.nan)]
 
 
 def round_to_byte(number: Value, offset: int = 0) -> Value:

@@ -4,8 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from restride.formats.float8 import LEAST_AMAX, scale_and_reciprocal
-from restride.formats.format import FLOAT32, INFINITY, PORTABLE, Format, Plane, as_bits, as_float, round_to_byte
+from restride.formats.format import (
+    FLOAT32,
+    INFINITY,
+    LEAST_AMAX,
+    PORTABLE,
+    Format,
+    Plane,
+    as_bits,
+    as_float,
+    round_to_byte,
+    scale_and_reciprocal,
+)
 from restride.jit import casts
 from restride.jit.code import Value
 from restride.jit.target import Target
