@@ -7,13 +7,16 @@ import numpy as np
 
 from restride.dtype_names import dtype_named
 from restride.formats.float8 import FLOAT8, encode_any_minifloat
-from restride.formats.format import INFINITY, NAN, Format, Plane, as_float, magnitude
+from restride.formats.format import INFINITY, NAN, Format, Plane, as_bits, as_float, magnitude
 from restride.formats.packing import BitField, Packing
 from restride.jit import casts
 from restride.jit.casts import E2M1, E4M3, Minifloat
 from restride.jit.code import Value
 from restride.jit.target import Target
 from restride.layout.core import Layout
+
+# As the bits of a float32.
+_ONE, _SIX = 0x3F800000, 0x40C00000
 
 
 class _Microscaled(Format):
@@ -32,8 +35,12 @@ class _Microscaled(Format):
         if not ordinary:
             return encode_any_minifloat(bits, dtype, factors[0], self.element)
         # A scale that is a power of two can leave the amax past the largest code.
-        product = (casts.decode(magnitude(bits), dtype, target) * factors[0]).minimum(self.largest)
-        return casts.round_magnitude(product, self.element) | casts.sign_of(bits, self.element.bits)
+        product = casts.decode(magnitude(bits), dtype, target) * factors[0]
+        if self.element is E2M1:
+            return e2m1_code(product, (bits >> bits.type.element_bits - 4).resize(32) & 8)
+        return casts.round_magnitude(product.minimum(self.largest), self.element) | casts.sign_of(
+            bits, self.element.bits
+        )
 
     def read(self, entries: Sequence[Value]) -> list[Value]:
         exponent = entries[0].resize(32)
@@ -56,6 +63,18 @@ class Mxfp4(_Microscaled):
 
     def decode(self, code: Value, factors: Sequence[Value], target: Target) -> Value:
         return e2m1_to_single(code, target) * factors[0]
+
+
+def e2m1_code(size: Value, sign: Value) -> Value:
+    """The byte for a float32 whose sign bit is clear, which saturates, and an int32 that is 8 or 0.
+
+    As in `casts.round_magnitude`, adding a power of two rounds, and the sum's exponent and low bits give the code. The
+    sign joins it before it is narrowed, and the bounds are on integers, which more of a core's units can compare.
+    """
+    clamped = as_bits(size).minimum(_SIX)
+    power = (clamped & INFINITY).maximum(_ONE) + ((22 << 23) + -((127 + 22) << 1) % 256)
+    total = as_bits(as_float(clamped) + as_float(power))
+    return (total + (total >> 22) + sign).resize(8)
 
 
 def e2m1_to_single(code: Value, target: Target) -> Value:

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from restride.formats.float8 import FLOAT8
-from restride.formats.format import FLOAT32, INFINITY, PORTABLE, Plane, RoundedFormat, as_bits, as_float
-from restride.formats.microscaling import Mxfp4, e2m1_to_single
+from restride.formats.format import FLOAT32, INFINITY, PORTABLE, Plane, RoundedFormat, as_bits, as_float, magnitude
+from restride.formats.microscaling import Mxfp4, e2m1_code, e2m1_to_single
 from restride.jit import casts
 from restride.jit.casts import E2M1, E4M3
 from restride.jit.code import Value
@@ -63,9 +63,9 @@ class Nvfp4(RoundedFormat):
 
     def encode(self, bits: Value, dtype: np.dtype, factors: Sequence[Value], ordinary: bool, target: Target) -> Value:
         quotient = casts.decode(bits, dtype, target).binary("div", factors[0])
-        code = casts.round_magnitude(quotient.intrinsic("fabs").minimum(self.largest), E2M1)
         # The sign is not the sign bit: -0 becomes 0.
-        return code | (quotient < 0.0).select(code.like(8), 0)
+        sign = (quotient < 0.0).resize(32, signed=True) & 8
+        return e2m1_code(as_float(magnitude(as_bits(quotient))), sign)
 
     def read(self, entries: Sequence[Value]) -> list[Value]:
         return [casts.decode(entries[0], FLOAT8, PORTABLE).binary("div", as_float(entries[1]))]

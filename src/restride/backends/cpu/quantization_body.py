@@ -15,7 +15,7 @@ import numpy as np
 from restride.backends.cpu.tile_driver import TileAddresses
 from restride.backends.cpu.tuning import LINE
 from restride.backends.cpu.vectors import byte_range
-from restride.formats.format import Format, Plane, Statistic
+from restride.formats.format import FLOAT32, Format, Plane, Statistic
 from restride.formats.quantization import DATA, FIRST_PLANE, KEY_BYTES, KEYS, VALUES, Stage
 from restride.jit.code import BIT, I32, Type, Value, Variable, integers
 from restride.jit.native import pointer
@@ -230,9 +230,19 @@ class _BodyWriter:
         kind = integers(self._body.dtype.itemsize, self._lanes * self._body.blocks)
         for values, data, factors in self._vectors(factor_count):
             self._prefetch(values, kind.nbytes)
-            bits = values.load(kind)
-            codes = self._format.encode(bits, self._body.dtype, factors, ordinary, self._target)
-            self._store(data, *self._packing.pack_vector(codes))
+            self._store(data, *self._packing.pack_vector(self._codes(values.load(kind), factors, ordinary)))
+
+    def _codes(self, bits: Value, factors: list[Value], ordinary: bool) -> Value:
+        if self._body.dtype.name != "bfloat16" or self._packing.codes % 2:
+            return self._format.encode(bits, self._body.dtype, factors, ordinary, self._target)
+        # Two neighbours in a pack share their factors. Each becomes a float32 within their word, and their codes are
+        # joined there, so there is nothing to widen and half as much to narrow.
+        words, factors = bits.as_units(4), [factor.shuffle(range(0, bits.type.lanes, 2)) for factor in factors]
+        even, odd = (
+            self._format.encode(single, FLOAT32, factors, ordinary, self._target).resize(32)
+            for single in (words << 16, words & -0x10000)
+        )
+        return (even | odd << 8).resize(16).as_units(1)
 
     def _decode(self, factor_count: int) -> None:
         packing, step = self._packing, self._body.step * self._body.blocks
