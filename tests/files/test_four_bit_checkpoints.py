@@ -55,6 +55,19 @@ def test_the_tensors_of_compressed_tensors(monkeypatch, format, tile_bytes):
     convert("in", "small", "--quantize", "int8")
 
 
+@pytest.mark.parametrize("format", FOUR_BITS)
+def test_empty_matrices_and_zeros(format):
+    tensors = {
+        f"{name}.weight": torch.zeros(shape).bfloat16() for name, shape in zip("abc", [(0, 32), (4, 0), (4, 32)])
+    }
+    save_folder("in", tensors)
+    convert("in", "small", "--quantize", format)
+    convert("small", "back", "--dequantize")
+    assert {name: each.tolist() for name, each in load_folder("back").items()} == {
+        name: each.tolist() for name, each in tensors.items()
+    }
+
+
 def test_the_group_fits_the_rows():
     save_folder("in", llama(64, 192))
     assert "groups have 64 values" in convert("in", "out", "--quantize", "int4")

@@ -264,7 +264,7 @@ def _packed(layer: _Layer, data: Lazy, scale: Lazy, described: Config, given: _B
     count = scale.shape[-1] if scale.shape else 0
     usual = (1, WHOLE if count == 1 else columns // count) if count and columns and not columns % count else None
     block = given or described_block(described) or usual
-    if block is None or scale.dtype not in FLOATS or 0 in data.shape:
+    if block is None or scale.dtype not in FLOATS or (groups is not None and not columns):
         return None
     grid = Scheme("int8", block, Naming.PACKED).grid((*outer, columns))
     if scale.shape != grid and not math.prod(scale.shape) == math.prod(grid) == 1:
