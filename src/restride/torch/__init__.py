@@ -5,6 +5,7 @@ in order to load.
 """
 
 import restride.ops.torch.calls
+import restride.ops.torch.ggml
 import restride.ops.torch.quantization
 from restride.torch import distributed
 from restride.torch.acceleration import Acceleration, accelerate
