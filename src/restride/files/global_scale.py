@@ -10,7 +10,7 @@ from restride.files.lazy import Constant, Lazy, Permuted, arrays_of
 from restride.files.lost_values import largest_magnitude
 from restride.files.tiles import LONG_RUN_BYTES, Box
 from restride.formats import FLOAT32
-from restride.formats.nvfp4 import LARGEST
+from restride.jit.casts import E2M1, E4M3
 from restride.ops.quantization import quantize
 
 # With a global scale of 1, a block whose amax is under 6 * 2^-10 becomes zeros. Among weights that stay below four
@@ -56,9 +56,10 @@ class GlobalScale(Lazy):
         if not self.is_fixed:
             _, (_, scale) = quantize(np.full(16, amax, self.inputs[owner].dtype), "nvfp4")
             return np.asarray(scale)
-        if amax and not LEAST_UNSCALED <= amax <= LARGEST:
+        largest = E2M1.ceiling * E4M3.ceiling
+        if amax and not LEAST_UNSCALED <= amax <= largest:
             raise ValueError(
                 f"{owner} has the largest value of its experts, {amax:.3g}, and transformers ignores NVFP4 experts' "
-                f"global scale: expected {LEAST_UNSCALED:.3g} to {LARGEST:.0f}, or a format such as int4"
+                f"global scale: expected {LEAST_UNSCALED:.3g} to {largest:.0f}, or a format such as int4"
             )
         return np.ones(1, FLOAT32)
