@@ -496,3 +496,18 @@ def test_a_missing_library_names_its_extra():
     """
     for line, extra in zip(run_python(source).splitlines(), ["hdf5", "zarr", "dask"], strict=True):
         assert f"restride[{extra}]" in line
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_files_among_the_chunks_follow_their_array(zarr_format):
+    zarr.create_group("in.zarr", zarr_format=zarr_format).create_array("a", data=VOLUME, chunks=(2, 3, 4))
+    Path("in.zarr/a/c").mkdir(exist_ok=True)
+    for name in ("notes.txt", "c/0.json"):
+        Path("in.zarr/a", name).write_text(name)
+    convert("in.zarr", "in.zarr", REVERSE, "--rename", "a=data")
+    assert np.array_equal(values("in.zarr"), VOLUME.T)
+    assert all(Path("in.zarr/data", name).read_text() == name for name in ("notes.txt", "c/0.json"))
+    assert all("data/notes.txt" in convert("in.zarr", name) for name in ("out.h5", "out.npy"))
+    Path("in.zarr/data", "0.0.0" if zarr_format == 3 else "c/0/0/0").parent.mkdir(parents=True, exist_ok=True)
+    Path("in.zarr/data", "0.0.0" if zarr_format == 3 else "c/0/0/0").touch()
+    assert "is no chunk" in refusal("in.zarr", "out.zarr", "--zarr-format", str(5 - zarr_format))

@@ -94,5 +94,5 @@ def _picking(matches: Sequence[str]) -> Rule:
 def _left_behind(tree: Tree, info: ArrayInfo) -> list[str]:
     keys = [repr(key)[:100] for attributes in (info.attributes, *tree.groups.values()) for key in attributes]
     things = [f"the attributes {', '.join(keys[:5])}{', ...' * (len(keys) > 5)}"] * bool(keys)
-    things += [f"the names of the dims, {info.dim_names}"] * bool(info.dim_names) + list(tree.own_things[:3])
+    things += [f"the names of the dims, {info.dim_names}"] * bool(info.dim_names) + tree.lost_elsewhere()
     return [f"A .npy file holds only values, so the result does not have {'; '.join(things)}."] * bool(things)

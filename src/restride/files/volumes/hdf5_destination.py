@@ -107,7 +107,7 @@ def _add_values(dataset: Any, made: list[tuple[Box, np.ndarray]]) -> None:
 def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], options: Options) -> Plan:
     prepared, path = prepare(source, destinations, rules, options, HDF5_SUFFIXES), destinations[0]
     if not isinstance(prepared.tree.native, File):
-        prepared.result.notes.extend(f"The result does not have {thing}." for thing in prepared.tree.own_things[:10])
+        prepared.result.notes.extend(f"The result does not have {thing}." for thing in prepared.tree.lost_elsewhere())
     # A trial without any values meets every refusal.
     with created(io.BytesIO(), 0) as trial:
         Layout(source.path, prepared, trial, prepared.result.notes).build()

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ MAX_DECODED_BYTES = 4 << 30
 MAX_CHUNKS = 1 << 27
 MAX_DEPTH = 100
 _DESCRIBED_ARRAYS = 20
+_LISTED = 10
 _RULES = ("rearrange", "cast", "rename", "drop")
 # The lowest, default and highest level of each.
 _LEVELS = {"none": None, "lzf": None, "gzip": (0, 4, 9), "zstd": (1, 3, 22), "blosc": (0, 5, 9)}
@@ -45,6 +46,13 @@ class Tree(NamedTuple):
     refusals: Mapping[str, str] = {}
     # Whatever the destination of that format needs.
     native: Any = None
+    # Lists the files in a zarr store that are none of zarr's. That passes every chunk, so only a conversion asks.
+    other_files: Callable[[], Iterable[str]] = tuple
+
+    def lost_elsewhere(self) -> list[str]:
+        """What a result of another format does not have: the first few things, and how many more."""
+        things = [*self.own_things, *(f"the file {name!r:.200}" for name in self.other_files())]
+        return [*things[:_LISTED], *[f"{len(things) - _LISTED} more such things"] * (len(things) > _LISTED)]
 
 
 class Array(NamedTuple):

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -63,6 +64,11 @@ def encoding_of(array: Any) -> Encoding | None:
 def key_of(array: Any) -> str:
     """The name of a chunk's file, with {} for its index along each dim."""
     return str(array.metadata.encode_chunk_key(("{}",) * array.ndim))
+
+
+def chunk_names(key: str) -> re.Pattern[str]:
+    """Fits every name that `key_of` stands for."""
+    return re.compile(re.escape(key).replace(re.escape("{}"), "[0-9]+"))
 
 
 def _deflate(codec: Any, limit: int) -> Deflate:

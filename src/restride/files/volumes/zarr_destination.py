@@ -25,7 +25,7 @@ from restride.files.protocol import Options, Plan, Source
 from restride.files.steps import Rule
 from restride.files.tiles import Box
 from restride.files.volumes.tree import BARE_NAME, Array, Prepared, is_same, parents, prepare, refusing, usual_chunks
-from restride.files.volumes.zarr_chunks import Target, ZarrFormat, encoding_of, key_of
+from restride.files.volumes.zarr_chunks import Target, ZarrFormat, chunk_names, encoding_of, key_of
 from restride.files.volumes.zarr_source import (
     DIM_NAMES,
     DOCUMENTS,
@@ -134,7 +134,7 @@ def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], opt
     # zarr warns of each type and codec that its specification lacks, and the source has already chosen those.
     with warnings.catch_warnings(action="ignore"):
         documents, outputs = _describe(prepared, own, zarr_format)
-    copies = {name: Path(source.path, name) for name in own.other_files} if own else {}
+    copies = _copies(Path(source.path), own, prepared, outputs) if own else {}
 
     @contextmanager
     def staged() -> Iterator[dict[Path, writer.Filler]]:
@@ -142,6 +142,18 @@ def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], opt
             yield {folder: _NewStore(documents, copies, outputs, prepared.nbytes)}
 
     return Plan([[prepared.result]], prepared.nbytes, staged)
+
+
+def _copies(root: Path, own: Store, prepared: Prepared, outputs: Sequence[_Output]) -> dict[str, Path]:
+    """The source's files that are none of zarr's, by their new paths. Those in an array's folder follow the array."""
+    copies = {name: root / name for name in own.files_in_groups}
+    for array, output in zip(prepared.arrays.values(), outputs):
+        origin = array.info.origin
+        for name in own.files_among_chunks(root, origin):
+            if chunk_names(output.target.key).fullmatch(name):
+                raise ValueError(f"{root / origin / name} is no chunk, but the result would take it for one: move it")
+            copies[Path(output.folder, name).as_posix()] = root / origin / name
+    return copies
 
 
 def _require_replaceable(source: str, path: str, overwrite: bool) -> None:

@@ -4,7 +4,9 @@ import base64
 import json
 import os
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from restride.files.array_info import MASK, ArrayInfo, Compression
 from restride.files.lazy import InputFile, Lazy
 from restride.files.protocol import Options, Source
 from restride.files.volumes.tree import BARE_NAME, Tree, joined, refusing, source_of
-from restride.files.volumes.zarr_chunks import LibraryRead, StoredChunks, ZarrFormat, encoding_of
+from restride.files.volumes.zarr_chunks import LibraryRead, StoredChunks, ZarrFormat, chunk_names, encoding_of, key_of
 
 # Where xarray keeps the names of the dims in format 2.
 DIM_NAMES = "_ARRAY_DIMENSIONS"
@@ -30,7 +32,21 @@ class Store(NamedTuple):
     # zarr's objects, by their path.
     arrays: dict[str, Any]
     # The paths of files that are in a group and are none of zarr's, such as OME's XML.
-    other_files: list[str]
+    files_in_groups: list[str]
+
+    def other_files(self, root: Path) -> Iterator[str]:
+        yield from self.files_in_groups
+        for name in self.arrays:
+            yield from (Path(name, file).as_posix() for file in self.files_among_chunks(root, name))
+
+    def files_among_chunks(self, root: Path, name: str) -> Iterator[str]:
+        """The files in an array's folder that are none of zarr's, relative to that folder."""
+        top, chunk = root / name, chunk_names(key_of(self.arrays[name]))
+        for folder, _, files in os.walk(top):
+            prefix = "".join(f"{part}/" for part in Path(folder).relative_to(top).parts)
+            for path in (prefix + file for file in files):
+                if path not in DOCUMENTS and not chunk.fullmatch(path) and (top / path).is_file():
+                    yield path
 
 
 def read(path: str, options: Options) -> Source:
@@ -55,7 +71,9 @@ def read(path: str, options: Options) -> Source:
                     inside = (folder / child).rglob("*") if (folder / child).is_dir() else [folder / child]
                     others += sorted(file.relative_to(root).as_posix() for file in inside if file.is_file())
     store = Store(zarr_format, is_consolidated(root), arrays, others)
-    return source_of(path, "zarr", read_arrays, Tree(groups, [f"the file {name!r}" for name in others], native=store))
+    return source_of(
+        path, "zarr", read_arrays, Tree(groups, native=store, other_files=partial(store.other_files, root))
+    )
 
 
 def _marker(folder: Path) -> Path:
