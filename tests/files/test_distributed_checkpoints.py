@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from support.checkpoints import MakesAFolder, assert_same_tensors, convert, flat
 pytestmark = [
     pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
     pytest.mark.filterwarnings("ignore:Values that are not tensors were not loaded"),
+    pytest.mark.filterwarnings("ignore:.*do not record how many"),
 ]
 
 
@@ -83,6 +85,16 @@ def test_an_unsound_folder_is_refused(saved, kind, damage, words):
     shutil.copytree(saved / "3" / kind, "in")
     damage()
     assert words in refusal("in", "out") and words in refusal("in", "out", "--dry-run")
+
+
+def test_hugging_face_shards_are_counted(saved):
+    shutil.copytree(saved / "3/hugging_face", "in")
+    assert "files of 3 ranks" in convert("in", "out") and "files of 3 ranks" in inspect("in")
+    with pytest.warns(UserWarning, match="files of 3 ranks"):
+        restride.load("in")
+    for shard in sorted(Path("in").glob("shard-*")):
+        shard.rename(re.sub(r"of-\d+", "of-00009", str(shard)))
+    assert "has no file *-model-0000" in refusal("in", "other")
 
 
 def test_metadata_cannot_point_outside_the_folder():

@@ -69,8 +69,8 @@ def apply_for_rank(rules: Sequence[Rule], sources: Sequence[Checkpoint], rank: i
 def _copy_for(source: Checkpoint, rank: int, ranks: int) -> Checkpoint:
     entries = {name: entry._replace(origins=(name,)) for name, entry in source.entries.items()}
     peers = [_copy_for(peer, rank, ranks) for peer in source.peers]
-    copy = replace(source, entries=entries, values=dict(source.values), peers=peers, notes=[], reasons={})
-    return replace(copy, before=source, rank=rank, ranks=ranks)
+    copy = replace(source, entries=entries, values=dict(source.values), peers=peers, reasons={})
+    return replace(copy, notes=list(source.cautions), before=source, rank=rank, ranks=ranks)
 
 
 def _apply(rule: Rule, checkpoints: Sequence[Checkpoint]) -> None:

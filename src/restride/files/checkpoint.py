@@ -80,6 +80,8 @@ class Checkpoint:
     ranks: int = 1
     # What the user should be told.
     notes: list[str] = field(default_factory=list)
+    # Doubts about the source, which the notes of every result repeat.
+    cautions: Sequence[str] = ()
     # The names in the folder's other checkpoints, such as a pipeline's other models.
     names_elsewhere: Collection[str] = ()
     # False for arrays of measurements, which have no quantised forms, and of which a cast spares none.

@@ -8,6 +8,7 @@ import io
 import itertools
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,6 +29,7 @@ from restride.files.state_dict import DTYPES, ZIP_OPENING, StateDict, integers, 
 from restride.files.tiles import with_dim
 
 _RESULT = "model.safetensors"
+_SHARD = re.compile(r"shard-([0-9]+)-model-([0-9]+)-of-([0-9]+)\.safetensors")
 _PACKAGE = "torch.distributed.checkpoint"
 _RECORDS = "Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"
 _ALLOWED = frozenset(
@@ -69,11 +71,15 @@ class _Collected:
 
 
 def read(path: str, options: Options) -> Source:
-    root, found = Path(path), _Collected()
+    root, found, cautions = Path(path), _Collected(), []
     # Ranks that save without talking to each other write a file each.
     described = [*root.glob(".metadata")] or sorted(root.glob("__*.metadata"))
     if shards := sorted(root.glob(SAFETENSORS_SHARDS)):
         _collect_shards(shards, found)
+        cautions.append(
+            f"{path} has the files of {_count_ranks(path, shards)} ranks. They do not record how many there were: "
+            "if there were more, tensors are cut short."
+        )
     elif not described:
         raise ValueError(f"{path} has .distcp files but no .metadata: expected a finished save, with its hidden files")
     for file in described:
@@ -91,7 +97,9 @@ def read(path: str, options: Options) -> Source:
         state_dict.entries_of(tensors | found.others.tensors, _RESULT),
         {_RESULT: state_dict.torch_header()},
     )
-    checkpoint = Checkpoint(path, entries, folder.read_config(weights) or {}, rests, values=found.others.values)
+    checkpoint = Checkpoint(
+        path, entries, folder.read_config(weights) or {}, rests, cautions=cautions, values=found.others.values
+    )
     return Source(path, "distributed", [checkpoint], [weights])
 
 
@@ -200,6 +208,18 @@ def _safetensors_chunks(file: BinaryIO) -> dict[str, _Chunk]:
     except (LookupError, TypeError, ValueError, RecursionError):
         raise ValueError("it does not say where its chunks belong: expected valid DCP_SHARDING_INFO") from None
     return chunks
+
+
+def _count_ranks(path: str, shards: Sequence[Path]) -> int:
+    """The names number the ranks and the parts of the model from 1. Only the parts have a total."""
+    numbers = [tuple(map(int, found.groups())) for shard in shards if (found := _SHARD.fullmatch(shard.name))]
+    if len(numbers) < len(shards) or len({total for _, _, total in numbers}) > 1:
+        raise ValueError(f"{path} has shard-* files that are not numbered alike: expected those of one save")
+    ranks, parts, totals = map(set, zip(*numbers))
+    for pattern, present, last in (("shard-{:05}-*", ranks, max(ranks)), ("*-model-{:05}-of-*", parts, max(totals))):
+        if absent := next((number for number in range(1, last + 1) if number not in present), None):
+            raise ValueError(f"{path} has no file {pattern.format(absent)}: expected all the files of every rank")
+    return len(ranks)
 
 
 def _collect_shards(paths: Sequence[Path], found: _Collected) -> None:

@@ -81,7 +81,7 @@ def contents_of(source: Source) -> dict[str, Any]:
         "total_tensors": len(tensors),
         "total_elements": sum(math.prod(tensor["shape"]) for tensor in tensors),
         "total_bytes": sum(tensor["bytes"] for tensor in tensors),
-        "notes": [note for checkpoint in source.checkpoints for note in checkpoint.notes],
+        "notes": [note for checkpoint in source.checkpoints for note in (*checkpoint.notes, *checkpoint.cautions)],
     }
 
 
