@@ -99,6 +99,7 @@ def compare_loads(scratch: Path, options: argparse.Namespace) -> None:
     jobs = {
         "plain": ({"": half}, bfloat16, [], plain),
         "plain, 1 MB each": ({"": half[0, :128]}, bfloat16, [], plain),
+        "plain, 8 KB each": ({"": half[0, :1]}, bfloat16, [], plain),
         "float32 into bfloat16": ({"": stack[0]}, bfloat16, [], plain),
         "half of the rows": (
             {"": half[0]},
@@ -113,15 +114,15 @@ def compare_loads(scratch: Path, options: argparse.Namespace) -> None:
             lambda f, n: f.get_slice(n)[:, : COLUMNS // 2],
         ),
         "transposed matrices": ({"": half[0]}, bfloat16, [turn], lambda *at: plain(*at).mT),
+        "transposed float32": ({"": stack[0]}, torch.float32, [turn], lambda *at: plain(*at).mT),
         "transposed float8 experts": ({"": float8}, float8.dtype, [turn], lambda *at: plain(*at).mT),
         "dequantised": (scaled, bfloat16, [rules.dequantize()], dequantized),
         "dequantised and transposed": (scaled, bfloat16, [rules.dequantize(), turn], lambda *at: dequantized(*at).mT),
     }
     print("| job | restride, ms | safetensors, ms | times as fast |\n" + "| --- " * 4 + "|")
     for job, (layer, dtype, steps, fetch) in jobs.items():
-        names = [
-            f"layers.{number}.weight" for number in range(max(1, int(options.gigabytes * 1e9) // layer[""].nbytes))
-        ]
+        count = min(max(1, int(options.gigabytes * 1e9) // layer[""].nbytes), 5000)
+        names = [f"layers.{number}.weight" for number in range(count)]
         described = {"quantization_config": json.dumps({"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]})}
         tensors = {name + end: tensor.clone() for name in names for end, tensor in layer.items()}
         save_file(tensors, path := scratch / "model.safetensors", described if layer is scaled else None)

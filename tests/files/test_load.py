@@ -1,6 +1,8 @@
 """`restride.load`, against torch and against `convert`."""
 
 import os
+import sys
+import threading
 import tracemalloc
 from pathlib import Path
 
@@ -25,7 +27,7 @@ def any_tiles(request, monkeypatch):
         monkeypatch.setattr(filling, "COMPUTED_TILE_BYTES", 3000)
         monkeypatch.setattr(filling, "MAPPED_TILE_BYTES", 5000)
         monkeypatch.setattr(filling, "LEAST_RUN_BYTES", 16)
-        monkeypatch.setattr(lazy, "MAPPED_SPANS", range(100, 1 << 20))
+        monkeypatch.setattr(lazy, "LEAST_MAPPED_BYTES", 1)
 
 
 def with_gaps(tensor):
@@ -189,3 +191,33 @@ def test_only_the_share_is_read_and_no_tensor_is_copied(dim):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert bytes_read() - before < 1.1 * share.nbytes and peak < share.nbytes / 2 and torch.equal(into["x"], share)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs leases")
+def test_a_file_that_is_truncated_meanwhile_is_an_error(monkeypatch):
+    save_file({name: torch.ones(2048, 1024) for name in "abcdefgh"}, "in.safetensors")
+    truncating = threading.Thread(target=os.truncate, args=("in.safetensors", 0))
+
+    def copy_late(arrays, sources):
+        if not truncating.ident:
+            truncating.start()
+            truncating.join(0.05)
+        restride.copyto_many(arrays, sources)
+
+    monkeypatch.setattr(filling, "copyto_many", copy_late)
+    monkeypatch.setattr(filling, "MAX_THREADS", 1)
+    with pytest.raises(ValueError, match=r"was changed|truncated"):
+        restride.load("in.safetensors")
+    truncating.join()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float32], ids=str)
+@pytest.mark.parametrize(("place", "sign"), [(0, 1), (40_001, -1), (-1, -1), (-1, 1)])
+def test_one_lost_value_in_a_large_tensor_is_found(dtype, place, sign):
+    values, into = torch.randn(70_003, dtype=torch.float64), {"x": torch.zeros(70_003, dtype=dtype)}
+    save_file({"x": values}, "in.safetensors")
+    restride.load("in.safetensors", into=into)
+    values[place] = sign * 1e300
+    save_file({"x": values}, "in.safetensors")
+    with pytest.raises(ValueError, match="has the value"):
+        restride.load("in.safetensors", into=into)

@@ -1,28 +1,27 @@
 """Filling arrays with lazy tensors, a tile on each thread."""
 
+import ctypes
 import math
-import os
 import sys
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from restride.arrays import operand
 from restride.arrays.dtypes import from_torch
 from restride.arrays.operand import Description, Operand, require_distinct_elements
-from restride.arrays.torch import TORCH
+from restride.arrays.torch import TORCH, plain_address
 from restride.backends.cpu.threads import get_num_threads
-from restride.files import lazy, tiles
+from restride.files import tiles
 from restride.files.blocks import Encoded
-from restride.files.lazy import Cast, Constant, Joined, Lazy, Narrowed, Permuted, Reshaped, Stored
+from restride.files.lazy import Cast, Constant, Joined, Lazy, MappedFiles, Narrowed, Permuted, Reshaped, Stored
 from restride.files.lost_values import require_cast_kept
 from restride.files.tiles import Box, within
-from restride.ops.assembly import copyto
+from restride.ops.assembly import copyto, copyto_many
 
 # A tile that is computed, or checked after a cast, is read again while it is still in the cache.
 COMPUTED_TILE_BYTES = 2 << 20
@@ -41,7 +40,21 @@ class Target(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     identity: Hashable
-    operand: Operand | None = None
+    # Whose library is to be told of the writing: a plain torch tensor, or any other array's operand.
+    owner: Any = None
+
+
+def plain_target(tensor: Any) -> Target | None:
+    """For a C-ordered torch tensor on the host. A model has thousands, and `target_of` takes five times as long."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return None
+    if not tensor.is_contiguous() or not (address := plain_address(tensor, nbytes := tensor.nbytes)) or not nbytes:
+        return None
+    view = np.ndarray(tensor.shape, dtype := from_torch(tensor.dtype), (ctypes.c_char * nbytes).from_address(address))
+    return Target(view, view.shape, dtype, (address, view.shape, view.strides, dtype), tensor)
 
 
 def target_of(array: Any, name: str) -> Target:
@@ -63,26 +76,34 @@ def target_of(array: Any, name: str) -> Target:
         require_distinct_elements(description, name)
     if device != "cpu" or not isinstance(strides, tuple):
         return Target(array, shape, dtype, id(array))
-    identity = (described.address, description) if all(shape) else name
+    identity = (described.address, shape, strides, dtype) if all(shape) else name
     return Target(described.to_numpy(write=True), shape, dtype, identity, described)
 
 
 class _Job(NamedTuple):
-    """A thread does `work`. If that returns a function, the caller's thread, whose stream a device uses, calls it."""
+    """Copying a box of `tensor` to the same box of `array`. Without a box, it is a small `Stored` in C order."""
 
     nbytes: int
-    work: Callable[[], Callable[[], object] | None]
+    tensor: Lazy
+    box: Box | None
+    array: Any
 
 
 def fill(pairs: Sequence[tuple[Lazy, Target]]) -> None:
     """Each tensor has the shape and the dtype of its target."""
     threads, running = min(get_num_threads(), MAX_THREADS), deque[Future[list[Any]]]()
-    jobs = (job for tensor, target in pairs if tensor.nbytes for job in _jobs(tensor, target.array))
-    pool = ThreadPoolExecutor(threads, "restride-load", initializer=lazy.maps_files.set, initargs=(True,))
+    jobs = (
+        job
+        for tensor, target in pairs
+        if all(tensor.shape) and tensor.dtype.itemsize
+        for job in _jobs(tensor, target.array)
+    )
+    pool = ThreadPoolExecutor(threads, "restride-load")
 
     def finish_oldest() -> None:
-        for rest in filter(None, running.popleft().result()):
-            rest()
+        # A device is written on the caller's thread, whose stream it uses.
+        for job, values in running.popleft().result():
+            _send(values, job)
 
     try:
         for batch in _batches(jobs):
@@ -93,9 +114,15 @@ def fill(pairs: Sequence[tuple[Lazy, Target]]) -> None:
             finish_oldest()
     finally:
         pool.shutdown(cancel_futures=True)
-    for _, target in pairs:
-        if target.operand is not None:
-            target.operand.adapter.written(target.operand)
+    _report_written([target.owner for _, target in pairs if target.owner is not None])
+
+
+def _report_written(owners: Sequence[Any]) -> None:
+    for owner in owners:
+        if isinstance(owner, Operand):
+            owner.adapter.written(owner)
+    if plain := [owner for owner in owners if not isinstance(owner, Operand)]:
+        sys.modules["torch"].autograd.graph.increment_version(plain)
 
 
 def _batches(jobs: Iterator[_Job]) -> Iterator[list[_Job]]:
@@ -109,8 +136,27 @@ def _batches(jobs: Iterator[_Job]) -> Iterator[list[_Job]]:
     yield batch
 
 
-def _run(batch: Sequence[_Job]) -> list[Any]:
-    return [job.work() for job in batch]
+def _run(batch: Sequence[_Job]) -> list[tuple[_Job, np.ndarray]]:
+    """Gives the values that are still to be sent to a device."""
+    unsent, arrays, sources = [], [], []
+    with MappedFiles() as files:
+        for job in batch:
+            _, tensor, box, array = job
+            if box is None:
+                assert isinstance(tensor, Stored)
+                if (pages := files.pages_of(tensor.file)) is None:
+                    tensor.read_into(array, tiles.whole(tensor.shape))
+                else:
+                    arrays.append(array)
+                    sources.append(np.ndarray(tensor.shape, tensor.dtype, pages, tensor.offset))
+            elif isinstance(array, np.ndarray):
+                _copy(tensor, box, array)
+            else:
+                # torch takes only writable arrays, and a mapped file is not one.
+                unsent.append((job, np.require(tiles.dense(tensor.read(box)), requirements=["WRITEABLE", "ALIGNED"])))
+        # One call, since each gives up the GIL and then waits for it.
+        copyto_many(arrays, sources)
+    return unsent
 
 
 def _jobs(tensor: Lazy, array: Any) -> Iterator[_Job]:
@@ -119,10 +165,12 @@ def _jobs(tensor: Lazy, array: Any) -> Iterator[_Job]:
             _tiles(tensor, None, COMPUTED_TILE_BYTES) if hasattr(array, "__getitem__") else [tiles.whole(tensor.shape)]
         )
         for box in boxes:
-            yield _Job(_bytes_in(box, tensor), partial(_read_for_device, tensor, box, array))
+            yield _Job(_bytes_in(box, tensor), tensor, box, array)
         return
+    if type(tensor) is Stored and array.flags.c_contiguous and array.nbytes <= MAPPED_TILE_BYTES:
+        yield _Job(array.nbytes, tensor, None, array)
     # Whatever only moves elements is undone on the array, so that each element is copied once.
-    if isinstance(tensor, Permuted):
+    elif isinstance(tensor, Permuted):
         yield from _jobs(tensor.input, array.transpose(np.argsort(tensor.dims)))
     elif isinstance(tensor, Reshaped) and (view := _reshaped_view(array, tensor.input.shape)) is not None:
         yield from _jobs(tensor.input, view)
@@ -130,12 +178,10 @@ def _jobs(tensor: Lazy, array: Any) -> Iterator[_Job]:
         edges = np.cumsum([input.shape[tensor.dim] for input in tensor.inputs[:-1]], dtype=np.int64)
         for input, part in zip(tensor.inputs, np.split(array, edges, tensor.dim)):
             yield from _jobs(input, part) if part.size else ()
-    elif isinstance(tensor, Stored) and array.flags.c_contiguous and array.nbytes < MAPPED_TILE_BYTES // 2:
-        yield _Job(array.nbytes, partial(_read_whole, tensor, array))
     else:
         is_mapped = _is_view(tensor.input if isinstance(tensor, Cast) else tensor)
         for box in _tiles(tensor, array, MAPPED_TILE_BYTES if is_mapped else COMPUTED_TILE_BYTES):
-            yield _Job(_bytes_in(box, tensor), partial(_copy, tensor, box, array))
+            yield _Job(_bytes_in(box, tensor), tensor, box, array)
 
 
 def _bytes_in(box: Box, tensor: Lazy) -> int:
@@ -167,12 +213,6 @@ def _tiles(tensor: Lazy, array: np.ndarray | None, nbytes: int) -> Iterator[Box]
     return tiles.grid(shape, tile)
 
 
-def _read_whole(tensor: Stored, array: np.ndarray) -> None:
-    with open(tensor.file.path, "rb", buffering=0) as file:
-        tiles.read_at(file, tiles.bytes_of(array).data, tensor.offset)
-        tensor.file.require_unchanged(os.fstat(file.fileno()))
-
-
 def _copy(tensor: Lazy, box: Box, array: np.ndarray) -> None:
     part = array[within(box, tiles.whole(array.shape))]
     if isinstance(tensor, Cast):
@@ -181,7 +221,7 @@ def _copy(tensor: Lazy, box: Box, array: np.ndarray) -> None:
         if part.dtype.kind == "f" and part.itemsize >= max(4, 2 * values.itemsize):
             copyto(part, values)
             return
-        for piece in _tiles(Constant(values), part, COMPUTED_TILE_BYTES):
+        for piece in _tiles(Constant(values), part, COMPUTED_TILE_BYTES * values.itemsize // part.itemsize):
             at = within(piece, tiles.whole(part.shape))
             copyto(part[at], values[at])
             require_cast_kept(values[at], part[at], tensor.name, tensor.allows_truncation)
@@ -191,15 +231,10 @@ def _copy(tensor: Lazy, box: Box, array: np.ndarray) -> None:
         copyto(part, tensor.read(box))
 
 
-def _read_for_device(tensor: Lazy, box: Box, array: Any) -> Callable[[], object]:
-    # torch takes only writable arrays, and a mapped file is not one.
-    values = np.require(tiles.dense(tensor.read(box)), requirements=["WRITEABLE", "ALIGNED"])
-
-    def send() -> None:
-        part = array if values.shape == tensor.shape else array[within(box, tiles.whole(tensor.shape))]
-        if TORCH.accepts(part):
-            part.copy_(sys.modules["torch"].from_numpy(tiles.bytes_of(values)).view(part.dtype).view(values.shape))
-        else:
-            copyto(part, values)
-
-    return send
+def _send(values: np.ndarray, job: _Job) -> None:
+    _, tensor, box, array = job
+    part = array if values.shape == tensor.shape else array[within(cast(Box, box), tiles.whole(tensor.shape))]
+    if TORCH.accepts(part):
+        part.copy_(sys.modules["torch"].from_numpy(tiles.bytes_of(values)).view(part.dtype).view(values.shape))
+    else:
+        copyto(part, values)

@@ -1,12 +1,14 @@
 """Tensors that are read or computed only when a box of them is asked for, so that none has to fit in memory."""
 
+import io
 import math
 import mmap
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -20,15 +22,16 @@ from restride.ops.views import contiguous
 from restride.plan.conversion import find_conversion
 from restride.plan.pattern import rearrange
 from restride.runtime.request import Request, check
+from restride.system import leases
 
 # A system call costs about as much as reading this much more, so shorter gaps between runs are read and dropped.
 SHORT_GAP_BYTES = 32 << 10
-# Whether this thread's boxes are views of mapped files, as for `load`. That saves a copy, and touches no gaps.
-maps_files = ContextVar("maps_files", default=False)
-# The spans of a file that are mapped. A shorter one is read sooner, and a longer one could keep much resident.
-MAPPED_SPANS = range(256 << 10, 128 << 20)
-# A mapping is widened to multiples of this, so that the system can use one entry for each huge page.
-HUGE_PAGE_BYTES = 2 << 20
+# A smaller file is read sooner than it is mapped.
+LEAST_MAPPED_BYTES = 256 << 10
+# A box that spans more of a file is read, since the system may make the gaps resident too.
+MAX_MAPPED_SPAN = 128 << 20
+# For each thread. A mapped file takes two file descriptors.
+MAX_MAPPED_FILES = 4
 
 
 class Lazy(ABC):
@@ -73,6 +76,35 @@ class InputFile(NamedTuple):
         return InputFile, (os.path.join(os.getcwd(), self.path), self.version)
 
 
+class MappedFiles(ExitStack):
+    """Within this block, this thread's boxes are views of mapped files. That saves a copy, and touches no gaps."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pages: dict[InputFile, mmap.mmap | None] = {}
+
+    def __enter__(self) -> Self:
+        self.callback(_mapped_files.reset, _mapped_files.set(self))
+        return self
+
+    def pages_of(self, input: InputFile) -> mmap.mmap | None:
+        """None if the file is to be read."""
+        if input not in self._pages and len(self._pages) < MAX_MAPPED_FILES and input.version[0] >= LEAST_MAPPED_BYTES:
+            self._pages[input] = None
+            file = self.enter_context(io.FileIO(input.path))
+            if leases.hold_writers(file):
+                self.callback(leases.release_writers, file)
+                input.require_unchanged(os.fstat(file.fileno()))
+                self.callback(lambda: input.require_unchanged(os.fstat(file.fileno())))
+                # The file system may have no mappings, or the process no room for one.
+                with suppress(OSError):
+                    self._pages[input] = mmap.mmap(file.fileno(), input.version[0], access=mmap.ACCESS_READ)
+        return self._pages.get(input)
+
+
+_mapped_files = ContextVar[MappedFiles | None]("mapped_files", default=None)
+
+
 class Stored(Lazy):
     def __init__(self, file: InputFile, offset: int, shape: Sequence[int], dtype: np.dtype) -> None:
         super().__init__(shape, dtype, range(len(shape)), 0)
@@ -81,27 +113,25 @@ class Stored(Lazy):
     def read(self, box: Box) -> np.ndarray:
         if len(box) > MAX_RANK:
             raise ValueError(f"{self.file.path} has a tensor of {len(box)} dims: expected at most {MAX_RANK}")
-        if maps_files.get() and (view := self._mapped(box)) is not None:
+        if (files := _mapped_files.get()) and (view := self._mapped(box, files)) is not None:
             return view
         cover = box and self._with_short_gaps(box)
-        array = np.empty(extents_of(cover), self.dtype)
-        with open(self.file.path, "rb", buffering=0) as file:
-            for position, run in tiles.runs(array, cover, self.shape):
-                tiles.read_at(file, run, self.offset + position)
-            self.file.require_unchanged(os.fstat(file.fileno()))
+        self.read_into(array := np.empty(extents_of(cover), self.dtype), cover)
         return array[within(box, cover)]
 
-    def _mapped(self, box: Box) -> np.ndarray | None:
+    def read_into(self, array: np.ndarray, box: Box) -> None:
+        """`array` is C-ordered."""
+        with open(self.file.path, "rb", buffering=0) as file:
+            for position, run in tiles.runs(array, box, self.shape):
+                tiles.read_at(file, run, self.offset + position)
+            self.file.require_unchanged(os.fstat(file.fileno()))
+
+    def _mapped(self, box: Box, files: MappedFiles) -> np.ndarray | None:
         strides = dense_strides(self.shape, self.dtype.itemsize)
         first, last = (self.offset + sum(at[end] * stride for at, stride in zip(box, strides)) for end in (0, -1))
-        if last - first not in MAPPED_SPANS:
+        if last - first >= MAX_MAPPED_SPAN or (pages := files.pages_of(self.file)) is None:
             return None
-        start = first - first % HUGE_PAGE_BYTES
-        stop = min(last + self.dtype.itemsize + -(last + self.dtype.itemsize) % HUGE_PAGE_BYTES, self.file.version[0])
-        with open(self.file.path, "rb", buffering=0) as file:
-            self.file.require_unchanged(os.fstat(file.fileno()))
-            pages = mmap.mmap(file.fileno(), stop - start, access=mmap.ACCESS_READ, offset=start)
-        return np.ndarray(extents_of(box), self.dtype, pages, first - start, strides)
+        return np.ndarray(extents_of(box), self.dtype, pages, first, strides)
 
     def _with_short_gaps(self, box: Box) -> Box:
         length, dim = tiles.run_of(extents_of(box), self.shape, self.order)

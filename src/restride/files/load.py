@@ -14,7 +14,7 @@ from restride.files.applying import apply_for_rank, prepare
 from restride.files.architecture import Role
 from restride.files.arguments import PathLike, paths_of, require_rules
 from restride.files.checkpoint import Checkpoint, label, naming
-from restride.files.filling import Target, fill, target_of
+from restride.files.filling import Target, fill, plain_target, target_of
 from restride.files.lazy import Lazy
 from restride.files.merging import replicated
 from restride.files.protocol import Options
@@ -64,7 +64,7 @@ def load(
     }
     if into is None:
         into = {name: np.empty(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-        fill([(tensor, target_of(into[name], label(name))) for name, tensor in tensors.items()])
+        fill([(tensor, Target(into[name], tensor.shape, tensor.dtype, name)) for name, tensor in tensors.items()])
     else:
         fill(_matched(tensors, into, results))
     for result in results.values():
@@ -92,12 +92,16 @@ def _matched(
 ) -> list[tuple[Lazy, Target]]:
     # A state dict may also hold a module's extra state, which is no array.
     names = [name for name, array in into.items() if name in tensors or hasattr(array, "shape")]
-    targets, tied = {name: target_of(into[name], f"into[{name!r:.200}]") for name in names}, defaultdict(list)
+    targets = {name: plain_target(into[name]) or target_of(into[name], f"into[{name!r:.200}]") for name in names}
+    tied = defaultdict(list)
     for name, target in targets.items():
         tied[target.identity].append(name)
-    sources, missing, misshapen = {}, list[str](), list[str]()
+    ready, sources, missing, misshapen = [], {}, list[str](), list[str]()
     for name, *others in tied.values():
-        target = targets[name]
+        target, own = targets[name], tensors.get(name)
+        if own and not others and own.shape == target.shape and own.dtype == target.dtype:
+            ready.append((own, target))
+            continue
         found = {each: tensors[each] for each in (name, *others) if each in tensors}
         sources[name] = found = found or _tied_by_config(name, target.shape, results.get(""), tensors)
         missing += [f"{each!r:.200}" for each in (name, *others) if not found]
@@ -112,7 +116,7 @@ def _matched(
     problems = {"missing from the source": missing, "missing from into": extra, "of another shape": misshapen}
     if any(problems.values()):
         raise ValueError(_complaint(problems, results))
-    return [(_one_of(found, targets[name].dtype), targets[name]) for name, found in sources.items()]
+    return ready + [(_one_of(found, targets[name].dtype), targets[name]) for name, found in sources.items()]
 
 
 def _tied_by_config(

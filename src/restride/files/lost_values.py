@@ -4,10 +4,15 @@ import math
 
 import numpy as np
 
+from restride.arrays.operand import numpy_address
+from restride.backends.cpu.magnitude import load_largest_magnitude
 from restride.caches import cached
 from restride.dtype_names import float_info
 from restride.formats import Format
 from restride.plan.conversion import FLOAT8S, FLOATS, native, part_of
+
+# Smaller arrays would not repay loading a kernel.
+_LEAST_KERNEL_BYTES = 64 << 10
 
 
 def require_cast_kept(source: np.ndarray, result: np.ndarray, name: str, allows_truncation: bool) -> None:
@@ -56,9 +61,12 @@ def _last_step(dtype: np.dtype) -> float:
 
 
 def largest_magnitude(floats: np.ndarray) -> float:
-    """NaN if there is one. It compares bits, which NumPy does in vectors."""
+    """NaN if there is one. Without their signs, floats are in the order of their bits."""
     signed, unsigned = (np.dtype(f"{floats.dtype.byteorder}{kind}{floats.itemsize}") for kind in "iu")
-    bits = max(int(floats.view(signed).max()), int(floats.view(unsigned).max()) - (1 << 8 * floats.itemsize - 1))
+    if floats.nbytes >= _LEAST_KERNEL_BYTES and floats.flags.forc and floats.dtype.isnative:
+        bits = load_largest_magnitude(floats.itemsize)(numpy_address(floats), floats.nbytes)
+    else:
+        bits = max(int(floats.view(signed).max()), int(floats.view(unsigned).max()) - (1 << 8 * floats.itemsize - 1))
     return float(np.array(bits, unsigned).view(floats.dtype))
 
 
