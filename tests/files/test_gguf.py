@@ -2,6 +2,7 @@
 
 import os
 import struct
+import subprocess
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -212,14 +213,22 @@ def test_weights_that_are_not_finite_are_refused(name, value, dtype):
     assert Path("out.gguf").read_bytes() == b"earlier"
 
 
-@pytest.mark.parametrize("mix", ["q8_0", "q4_k_m", "q6_k"])
+@pytest.mark.parametrize("mix", ["q8_0", "q3_k_s", "q4_k_m", "q6_k"])
 def test_values_beyond_float16_are_kept_or_refused(mix):
-    for value in 5e8, -1e20, 3e38:
+    for value in 5e8, 2e17, -1e20, 3e38:
         save_gguf("in.gguf", {"blk.0.ffn_up.weight": np.full((2, 256), value, np.float32)})
         assert "too large for the float16 scales" in refusal("in.gguf", "out.gguf", "--quantize", mix)
     save_gguf("in.gguf", {"blk.0.ffn_up.weight": np.full((2, 256), 1e5, np.float32)})
     convert("in.gguf", "q.gguf", rules.quantize(mix))
     assert "expected a wider type" in refusal("q.gguf", "out.gguf", "--dequantize")
+
+
+def test_the_command_imports_little_that_it_does_not_use():
+    save_gguf("in.gguf", shapes_of(1))
+    program = "import sys; from restride.cli import app; app(standalone_mode=False); print(*sys.modules)"
+    command = [sys.executable, "-c", program, "convert", "in.gguf", "out.gguf", "--quantize", "q8_0"]
+    modules = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+    assert "gguf" in modules and not modules & {"ml_dtypes", "torch", "restride.cli.bench", "restride.export"}
 
 
 def test_other_processes_write_the_same_file():
