@@ -7,15 +7,16 @@ import numpy as np
 
 from restride import arrays
 from restride.arrays.dtypes import to_dtype
-from restride.arrays.operand import Operand
+from restride.arrays.operand import Description, Operand
 from restride.backends.cpu import ggml
+from restride.caches import cached
 from restride.formats.ggml import ggml_format
 from restride.formats.quantization import Shape
 from restride.plan.conversion import FLOAT8S, FLOATS, native
 from restride.runtime.dispatch import finish
 from restride.runtime.execute import are_apart, plain_task, snapshot
 from restride.runtime.host_device import run_anywhere
-from restride.runtime.quantization import _check_dtype, _check_out, _is_strided
+from restride.runtime.quantization import check_dtype, check_out, is_strided
 
 _BYTE = np.dtype(np.uint8)
 
@@ -41,7 +42,7 @@ def check_dequantize(
     if native(dtype) not in FLOATS:
         raise TypeError(f"dtype={dtype} cannot hold the result: expected bfloat16, float16, float32 or float64")
     format = ggml_format(name)
-    _check_dtype(data_dtype, "data", (_BYTE,))
+    check_dtype(data_dtype, "data", (_BYTE,))
     _check_block(block, name, len(shape))
     if not shape or shape[-1] % format.nbytes:
         raise ValueError(
@@ -52,17 +53,13 @@ def check_dequantize(
 
 
 def quantize_now(input: Any, name: str, block: Sequence[int] | None, out: Any) -> Any:
-    values = arrays.operand(input)
-    shape, _, dtype, device = values.description
-    require_cpu(device, "input", name)
-    return _run(name, True, values, check_quantize(shape, dtype, name, block), _BYTE, out, "out[0]")
+    output = None if out is None else arrays.operand(out, "out[0]", write=True)
+    return _run(name, True, block, arrays.operand(input), _BYTE, output, out)
 
 
 def dequantize_now(data: Any, name: str, block: Sequence[int] | None, dtype: Any, out: Any) -> Any:
-    blocks, dtype = arrays.operand(data, "data"), to_dtype(dtype)
-    shape, _, data_dtype, device = blocks.description
-    require_cpu(device, "data", name)
-    return _run(name, False, blocks, check_dequantize(shape, data_dtype, name, block, dtype), dtype, out, "out")
+    output = None if out is None else arrays.operand(out, "out", write=True)
+    return _run(name, False, block, arrays.operand(data, "data"), to_dtype(dtype), output, out)
 
 
 def require_cpu(device: str, argument: str, name: str) -> None:
@@ -76,22 +73,44 @@ def _check_block(block: Sequence[int] | None, name: str, rank: int) -> None:
         raise ValueError(f"block={tuple(block)} is not that of {name}: expected None or ({size},)")
 
 
-def _run(name: str, encodes: bool, input: Operand, shape: Shape, dtype: np.dtype, out: Any, out_name: str) -> Any:
+@cached
+def _checked(
+    name: str, encodes: bool, block: Shape | None, input: Description, dtype: np.dtype, out: Description | None
+) -> Shape:
+    """The result's shape. The checks take longer than a small array's kernel, so they are made once."""
+    require_cpu(input.device, "input" if encodes else "data", name)
+    given = input.shape, input.dtype, name, block
+    shape = check_quantize(*given) if encodes else check_dequantize(*given, dtype)
+    if out is not None:
+        check_out(out, "out[0]" if encodes else "out", shape, (dtype,), "cpu")
+    return shape
+
+
+def _run(
+    name: str,
+    encodes: bool,
+    block: Sequence[int] | None,
+    input: Operand,
+    dtype: np.dtype,
+    output: Operand | None,
+    out: Any,
+) -> Any:
     """Nested storage, an output on another device, and an input that the output overlaps, go through temporaries."""
-    if out is None:
-        output = input.adapter.allocate(input, shape, dtype)
-    else:
-        output = arrays.operand(out, out_name, write=True)
-        _check_out(output, out_name, shape, (dtype,), "cpu")
+    extents = None if block is None else tuple(block)
+    shape = _checked(name, encodes, extents, input.description, dtype, output and output.description)
+    output = output or input.adapter.allocate(input, shape, dtype)
     if 0 not in shape:
-        source = input if _is_strided(input) and (out is None or are_apart(input, output)) else snapshot(input)
-        is_direct = _is_strided(output) and output.description.device == "cpu"
+        source = input if is_strided(input) and (out is None or are_apart(input, output)) else snapshot(input)
+        is_direct = is_strided(output) and output.description.device == "cpu"
         result = output if is_direct else input.adapter.allocate(input, shape, dtype)
-        sides = (source, result) if encodes else (result, source)
-        strides: Any = tuple(side.description.strides for side in sides)
-        values = sides[0].description
-        job = ggml.GgmlJob(ggml_format(name), encodes, values.dtype, values.shape, strides)
-        ggml.run(job, [side.handle for side in sides])
+        values, data = (source, result) if encodes else (result, source)
+        ggml.run(_job(name, encodes, values.description, data.description), (values.handle, data.handle))
         if not is_direct:
             run_anywhere([plain_task(result, output)])
     return input.adapter.publish(output, input) if out is None else finish(output, out)
+
+
+@cached
+def _job(name: str, encodes: bool, values: Description, data: Description) -> ggml.GgmlJob:
+    strides: Any = values.strides, data.strides
+    return ggml.GgmlJob(ggml_format(name), encodes, values.dtype, values.shape, strides)

@@ -9,7 +9,7 @@ import numpy as np
 
 from restride import arrays
 from restride.arrays.dtypes import to_dtype
-from restride.arrays.operand import Operand, require_distinct_elements
+from restride.arrays.operand import Description, Operand, require_distinct_elements
 from restride.backends.protocol import QuantizingBackend
 from restride.caches import cached
 from restride.dtype_names import DTypes
@@ -54,9 +54,9 @@ def check_dequantize(
     if native(dtype) not in FLOATS:
         raise TypeError(f"dtype={dtype} cannot hold the result: expected bfloat16, float16, float32 or float64")
     extents, shape = block_extents(format, block, len(data[0])), values_shape(format, data[0])
-    _check_dtype(data[1], "data", format.data_dtypes)
+    check_dtype(data[1], "data", format.data_dtypes)
     for name, plane, (its_shape, its_dtype) in zip(_names("scale", format), format.planes, planes, strict=True):
-        _check_dtype(native(its_dtype), name, _SCALE_DTYPES if plane.dtype in FLOATS else _dtypes_of(plane))
+        check_dtype(native(its_dtype), name, _SCALE_DTYPES if plane.dtype in FLOATS else _dtypes_of(plane))
         _check_plane_shape(its_shape, name, plane, shape, extents)
     return extents, shape
 
@@ -90,10 +90,10 @@ def quantize_now(
 def _outputs(out: Sequence[Any], format: Format, data: Shape, shape: Shape, block: Shape, device: str) -> list[Operand]:
     names = ["out[0]", *_names("out[1]", format)]
     results = [arrays.operand(array, name, write=True) for array, name in zip(out, names, strict=True)]
-    _check_out(results[0], names[0], data, format.data_dtypes, device)
+    check_out(results[0].description, names[0], data, format.data_dtypes, device)
     for name, plane, result in zip(names[1:], format.planes, results[1:]):
         _check_plane_shape(result.description.shape, name, plane, shape, block)
-        _check_out(result, name, result.description.shape, _dtypes_of(plane), device)
+        check_out(result.description, name, result.description.shape, _dtypes_of(plane), device)
     for (name, result), (other_name, other) in itertools.combinations(zip(names, results), 2):
         if not are_apart(result, other):
             raise ValueError(f"{name} and {other_name} share memory: expected a separate place for each result")
@@ -101,7 +101,7 @@ def _outputs(out: Sequence[Any], format: Format, data: Shape, shape: Shape, bloc
 
 
 def check_global_scale(kind: Kind) -> None:
-    _check_dtype(native(kind[1]), "global_scale", _SCALE_DTYPES)
+    check_dtype(native(kind[1]), "global_scale", _SCALE_DTYPES)
     _check_single(kind[0], "global_scale")
 
 
@@ -143,7 +143,7 @@ def dequantize_now(data: Any, planes: Sequence[Any], format: Format, block: Shap
         values = codes.adapter.allocate(codes, shape, dtype)
     else:
         values = arrays.operand(out, "out", write=True)
-        _check_out(values, "out", shape, (dtype,), device)
+        check_out(values.description, "out", shape, (dtype,), device)
     if 0 not in shape:
         format = format.for_dtype(given[0].description.dtype)
         run_format(format, extents, values, codes, list(map(_as_declared, given, format.planes)), encodes=False)
@@ -175,8 +175,8 @@ def run_format(
         if side is data and not format.has_codes:
             return side
         if not is_output:
-            return side if _is_strided(side) and all(are_apart(side, output) for output in outputs) else snapshot(side)
-        is_direct = _is_strided(side) and side.description.device == device
+            return side if is_strided(side) and all(are_apart(side, output) for output in outputs) else snapshot(side)
+        is_direct = is_strided(side) and side.description.device == device
         return side if is_direct else first.adapter.allocate(first, *_shape_and_dtype(side))
 
     def allocate(nbytes: int) -> Any:
@@ -211,7 +211,7 @@ def _shape_and_dtype(operand: Operand) -> tuple[Shape, np.dtype]:
     return operand.description.shape, operand.description.dtype
 
 
-def _is_strided(operand: Operand) -> bool:
+def is_strided(operand: Operand) -> bool:
     return isinstance(operand.description.strides, tuple)
 
 
@@ -225,7 +225,7 @@ def _dtypes_of(plane: Plane) -> tuple[np.dtype, ...]:
     return (plane.dtype, _BYTE) if plane.dtype.name.startswith("float8") else (plane.dtype,)
 
 
-def _check_dtype(dtype: np.dtype, name: str, expected: Sequence[np.dtype], hint: str = "") -> None:
+def check_dtype(dtype: np.dtype, name: str, expected: Sequence[np.dtype], hint: str = "") -> None:
     if dtype not in expected:
         names = dict.fromkeys(each.names[0] if each.names else str(each) for each in expected)
         raise TypeError(f"{name} has dtype {dtype}: expected {' or '.join(names)}{hint}")
@@ -248,9 +248,9 @@ def _check_plane_shape(given: Shape, name: str, plane: Plane, shape: Shape, bloc
         )
 
 
-def _check_out(out: Operand, name: str, shape: Shape, dtypes: Sequence[np.dtype], device: str) -> None:
-    check_reach(out.description, name, device)
-    _check_dtype(out.description.dtype, name, dtypes, " (pass dtype= to choose it)" if name == "out" else "")
-    if out.description.shape != shape:
-        raise ValueError(f"{name} has shape {out.description.shape} and is never resized: expected {shape}")
-    require_distinct_elements(out.description, name)
+def check_out(out: Description, name: str, shape: Shape, dtypes: Sequence[np.dtype], device: str) -> None:
+    check_reach(out, name, device)
+    check_dtype(out.dtype, name, dtypes, " (pass dtype= to choose it)" if name == "out" else "")
+    if out.shape != shape:
+        raise ValueError(f"{name} has shape {out.shape} and is never resized: expected {shape}")
+    require_distinct_elements(out, name)
