@@ -1,7 +1,7 @@
 """Lazy tensors in GGUF's types, and the entries of a checkpoint that hold them."""
 
+import math
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from restride.files.checkpoint import Entry, Packing, label
 from restride.files.gguf.header import BLOCK_SIZES, TensorInfo
 from restride.files.gguf.mixes import MIXES
 from restride.files.lazy import InputFile, Lazy, Stored, reshaped
-from restride.files.lost_values import reaches_limit, require_cast_kept
+from restride.files.lost_values import largest_magnitude, reaches_limit, require_cast_kept
 from restride.files.tiles import Box, within
 from restride.files.type_names import SAFETENSORS_DTYPES
 from restride.layout.rounding import ceil_div
@@ -23,6 +23,8 @@ _TYPES = {SAFETENSORS_DTYPES.names[name.upper()]: name for name, (values, _) in 
 DTYPES = OnDemand({name: own for own, name in _TYPES.items()}, dtype_named)
 # A block's scales are float16. Values below this cannot make them overflow.
 _SAFE_MAGNITUDE = 1024
+# No scale fits a value of this size, and the result need not show it: from 1e17, q3_k and q6_k give zeros.
+_HOPELESS_MAGNITUDE = 1e9
 
 
 def stored_entry(file: InputFile, position: int, info: TensorInfo) -> Entry:
@@ -74,20 +76,13 @@ def _covers(box: Box, size: int, other_size: int) -> tuple[Box, Box]:
 
 
 def _values_of(data: np.ndarray, type: str, dtype: np.dtype) -> np.ndarray:
-    no_scale: Any = None
-    return dequantize(data, no_scale, type, dtype=dtype)
+    return dequantize(data, None, type, dtype=dtype)
 
 
-def _is_below(floats: np.ndarray, limit: float) -> bool:
-    """Whether all magnitudes are, and none is NaN. It compares bits, which NumPy does in vectors."""
-    bits, sign = int(np.array(limit, floats.dtype).view(f"u{floats.itemsize}")), 1 << 8 * floats.itemsize - 1
-    signed, unsigned = (int(floats.view(f"{kind}{floats.itemsize}").max()) for kind in "iu")
-    return signed < bits and unsigned < sign + bits
-
-
-def _require_finite(floats: np.ndarray, name: str) -> None:
-    if not _is_below(floats, np.inf):
+def _finite_amax(floats: np.ndarray, name: str) -> float:
+    if not math.isfinite(amax := largest_magnitude(floats)):
         raise ValueError(f"{label(name)} has a value that is infinite or NaN: expected finite weights")
+    return amax
 
 
 class Finite(Lazy):
@@ -96,7 +91,7 @@ class Finite(Lazy):
         self.input, self.name = input, name
 
     def read(self, box: Box) -> np.ndarray:
-        _require_finite(values := self.input.read(box), self.name)
+        _finite_amax(values := self.input.read(box), self.name)
         return values
 
 
@@ -112,20 +107,17 @@ class Encoded(Lazy):
     def read(self, box: Box) -> np.ndarray:
         cover, values_box = _covers(box, self.block_bytes, self.block_values)
         values = self.input.read(values_box)
-        if not (is_safe := _is_below(values, _SAFE_MAGNITUDE)):
-            _require_finite(values, self.info.name)
+        amax = _finite_amax(values, self.info.name)
         data: np.ndarray = quantize(values, self.info.type)[0]
-        if not is_safe and not self._fits(values, data):
+        if amax >= _HOPELESS_MAGNITUDE or (amax >= _SAFE_MAGNITUDE and self._has_overflowed(data)):
             raise ValueError(
                 f"{label(self.info.name)} has a value too large for the float16 scales of {self.info.type}: expected "
                 "smaller weights, or a file that is not quantised"
             )
         return np.asarray(data[within(box, cover)])
 
-    def _fits(self, values: np.ndarray, data: np.ndarray) -> bool:
-        # No scale fits a value of 10^9, but the search for one may overflow and leave finite zeros.
-        is_searchable = values.dtype == np.float16 or _is_below(values, 1e9)
-        return is_searchable and _is_below(_values_of(data, self.info.type, DTYPES["f32"]), np.inf)
+    def _has_overflowed(self, data: np.ndarray) -> bool:
+        return not math.isfinite(largest_magnitude(_values_of(data, self.info.type, DTYPES["f32"])))
 
 
 class Decoded(Lazy):
