@@ -1,5 +1,6 @@
 """Hugging Face folders that become GGUF files, run in both llama.cpp and transformers."""
 
+import json
 import os
 import shutil
 import warnings
@@ -112,6 +113,47 @@ def test_special_tokens_in_the_settings_alone(model):
     assert metadata_in("out.gguf")["tokenizer.ggml.eot_token_id"] == count
 
 
+def test_tokens_in_the_older_file_alone(model):
+    count = len(transformers.AutoTokenizer.from_pretrained(model))
+    (model / "added_tokens.json").write_text(json.dumps({"<|nothing|>": count}))
+    require_same_tokens(model)
+
+
+def test_the_tokenisers_class_may_be_in_the_config(model):
+    edit_json(model / "tokenizer_config.json", lambda settings: settings.pop("tokenizer_class"))
+    edit_json(model / "config.json", {"tokenizer_class": "Qwen2Tokenizer"})
+    require_same_tokens(model)
+
+
+@pytest.mark.parametrize(
+    ("file", "edit", "note"),
+    [
+        ("tokenizer_config", {"tokenizer_class": "GPT2Tokenizer"}, "as GPT-2 does"),
+        ("tokenizer_config", {"pad_token": "<pad>"}, "'<pad>' has no id"),
+        ("tokenizer_config", {"add_bos_token": True}, "add_bos_token"),
+        ("generation_config", {"eos_token_id": [0, 1, 2]}, "no room for .'#'"),
+    ],
+)
+def test_where_llama_cpp_may_differ_a_note_says_so(model, file, edit, note):
+    edit_json(model / "tokenizer.json", {"post_processor": None})
+    edit_json(model / f"{file}.json", edit)
+    with pytest.warns(UserWarning, match=note):
+        restride.convert(model, "out.gguf")
+
+
+def test_a_bias_that_the_model_lacks_must_be_zeros(model):
+    convert(model, "expected.gguf")
+    tensors = safetensors.torch.load((model / "model.safetensors").read_bytes())
+    tensors["model.layers.0.mlp.up_proj.bias"] = bias = torch.zeros(256, dtype=torch.float16)
+    safetensors.torch.save_file(tensors, model / "model.safetensors")
+    convert(model, "out.gguf")
+    assert Path("out.gguf").read_bytes() == Path("expected.gguf").read_bytes()
+    bias[7] = 1
+    safetensors.torch.save_file(tensors, model / "model.safetensors")
+    with pytest.raises(ValueError, match=r"up_proj\.bias"):
+        convert(model, "out.gguf")
+
+
 def test_chat_templates(model):
     edit_json(model / "tokenizer_config.json", {"chat_template": [{"name": "tool use", "template": "é"}]})
     convert(model, "out.gguf")
@@ -178,6 +220,8 @@ def test_a_quantised_folder_takes_one_pass(model, format):
         ("tokenizer", lambda it: it["pre_tokenizer"]["pretokenizers"][0].update(pattern={"Regex": "a"}), "of its own"),
         ("tokenizer", lambda it: it["added_tokens"][0].update(rstrip=True), "rstrip"),
         ("tokenizer_config", {"add_prefix_space": True}, "add_prefix_space"),
+        ("tokenizer_config", {"tokenizer_class": "LlamaTokenizer", "split_special_tokens": True}, "split_special"),
+        ("tokenizer_config", {"tokenizer_class": "LlamaTokenizer", "fix_mistral_regex": True}, "fix_mistral_regex"),
     ],
 )
 def test_what_is_not_proved_is_refused_with_a_route(model, file, edit, message):

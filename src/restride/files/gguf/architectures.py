@@ -6,7 +6,7 @@ Only what the tests run in both llama.cpp and transformers is admitted.
 import math
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from gguf import MODEL_ARCH, MODEL_ARCH_NAMES, Keys, get_tensor_name_map
@@ -15,7 +15,7 @@ from restride.files import lazy
 from restride.files.checkpoint import Checkpoint, Entry, label
 from restride.files.folder import CONFIG
 from restride.files.gguf.mixes import file_order
-from restride.files.lazy import Constant, Lazy
+from restride.files.lazy import Constant, Lazy, has_nonzero
 from restride.formats import FLOAT32
 from restride.plan.conversion import FLOATS
 
@@ -247,7 +247,9 @@ def translate(checkpoint: Checkpoint, model: Model) -> None:
         if not isinstance(entry.tensor, Lazy) or entry.is_packed or entry.tensor.dtype not in FLOATS:
             raise ValueError(f"{label(name)} is quantised: expected floats, or --dequantize too")
     for name in sorted(given.keys() - model.shapes.keys()):
-        raise unproved(checkpoint.path, f"the {label(name)}", f"only those that its {CONFIG} describes")
+        # AutoGPTQ gives every layer a bias, which is zeros if the model has none.
+        if not name.endswith("_proj.bias") or has_nonzero(cast(Lazy, given[name].tensor)):
+            raise unproved(checkpoint.path, f"the {label(name)}", f"only those that its {CONFIG} describes")
     names, entries = get_tensor_name_map(model.architecture, model.layers), {}
     for name, shape in model.shapes.items():
         if name not in given and not (name == _HEAD and model.is_tied):

@@ -39,6 +39,8 @@ _SPECIAL_KEYS = {
     "pad": Keys.Tokenizer.PAD_ID,
     "mask": Keys.Tokenizer.MASK_ID,
 }
+# Beside eos, a file can name two tokens that end a reply.
+_END_KEYS = Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID
 # llama.cpp ends a reply at these without being told.
 _KNOWN_ENDS = "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"
 _TEKKEN_NOTE = (
@@ -60,9 +62,10 @@ def read(folder: Path, config: Json, size: int) -> Vocabulary:
     tokenizer, settings = read_json(path), _optional_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:
         settings |= _optional_json(folder / "special_tokens_map.json")
+    notes: list[str] = []
     try:
-        pre_tokenizer, notes = _pre_tokenizer(path, tokenizer, settings, config)
-        tokens, types = _tokens(path, tokenizer, settings, size)
+        pre_tokenizer = _pre_tokenizer(path, tokenizer, settings, config, notes)
+        tokens, types = _tokens(path, tokenizer, settings, size, notes)
         merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["model"]["merges"]]
         if any(merge.count(" ") != 1 for merge in merges):
             raise unproved(path, "a merge that is not of two tokens without spaces", "byte-level BPE")
@@ -72,7 +75,7 @@ def read(folder: Path, config: Json, size: int) -> Vocabulary:
             Keys.Tokenizer.LIST: tokens,
             Keys.Tokenizer.TOKEN_TYPE: types,
             Keys.Tokenizer.MERGES: merges,
-            **_special_tokens(path, tokenizer, settings, config, tokens),
+            **_special_tokens(path, tokenizer, settings, config, tokens, notes),
             **_chat_templates(folder, settings),
         }
         return Vocabulary({key: Field.of(value) for key, value in values.items()}, notes)
@@ -89,7 +92,7 @@ def _members(step: Json | None, key: str) -> list[Json]:
     return [] if step is None else step[key] if step["type"] == "Sequence" else [step]
 
 
-def _pre_tokenizer(path: Path, tokenizer: Json, settings: Json, config: Json) -> tuple[str, list[str]]:
+def _pre_tokenizer(path: Path, tokenizer: Json, settings: Json, config: Json, notes: list[str]) -> str:
     model = tokenizer["model"]
     steps = tuple(map(_step_name, _members(tokenizer.get("pre_tokenizer"), "pretokenizers")))
     if model.get("type", "BPE") != "BPE" or not steps or not steps[-1].endswith("bytes"):
@@ -106,16 +109,28 @@ def _pre_tokenizer(path: Path, tokenizer: Json, settings: Json, config: Json) ->
     name = _PRE_TOKENIZERS.get((steps, bool(model.get("ignore_merges"))))
     if name is None:
         raise unproved(path, "a pre_tokenizer of its own", "that of Llama 3, Qwen2, Mistral's Tekken, SmolLM or GPT-2")
-    default_class = "Qwen2Tokenizer" if config["model_type"] == "qwen3" else "TokenizersBackend"
-    its_class = (settings.get("tokenizer_class") or default_class).removesuffix("Fast")
-    if its_class not in _TOKENIZER_CLASSES or settings.get("auto_map"):
-        raise unproved(path.parent, f"the tokeniser class {its_class!r:.50}", "one that needs no code of its own")
+    its_class = _class_of(path.parent, settings, config)
+    is_harmless = {"add_prefix_space": its_class == "LlamaTokenizer", "fix_mistral_regex": name == "tekken"}
     for key in ("add_prefix_space", "split_special_tokens", "fix_mistral_regex"):
-        if settings.get(key) and its_class != "LlamaTokenizer" and (key, name) != ("fix_mistral_regex", "tekken"):
+        if settings.get(key) and not is_harmless.get(key):
             raise unproved(path.with_name("tokenizer_config.json"), f"{key!r}: true", "false")
-    if name != "qwen2" and (its_class == "Qwen2Tokenizer" or config["model_type"] == "qwen2"):
-        return "qwen2", [f"Text is cut into words as Qwen2 does, since transformers overrules {path.name} here."]
-    return name, [_TEKKEN_NOTE] * (name == "tekken")
+    # transformers 5 builds these two classes with their own way of cutting words. For Mistral it uses neither.
+    if config["model_type"] != "mistral":
+        if its_class == "Qwen2Tokenizer" and name != "qwen2":
+            notes.append(f"Text is cut into words as Qwen2 does, since transformers overrules {path.name} here.")
+            return "qwen2"
+        if its_class == "GPT2Tokenizer" and name not in ("gpt-2", "smollm"):
+            notes.append(f"Text is cut into words as {path.name} says. transformers 5 cuts it as GPT-2 does instead.")
+    notes += [_TEKKEN_NOTE] * (name == "tekken")
+    return name
+
+
+def _class_of(folder: Path, settings: Json, config: Json) -> str:
+    default = "Qwen2Tokenizer" if config["model_type"] == "qwen3" else "TokenizersBackend"
+    name: str = (settings.get("tokenizer_class") or config.get("tokenizer_class") or default).removesuffix("Fast")
+    if name not in _TOKENIZER_CLASSES or settings.get("auto_map"):
+        raise unproved(folder, f"the tokeniser class {name!r:.50}", "one that needs no code of its own")
+    return "Qwen2Tokenizer" if config["model_type"] == "qwen2" else name
 
 
 def _step_name(step: Json) -> str:
@@ -133,11 +148,19 @@ def _content(token: str | Json | None) -> str | None:
     return token["content"] if isinstance(token, dict) else token
 
 
-def _tokens(path: Path, tokenizer: Json, settings: Json, size: int) -> tuple[list[str], np.ndarray]:
+def _added_tokens(path: Path, tokenizer: Json, settings: Json) -> list[Json]:
+    """From all the files that list them. A later entry overrules an earlier one."""
+    own = tokenizer.get("added_tokens") or []
+    if "added_tokens_decoder" not in settings:
+        older = _optional_json(path.with_name("added_tokens.json"))
+        return [*({"content": content, "id": id} for content, id in older.items()), *own]
+    listed = (settings["added_tokens_decoder"] or {}).items()
+    return [*own, *(token | {"id": int(id) if id.isdecimal() and len(id) < 10 else id} for id, token in listed)]
+
+
+def _tokens(path: Path, tokenizer: Json, settings: Json, size: int, notes: list[str]) -> tuple[list[str], np.ndarray]:
     ids: dict[str, int] = dict(tokenizer["model"]["vocab"])
-    listed = settings.get("added_tokens_decoder") or {}
-    added = [*tokenizer.get("added_tokens", ())]
-    added += [token | {"id": int(id) if id.isdecimal() and len(id) < 10 else id} for id, token in listed.items()]
+    added = _added_tokens(path, tokenizer, settings)
     for token in added:
         if ids.setdefault(token["content"], token["id"]) != token["id"]:
             raise ValueError(f"{path} gives the token {token['content']!r:.50} two ids: expected one")
@@ -159,9 +182,11 @@ def _tokens(path: Path, tokenizer: Json, settings: Json, size: int) -> tuple[lis
     # transformers makes a special token of each that the settings name, even from the plain vocabulary.
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
     named = [settings.get(f"{role}_token") for role in _SPECIAL_KEYS]
-    for token in (*named, *(extra.values() if isinstance(extra, dict) else extra)):
-        if (content := _content(token)) in ids:
-            types[ids[content]] = TokenType.CONTROL
+    contents = map(_content, (*named, *(extra.values() if isinstance(extra, dict) else extra)))
+    special = list(filter(None, contents))
+    types[[ids[content] for content in special if content in ids]] = TokenType.CONTROL
+    if unknown := [content for content in special if content not in ids]:
+        notes.append(f"The special token {unknown[0]!r:.50} has no id in {path.name}, so llama.cpp takes it for text.")
     for id in (id for id, text in enumerate(tokens) if not text):
         tokens[id], types[id] = f"[PAD{id}]", TokenType.UNUSED
         while tokens[id] in ids:
@@ -169,7 +194,9 @@ def _tokens(path: Path, tokenizer: Json, settings: Json, size: int) -> tuple[lis
     return tokens, types
 
 
-def _special_tokens(path: Path, tokenizer: Json, settings: Json, config: Json, tokens: list[str]) -> dict[str, int]:
+def _special_tokens(
+    path: Path, tokenizer: Json, settings: Json, config: Json, tokens: list[str], notes: list[str]
+) -> dict[str, int]:
     def configured(source: Json, role: str) -> list[int]:
         given = source.get(f"{role}_token_id")
         return [
@@ -190,9 +217,16 @@ def _special_tokens(path: Path, tokenizer: Json, settings: Json, config: Json, t
     ids["bos"] = int(before[0]) if before else ids.get("bos", ids["eos"])
     ends = [*configured(_optional_json(path.with_name("generation_config.json")), "eos"), *configured(config, "eos")]
     other_ends = [id for id in dict.fromkeys(ends) if id != ids["eos"] and tokens[id] not in _KNOWN_ENDS]
+    if lost := [tokens[id] for id in other_ends[len(_END_KEYS) :]]:
+        notes.append(f"GGUF has no room for {lost!r:.200} among the tokens that end a reply: give them as stop words.")
+    if settings.get("add_bos_token") and not before:
+        notes.append(
+            f"No token is put before a text, as in {path.name} and transformers 5. transformers 4 may put one there, "
+            "since add_bos_token is true."
+        )
     return {
         **{_SPECIAL_KEYS[role]: id for role, id in ids.items()},
-        **dict(zip((Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID), other_ends)),
+        **dict(zip(_END_KEYS, other_ends)),
         Keys.Tokenizer.ADD_BOS: bool(before),
         Keys.Tokenizer.ADD_EOS: bool(after),
     }
