@@ -7,7 +7,7 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 from restride.cli.describe import layout as command
-from restride.layout import Layout, draw
+from restride.layout import Layout, draw, make_layout_tv
 from restride.layout.drawing import MAX_CELLS, terminal_text
 from restride.layout.marks import Marked
 
@@ -22,12 +22,12 @@ def printed_rows(output):
     return [[int(word) for word in line.split("|")[1].split()] for line in output.splitlines() if "|" in line]
 
 
-def svg_cells(document):
+def svg_cells(document, read=int):
     """The offset and the colour of each cell, in reading order."""
     elements = list(ElementTree.fromstring(document))
     boxes = [(box, elements[number + 1]) for number, box in enumerate(elements) if box.get("stroke")]
     boxes.sort(key=lambda pair: (int(pair[0].get("y")), int(pair[0].get("x"))))
-    return [(int(label.text), box.get("fill")) for box, label in boxes]
+    return [(read(label.text or ""), box.get("fill")) for box, label in boxes]
 
 
 @pytest.mark.parametrize(
@@ -96,3 +96,26 @@ def test_a_swizzle_spreads_a_column_over_the_banks(tmp_path):
     assert (tmp_path / "banks.svg").read_text() == draw(swizzled, banks=16) != swizzled._repr_svg_() == draw(swizzled)
     assert printed_rows(run("Sw<1,0,1> o (2,2):(2,1)", "--banks", 32).stdout) == [[0, 1], [3, 2]]
     assert "bits in an element" in run("4:1", "--banks", 0).output
+
+
+def test_each_thread_has_a_colour_of_its_own(tmp_path):
+    pair = tile, layout = make_layout_tv(Layout((32, 32), (32, 1)), Layout((1, 2)))
+    cells = svg_cells(draw(layout, tile=tile), str)
+    assert [label for label, _ in cells] == [f"T{thread} V{value}" for thread in range(1024) for value in range(2)]
+    colours = [colour for _, colour in cells]
+    assert colours[::2] == colours[1::2] and len(set(colours)) == 1024
+    assert run(layout, "--tile", "32,64", "--svg", tmp_path / "threads.svg").exit_code == 0
+    assert (tmp_path / "threads.svg").read_text() == pair._repr_svg_() == draw(pair) == draw(layout, tile=tile)
+
+
+def test_places_that_no_thread_has_or_that_several_share():
+    cells = svg_cells(draw(Layout((2, 2), (0, 2)), tile=(2, 2)), str)
+    assert [label for label, _ in cells] == ["T0 V0+", "T0 V1+", "", ""]
+    assert "T1 V1" in run("(2,2):(2,1)", "--tile", "2,2").stdout
+    for arguments, message in [
+        (("(2,2):(1,4)", "--tile", "2,2"), "reaches index 4"),
+        (("4:1", "--tile", "2,2"), "threads and for values"),
+        (("(2,2):(1,2)", "--tile", "1000,1000"), "at most"),
+        (("(2,2):(1,2)", "--tile", "2,2", "--banks", 16), "only one"),
+    ]:
+        assert message in run(*arguments).output

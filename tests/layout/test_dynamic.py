@@ -1,5 +1,6 @@
 """Substituting sizes commutes with the algebra: the results are the same function, whichever comes first."""
 
+import pickle
 import random
 import re
 
@@ -8,7 +9,7 @@ import pytest
 from restride import layout as algebra
 from restride.layout import Layout, complement, composition, left_inverse, logical_divide, right_inverse, size
 from restride.layout.core import flatten, is_static, modes
-from restride.layout.expression import evaluate, symbol
+from restride.layout.expression import evaluate, same, symbol
 from restride.layout.marks import Marked
 
 from support.layouts import offsets, random_layout
@@ -51,6 +52,18 @@ ARGUMENTS = {
     "blocked_product": lambda layout, generator: (layout, Layout((2, 2)))[:: generator.choice([1, -1])],
     "local_tile": lambda layout, generator: (layout, random_tiler(generator), 0),
     "recast_layout": lambda layout, generator: (*generator.sample([8, 16, 32], 2), layout),
+    **{name: lambda layout, generator: (layout,) for name in ("filter", "flatten", "nullspace")},
+    **{
+        name: lambda layout, generator: (layout, random_tiler(generator))
+        for name in ("zipped_product", "tiled_product", "flat_product")
+    },
+    "dice": lambda layout, generator: (layout, tuple(generator.choice([1, None]) for _ in layout.shape)),
+    "make_ordered_layout": lambda layout, generator: (
+        layout.shape,
+        tuple(generator.sample(range(4), len(layout.shape))),
+    ),
+    "tile_to_shape": lambda layout, generator: (Layout(generator.choice([1, 2, 4])), layout.shape),
+    "local_partition": lambda layout, generator: (layout, Layout(generator.choice([2, 4])), 1),
     "idx2crd": lambda layout, generator: (size(layout) - 1, layout.shape),
 }
 
@@ -77,6 +90,66 @@ def test_substituting_commutes(name):
                 if name.startswith(("logical", "zipped", "blocked")):
                     assert list(map(size, modes(early))) == list(map(size, modes(late)))
     assert answers > 12
+
+
+def related(layout, generator):
+    """A second dynamic layout, which often has enough in common with the first for an answer."""
+    shape, order = layout.shape, generator.sample(range(3), len(layout.shape))
+    mixed = [generator.choice([stride, stride, 2 * stride, STRIDE]) for stride in layout.stride]
+    ordered = algebra.make_ordered_layout(shape, order)
+    return generator.choice([layout, ordered, Layout(shape, mixed), Layout(shape[0]), random_dynamic(generator)])
+
+
+@pytest.mark.parametrize(
+    "name", ["composition", "logical_divide", "logical_product", "max_common_layout", "make_layout_tv"]
+)
+def test_substituting_commutes_when_both_are_dynamic(name):
+    generator, operation, answers = random.Random(0), getattr(algebra, name), 0
+    for _ in range(100):
+        layout = random_dynamic(generator)
+        arguments = layout, related(layout, generator)
+        try:
+            result = operation(*arguments)
+        except ValueError:
+            continue
+        answers += not any(map(is_static, arguments))
+        for values in VALUES:
+            early, late = operation(*substituted(arguments, values)), substituted(result, values)
+            if name == "make_layout_tv":
+                assert early[0] == late[0]
+                early, late = early[1], late[1]
+            assert algebra.coalesce(early) == algebra.coalesce(late), (arguments, values)
+    assert answers > 8
+
+
+def test_a_layout_composes_with_its_own_inverse():
+    generator, answers = random.Random(0), 0
+    for layout in (random_dynamic(generator) for _ in range(100)):
+        try:
+            inverse = right_inverse(layout)
+        except ValueError:
+            continue
+        identity = algebra.coalesce(composition(layout, inverse))
+        assert same(identity.shape, size(inverse)) and (identity.stride == 1 or identity.shape == 1), layout
+        answers += 1
+    assert answers > 40
+
+
+def test_the_sizes_of_two_arrays_are_not_taken_for_each_other():
+    first, second = (Marked.static((8, 6), (1, 8)).mark_compact_shape_dynamic(1).layout for _ in range(2))
+    assert first == second and str(composition(first, right_inverse(first))) == "?{div=8}:1"
+    assert algebra.max_common_vector(first, first) == size(first) and size(first) - size(second) != 0
+    assert str(algebra.logical_product(first, second)) == "((8,?),(8,?)):((1,8),(?{div=8},?{div=64}))"
+    for call in [
+        lambda: composition(first, right_inverse(second)),
+        lambda: logical_divide(first, second),
+        lambda: algebra.max_common_vector(first, second),
+        lambda: algebra.tile_to_shape(first, second.shape),
+    ]:
+        with pytest.raises(ValueError, match=r"dynamic sizes|not a multiple"):
+            call()
+    copy, inverse = pickle.loads(pickle.dumps((first, right_inverse(first))))
+    assert copy == first and str(composition(copy, inverse)) == "?{div=8}:1"
 
 
 def test_left_inverse_holds_for_every_size():
@@ -106,7 +179,8 @@ def test_the_layouts_of_marks():
         (lambda: right_inverse(matrix), "the order of its strides depends on the sizes"),
         (lambda: logical_divide(matrix, (4, 2)), "mark a divisibility, or pass extend=True"),
         (lambda: composition(matrix, 4), "may carry"),
-        (lambda: composition(columns, matrix), "one of the two must be static"),
+        (lambda: composition(columns, matrix), "for every value of the dynamic sizes"),
+        (lambda: algebra.nullspace(matrix), "which of its strides are 0"),
         (lambda: complement(Layout(N, 2), 7), "whether it has a gap"),
         (lambda: algebra.cosize(composition(algebra.Swizzle(1, 0, 1), columns)), "is dynamic"),
     ]:

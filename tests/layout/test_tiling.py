@@ -25,19 +25,9 @@ from restride.layout import (
 )
 from restride.layout.core import flatten, from_modes, modes
 
-from support.layouts import offsets, random_layout, random_layouts
+from support.layouts import assert_agree, offsets, random_layout, random_layouts, theirs
 
 parse = Layout.parse
-
-
-def theirs(layout):
-    return other.Layout(layout.shape, layout.stride)
-
-
-def assert_agree(ours, their_result):
-    """In each mode. Their notation differs in dims of size 1 and in tuples of one entry."""
-    converted = Layout(their_result.shape, their_result.stride)
-    assert list(map(offsets, modes(ours))) == list(map(offsets, modes(converted)))
 
 
 def random_selection(generator, layout):

@@ -3,12 +3,25 @@
 import itertools
 import random
 
-from restride.layout.core import Layout, flatten, from_modes
+from restride.layout.core import Layout, flatten, from_modes, modes
 
 
 def offsets(layout):
     extents, strides = list(flatten(layout.shape))[::-1], list(flatten(layout.stride))[::-1]
     return [sum(map(int.__mul__, digits, strides)) for digits in itertools.product(*map(range, extents))]
+
+
+def theirs(layout):
+    """The same layout in the package tensor-layouts."""
+    import tensor_layouts
+
+    return tensor_layouts.Layout(layout.shape, layout.stride)
+
+
+def assert_agree(ours, their_result):
+    """In each mode. Their notation differs in dims of size 1 and in tuples of one entry."""
+    converted = Layout(their_result.shape, their_result.stride)
+    assert list(map(offsets, modes(ours))) == list(map(offsets, modes(converted)))
 
 
 def random_layout(generator, max_leaves=4, extents=(1, 2, 2, 2, 3, 4, 4, 5, 6), negative=False):

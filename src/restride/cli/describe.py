@@ -85,13 +85,18 @@ def layout(
     banks: Annotated[
         int | None, typer.Option(metavar="BITS", help="Colour by shared-memory bank, for elements of so many bits.")
     ] = None,
+    tile: Annotated[
+        str | None,
+        typer.Option(metavar="SHAPE", help="Colour a tile, such as 8,16, by a thread-value layout's threads."),
+    ] = None,
 ) -> None:
     """Draw the offsets of a layout as a coloured grid, with mode 0 down and the other modes across."""
     with one_line_errors():
         parsed = Layout.parse(text)
+        shape = None if tile is None else parse_integers(tile, "--tile")
         if svg is not None:
-            svg.write_text(drawing.svg(parsed, banks), encoding="utf-8")
+            svg.write_text(drawing.svg(parsed, banks, shape), encoding="utf-8")
             return
         console = Console()
-        grid = drawing.terminal_text(parsed, console.width, banks)
+        grid = drawing.terminal_text(parsed, console.width, banks, shape)
     console.print(grid, soft_wrap=True)

@@ -156,11 +156,22 @@ class SwizzledLayout:
         return SwizzledLayout(self.swizzle, self.offset + offset, layout)
 
 
-def draw(layout: Layout | SwizzledLayout, *, banks: SupportsIndex | None = None) -> str:
-    """An SVG document of the offsets. `banks`, the bits in an element, colours them by shared-memory bank."""
+def draw(
+    layout: Layout | SwizzledLayout | tuple[NestedLike, Layout],
+    *,
+    banks: SupportsIndex | None = None,
+    tile: NestedLike | None = None,
+) -> str:
+    """An SVG document of the offsets. `banks`, the bits in an element, colours them by shared-memory bank.
+
+    With `tile`, a shape, it shows which thread and value `layout` puts at each place there, with a colour for each
+    thread. So does the pair that `make_layout_tv` returns.
+    """
+    if tile is None and isinstance(layout, tuple) and len(layout) == 2 and isinstance(layout[1], Layout):
+        tile, layout = layout
     if not isinstance(layout, Layout | SwizzledLayout):
         raise _not_a_layout(layout)
-    return svg(layout, banks)
+    return svg(layout, banks, None if tile is None else Layout(tile).shape)
 
 
 def plain_layout(given: object, grows: bool = False) -> Layout:

@@ -1,7 +1,7 @@
 """Sizes that are known only at run time.
 
-An `Expression` is a polynomial in canonical form, so `==` proves that two sizes agree for every input. The planner
-needs no more than that to merge dynamic dims.
+An `Expression` is a polynomial in canonical form, so `==` proves that two sizes of one array agree for every input.
+The planner needs no more than that to merge dynamic dims. `same` also compares sizes of different arrays.
 """
 
 from __future__ import annotations
@@ -33,6 +33,9 @@ class Symbol:
     bits: int = 32
     # A stride may be 0 or negative.
     signed: bool = field(default=False, compare=False, repr=False)
+    # Stands for the array that was marked. Two arrays' sizes have the same names, and `==` compares only the notation,
+    # so arithmetic tells them apart by this.
+    origin: object = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.name
@@ -51,6 +54,8 @@ class Call:
 
 
 Factors: TypeAlias = tuple[Symbol | Call, ...]
+# A factor with the origins of its symbols. Equal pairs have the same value.
+_Identified: TypeAlias = tuple[Symbol | Call, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -96,8 +101,10 @@ class Expression:
 Size: TypeAlias = int | Expression
 
 
-def symbol(name: str, example: int, divisibility: int = 1, bits: int = 32, signed: bool = False) -> Expression:
-    return Expression((((Symbol(name, example, divisibility, bits, signed),), 1),))
+def symbol(
+    name: str, example: int, divisibility: int = 1, bits: int = 32, signed: bool = False, origin: object = None
+) -> Expression:
+    return Expression((((Symbol(name, example, divisibility, bits, signed, origin),), 1),))
 
 
 def minimum(left: Size, right: Size) -> Size:
@@ -151,14 +158,20 @@ def terms_of(size: Size) -> tuple[tuple[Factors, int], ...]:
 
 
 def collect(terms: Iterable[tuple[Factors, int]]) -> Size:
-    sums: dict[Factors, int] = {}
+    sums: Counter[tuple[_Identified, ...]] = Counter()
     for factors, coefficient in terms:
-        ordered = tuple(sorted(factors, key=str))
-        sums[ordered] = sums.get(ordered, 0) + coefficient
-    if not any(factors and coefficient for factors, coefficient in sums.items()):
-        return sums.get((), 0)
-    kept = [term for term in sums.items() if term[1]]
+        sums[tuple(sorted(map(_identified, factors), key=lambda pair: (str(pair[0]), pair[1])))] += coefficient
+    kept = [(tuple(factor for factor, _ in key), coefficient) for key, coefficient in sums.items() if coefficient]
+    if not any(factors for factors, _ in kept):
+        return sums[()]
     return Expression(tuple(sorted(kept, key=lambda term: (-len(term[0]), [str(factor) for factor in term[0]]))))
+
+
+def _identified(factor: Symbol | Call) -> _Identified:
+    if isinstance(factor, Symbol):
+        return factor, (id(factor.origin),)
+    inner = (part for side in (factor.left, factor.right) for factors, _ in terms_of(side) for part in factors)
+    return factor, tuple(origin for part in inner for origin in _identified(part)[1])
 
 
 def call(operation: str, left: Size, right: Size) -> Size:
@@ -194,10 +207,13 @@ def quotient(size: Size, divisor: Size) -> Size | None:
     (common, unit), *others = terms_of(_in_multiples(divisor))
     if others or unit == 0:
         return None
-    terms = [(Counter(factors), coefficient) for factors, coefficient in terms_of(_in_multiples(size)) if coefficient]
-    if any(coefficient % unit or not Counter(common) <= factors for factors, coefficient in terms):
+    shared = Counter(map(_identified, common))
+    terms = [(Counter(map(_identified, factors)), times) for factors, times in terms_of(_in_multiples(size)) if times]
+    if any(times % unit or not shared <= factors for factors, times in terms):
         return None
-    return collect((tuple((factors - Counter(common)).elements()), times // unit) for factors, times in terms)
+    return collect(
+        (tuple(factor for factor, _ in (factors - shared).elements()), times // unit) for factors, times in terms
+    )
 
 
 def floor_quotient(size: Size, divisor: Size) -> Size:
@@ -239,12 +255,12 @@ def _least(size: Size) -> int | None:
     """A lower bound. With each factor counted from its own least value, no coefficient may be negative."""
     if isinstance(size, int):
         return size
-    bounds = {factor: _least_of(factor) for factors, _ in size.terms for factor in factors}
+    bounds = {_identified(factor): _least_of(factor) for factors, _ in size.terms for factor in factors}
     known = {factor: bound for factor, bound in bounds.items() if bound is not None}
     if len(known) < len(bounds):
         return None
-    terms = dict(terms_of(_substitute(size, lambda factor: _alone(factor) + known[factor])))
-    return terms.get((), 0) if all(coefficient > 0 for factors, coefficient in terms.items() if factors) else None
+    terms = terms_of(_substitute(size, lambda factor: _alone(factor) + known[_identified(factor)]))
+    return dict(terms).get((), 0) if all(coefficient > 0 for factors, coefficient in terms if factors) else None
 
 
 def _least_of(factor: Symbol | Call) -> int | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import SupportsIndex
 
 from restride.layout.core import Layout, leaves
@@ -31,17 +31,19 @@ class Marked:
     use_32bit_stride: bool
     layout: Layout
     stride_order: tuple[int, ...] | None = None
+    # Tells this array's symbols from those of another.
+    origin: object = field(default=None, compare=False, repr=False)
 
     @staticmethod
     def static(shape: tuple[int, ...], strides: tuple[int, ...], use_32bit_stride: bool = False) -> Marked:
         shape, strides = tuple(shape), tuple(strides)
-        return Marked(shape, strides, use_32bit_stride, Layout(shape, strides))
+        return Marked(shape, strides, use_32bit_stride, Layout(shape, strides), origin=object())
 
     def mark_layout_dynamic(self, leading_dim: SupportsIndex | None = None) -> Marked:
         """Make every extent and stride dynamic, except the leading stride of 1 and strides of 0."""
         self._check_span()
         leading = self._deduced_leading_dim() if leading_dim is None else self._checked_leading_dim(leading_dim)
-        shape = tuple(symbol(f"shape{dim}", extent) for dim, extent in enumerate(self.shape))
+        shape = tuple(symbol(f"shape{dim}", extent, origin=self.origin) for dim, extent in enumerate(self.shape))
         strides = tuple(
             stride if dim == leading or stride == 0 else self._dynamic_stride(dim, stride, 1)
             for dim, stride in enumerate(self.strides)
@@ -73,7 +75,7 @@ class Marked:
             )
 
         shape = [extent for extent, _ in leaves(self.layout)]
-        shape[mode] = symbol(f"shape{mode}", self.shape[mode], divisibility)
+        shape[mode] = symbol(f"shape{mode}", self.shape[mode], divisibility, origin=self.origin)
         strides: list[Size] = [0] * len(shape)
         inside: Size = 1
         for dim in reversed(order):
@@ -88,7 +90,8 @@ class Marked:
         return Layout(self.shape, self.strides)
 
     def _dynamic_stride(self, dim: int, example: int, divisibility: int) -> Size:
-        return symbol(f"stride{dim}", example, divisibility, 32 if self.use_32bit_stride else 64, signed=True)
+        bits = 32 if self.use_32bit_stride else 64
+        return symbol(f"stride{dim}", example, divisibility, bits, signed=True, origin=self.origin)
 
     def _unit_stride_dims(self) -> list[int]:
         return [dim for dim, stride in enumerate(self.strides) if stride == 1]
