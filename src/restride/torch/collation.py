@@ -1,0 +1,234 @@
+"""`collate_fn`, which puts `restride.collate` into a DataLoader."""
+
+from __future__ import annotations
+
+import copy
+import re
+import reprlib
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate, get_worker_info
+
+import restride
+
+# A dim of one side of a pattern: a group in parentheses, or a name.
+_DIM = re.compile(r"\([^)]*\)|[^\s()]+")
+_CHANNEL_NAMES = "c", "channel", "channels"
+
+
+def collate_fn(
+    field: int | str | None = 0,
+    pattern: str | None = None,
+    *,
+    mean: Any = None,
+    std: Any = None,
+    scale: float | None = None,
+    size: Sequence[int] | None = None,
+    value: Any = 0,
+    dtype: Any = None,
+    **axis_lengths: int,
+) -> Callable[[Sequence[Any]], Any]:
+    """A picklable function for a DataLoader: `restride.collate` for one field of each sample, torch's for the rest.
+
+    `field` is a position, a key or a name, or None if a sample is one array. It becomes `(x * scale - mean) / std`.
+    With `mean` or `std`, the default `scale` is 1 / 255 for uint8, as in torchvision, and otherwise 1.
+
+    >>> import restride.torch
+    >>> collate = restride.torch.collate_fn(0, "h w c -> c h w", mean=0.5, std=0.5)
+    >>> collate([(np.full((1, 2, 1), 255, np.uint8), 7)])
+    [tensor([[[[1., 1.]]]]), tensor([7])]
+    """
+    if not (field is None or isinstance(field, int | str)):
+        raise TypeError(
+            f"field={reprlib.repr(field)} is not a position, a key or None; "
+            "give a DataLoader the result of a call, as in collate_fn=restride.torch.collate_fn(0)"
+        )
+    if isinstance(field, str) and "->" in field:
+        raise ValueError(f"field={field!r} is a pattern: expected the field first, as in collate_fn(0, {field!r})")
+    if pattern is not None and not (isinstance(pattern, str) and pattern.count("->") == 1):
+        raise ValueError(f"pattern={reprlib.repr(pattern)}: expected text such as 'h w c -> c h w'")
+    options = {"size": size, "value": value, "dtype": dtype, **axis_lengths}
+    if mean is None and std is None and scale is None:
+        return _FieldCollator(field, pattern, None, options)
+    normalization = _Normalization(
+        _finite(0 if mean is None else mean, "mean"),
+        _finite(1 if std is None else std, "std"),
+        None if scale is None else _finite(scale, "scale"),
+    )
+    if not normalization.std.all():
+        raise ValueError(f"std={reprlib.repr(std)} holds a 0, which nothing can be divided by")
+    try:
+        normalization.shape  # noqa: B018
+    except ValueError:
+        raise ValueError(
+            "mean, std and scale have different lengths: expected one number, or one for each channel"
+        ) from None
+    return _FieldCollator(field, pattern, normalization, {**options, "dtype": "float32" if dtype is None else dtype})
+
+
+@dataclass(frozen=True, eq=False)
+class _Normalization:
+    mean: np.ndarray
+    std: np.ndarray
+    scale: np.ndarray | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.broadcast_shapes(self.mean.shape, self.std.shape, np.shape(self.scale))  # type: ignore[arg-type]
+
+    def coefficients(self, items: list[Any], pattern: str | None) -> dict[str, Any]:
+        """The `scale` and `bias` for `restride.collate`."""
+        scale = self._default_scale(items) if self.scale is None else self.scale
+        shape = self.shape
+        trailing = _dims_after_channels(items, pattern, shape[0]) if len(shape) == 1 and shape[0] > 1 else 0
+        return {
+            name: np.broadcast_to(numbers, shape).reshape(shape + (1,) * trailing)
+            for name, numbers in (("scale", scale / self.std), ("bias", -self.mean / self.std))
+        }
+
+    def _default_scale(self, items: list[Any]) -> float:
+        are_bytes = {item.dtype is torch.uint8 or item.dtype == np.uint8 for item in items}
+        if len(are_bytes) > 1:
+            raise TypeError(
+                "only some of the samples are uint8, which is divided by 255: expected one dtype, or scale="
+            )
+        if True not in are_bytes:
+            return 1
+        if self.mean.max() > 1 or self.std.max() > 1:
+            raise ValueError(
+                "mean or std is above 1, but uint8 is first divided by 255: "
+                "pass scale=1 if they count from 0 to 255, or else scale=1 / 255"
+            )
+        return 1 / 255
+
+
+@dataclass(frozen=True, eq=False)
+class _FieldCollator:
+    field: int | str | None
+    pattern: str | None
+    normalization: _Normalization | None
+    options: dict[str, Any]
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        if len(samples) == 0:
+            raise ValueError("the batch is empty: expected at least one sample")
+        if self.field is None:
+            return self._collate(samples)
+        first = samples[0]
+        keys = _keys(first)
+        chosen = self._key_in(first, keys)
+        for number, sample in enumerate(samples):
+            if set(_keys(sample)) != set(keys):
+                raise ValueError(f"sample {number} has the fields {_keys(sample)}: expected {keys}, as in sample 0")
+        columns = {
+            key: (self._collate if key == chosen else default_collate)([sample[key] for sample in samples])
+            for key in keys
+        }
+        # The containers are those that torch's default gives, which turns a plain tuple into a list.
+        if isinstance(first, MutableMapping):
+            batch = copy.copy(first)
+            batch.update(columns)
+            return batch
+        if isinstance(first, Mapping):
+            return columns
+        return type(first)(*columns.values()) if hasattr(first, "_fields") else list(columns.values())
+
+    def _key_in(self, sample: Any, keys: list[Any]) -> Any:
+        names = getattr(sample, "_fields", ())
+        if self.field in names:
+            return names.index(self.field)
+        if self.field in keys:
+            return self.field
+        if isinstance(self.field, int) and not isinstance(sample, Mapping) and -len(keys) <= self.field < 0:
+            return keys[self.field]
+        raise ValueError(f"field={self.field!r} is not in the samples: expected one of {list(names) or keys}")
+
+    def _collate(self, given: Sequence[Any]) -> torch.Tensor:
+        # Workers already fill the cores, which is why torch gives each of them one thread.
+        if get_worker_info() is not None and restride.get_num_threads() > torch.get_num_threads():
+            restride.set_num_threads(torch.get_num_threads())
+        image_modes = {item.mode for item in given if _is_pil_image(item)}
+        if len(image_modes) > 1:
+            raise ValueError(f"the images have the modes {sorted(image_modes)}: expected one, as after .convert('RGB')")
+        if image_modes & {"P", "PA"} and self.normalization:
+            raise ValueError("the images hold indices into a palette: expected colours, as after .convert('RGB')")
+        items = list(map(self._as_array, given))
+        coefficients = self.normalization.coefficients(items, self.pattern) if self.normalization else {}
+        batch = restride.collate(items, self.pattern, **self.options, **coefficients)
+        if isinstance(batch, torch.Tensor):
+            return batch
+        # As bytes, because torch does not take NumPy's bfloat16 or float8.
+        native = batch.astype(batch.dtype.newbyteorder("="), copy=False)
+        if native.dtype.type.__module__ == "numpy":
+            return torch.from_numpy(native)
+        return torch.from_numpy(native.view(f"i{native.itemsize}")).view(getattr(torch, native.dtype.name))
+
+    def _as_array(self, item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            return item
+        array = np.asarray(item)
+        if array.dtype.kind in "OSU":
+            raise TypeError(f"field={self.field!r} holds {reprlib.repr(item)}: expected an array, a tensor or an image")
+        # A grey image has no dim for its one channel.
+        lacks_channels = _is_pil_image(item) and array.ndim == 2 and self.pattern and len(_sides(self.pattern)[0]) == 3
+        return array[..., None] if lacks_channels else array
+
+
+def _keys(sample: Any) -> list[Any]:
+    if isinstance(sample, Mapping):
+        return list(sample)
+    if isinstance(sample, tuple | list):
+        return list(range(len(sample)))
+    raise TypeError(f"a sample is of type {type(sample).__name__}: expected a tuple, a list or a dict, or field=None")
+
+
+def _is_pil_image(item: Any) -> bool:
+    return hasattr(item, "getbands")
+
+
+def _finite(given: Any, name: str) -> np.ndarray:
+    try:
+        numbers = np.array(given.tolist() if isinstance(given, torch.Tensor) else given, np.float64)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name}={reprlib.repr(given)}: expected a number, or one for each channel") from None
+    if numbers.size == 0 or not np.isfinite(numbers).all():
+        raise ValueError(f"{name}={reprlib.repr(given)}: expected one or more finite numbers")
+    return numbers
+
+
+def _sides(pattern: str) -> list[list[str]]:
+    return [_DIM.findall(side) for side in pattern.split("->")]
+
+
+def _dims_after_channels(items: list[Any], pattern: str | None, channels: int) -> int:
+    """How many dims of a collated item follow the one that has an entry of `mean` for each index."""
+    rank = items[0].ndim
+    if pattern is None:
+        ends = {0, rank - 1} if rank and all(item.ndim == rank for item in items) else set()
+        found = [dim for dim in ends if all(item.shape[dim] == channels for item in items)]
+        if len(found) == 1:
+            return int(rank - 1 - found[0])
+        raise ValueError(
+            f"mean and std have {channels} channels, which must fit either the first dim of every sample or the last, "
+            f"and sample 0 has shape {tuple(items[0].shape)}; a pattern can name the dim, as in 'c h w -> c h w'"
+        )
+    before, after = _sides(pattern)
+    name = next((name for name in after if name.lower() in _CHANNEL_NAMES), None)
+    if name is None:
+        raise ValueError(
+            f"mean and std have {channels} channels, but the result of {pattern!r} has no dim c: "
+            f"name it so, or give them a shape that broadcasts against the batch, such as ({channels}, 1, 1)"
+        )
+    if name in before and "..." not in before:
+        for number, item in enumerate(items):
+            # Padding would otherwise make up the missing channels.
+            if item.ndim == len(before) and item.shape[before.index(name)] != channels:
+                raise ValueError(
+                    f"sample {number} has shape {tuple(item.shape)}: expected {name}={channels}, as mean and std have"
+                )
+    following = after[after.index(name) + 1 :]
+    return len(following) + (int(rank) - len(before) if "..." in following else 0)
