@@ -87,6 +87,8 @@ PICTURE = Image.fromarray(IMAGES[0])
     [
         (lambda: collate_fn([(IMAGES[0], 1)]), TypeError, "the result of a call"),
         (lambda: collate_fn(PLANAR), ValueError, "the field first"),
+        (lambda: collate_fn(0, PLANAR, means=0.5), TypeError, "means= is not a keyword"),
+        (lambda: collate_fn(0, PLANAR, out=torch.empty(1)), TypeError, "out= is not a keyword"),
         (lambda: collate_fn(std=[1, 0, 1]), ValueError, "holds a 0"),
         (lambda: collate_fn(mean=float("nan")), ValueError, "finite"),
         (lambda: collate_fn(mean=[0, 0], std=STD), ValueError, "different lengths"),

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
-import restride
+from restride.backends.cpu.threads import get_num_threads, set_num_threads
+from restride.ops.assembly import collate
 
 # A dim of one side of a pattern: a group in parentheses, or a name.
 _DIM = re.compile(r"\([^)]*\)|[^\s()]+")
@@ -51,6 +52,9 @@ def collate_fn(
         raise ValueError(f"field={field!r} is a pattern: expected the field first, as in collate_fn(0, {field!r})")
     if pattern is not None and not (isinstance(pattern, str) and pattern.count("->") == 1):
         raise ValueError(f"pattern={reprlib.repr(pattern)}: expected text such as 'h w c -> c h w'")
+    for name in axis_lengths:
+        if name in ("out", "bias") or name not in re.findall(r"\w+", pattern or ""):
+            raise TypeError(f"{name}= is not a keyword of collate_fn: expected a length for an axis of the pattern")
     options = {"size": size, "value": value, "dtype": dtype, **axis_lengths}
     if mean is None and std is None and scale is None:
         return _FieldCollator(field, pattern, None, options)
@@ -149,8 +153,8 @@ class _FieldCollator:
 
     def _collate(self, given: Sequence[Any]) -> torch.Tensor:
         # Workers already fill the cores, which is why torch gives each of them one thread.
-        if get_worker_info() is not None and restride.get_num_threads() > torch.get_num_threads():
-            restride.set_num_threads(torch.get_num_threads())
+        if get_worker_info() is not None and get_num_threads() > torch.get_num_threads():
+            set_num_threads(torch.get_num_threads())
         image_modes = {item.mode for item in given if _is_pil_image(item)}
         if len(image_modes) > 1:
             raise ValueError(f"the images have the modes {sorted(image_modes)}: expected one, as after .convert('RGB')")
@@ -158,13 +162,13 @@ class _FieldCollator:
             raise ValueError("the images hold indices into a palette: expected colours, as after .convert('RGB')")
         items = list(map(self._as_array, given))
         coefficients = self.normalization.coefficients(items, self.pattern) if self.normalization else {}
-        batch = restride.collate(items, self.pattern, **self.options, **coefficients)
+        batch = collate(items, self.pattern, **self.options, **coefficients)
         if isinstance(batch, torch.Tensor):
             return batch
-        # As bytes, because torch does not take NumPy's bfloat16 or float8.
         native = batch.astype(batch.dtype.newbyteorder("="), copy=False)
         if native.dtype.type.__module__ == "numpy":
             return torch.from_numpy(native)
+        # torch does not take ml_dtypes' bfloat16 or float8, so they cross as integers.
         return torch.from_numpy(native.view(f"i{native.itemsize}")).view(getattr(torch, native.dtype.name))
 
     def _as_array(self, item: Any) -> Any:
