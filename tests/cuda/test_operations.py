@@ -21,6 +21,7 @@ from support.guarded import Placement, assert_same_bits, bits
 from support.operations import NAMES, check_operation, check_view_op_cases, random_operation, shape_for
 from support.strategies import generators, random_placement, random_shape
 
+FLOATS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 # Nearly every example compiles kernels of its own.
 few = settings(max_examples=max(1, settings().max_examples // 10))
 
@@ -59,6 +60,19 @@ def test_every_cast(gpu, source):
     for destination in DESTINATIONS:
         expected = values if destination == source else reference_cast(values, destination)
         assert_same_values(restride.contiguous(gpu.ndarray(values), dtype=destination).get(), expected)
+
+
+@pytest.mark.parametrize("source", FLOATS)
+def test_casts_between_floats_have_the_cpus_bits_even_for_nan(gpu, source):
+    dtype = np.dtype(source)
+    # Every top byte, so both signs, quiet and signalling NaNs, and ties. The bytes below it are random.
+    raw = np.random.default_rng(0).integers(0, 256, (4096, dtype.itemsize), np.uint8)
+    raw[:, -1] = np.resize([*range(256), *[0x7F, 0xFF] * 128], len(raw))
+    raw[::3, :-2], raw[1::2, -2:-1] = 0, raw[1::2, -2:-1] | 0xF0
+    values = raw.view(dtype).reshape(-1)
+    for destination in FLOATS:
+        expected = restride.contiguous(values, dtype=destination)
+        assert_same_bits(restride.contiguous(gpu.ndarray(values), dtype=destination).get(), expected)
 
 
 @settings(max_examples=3 * few.max_examples)

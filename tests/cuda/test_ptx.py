@@ -27,7 +27,7 @@ from restride.plan.plan import Affine, Storage
 from support.tools import require
 
 # The first PTX version for each architecture that has all that the kernels use, so that its oldest driver loads them.
-VERSIONS = {70: "6.3", 75: "6.3", 80: "7.0", 86: "7.1", 89: "7.8", 90: "7.8"}
+VERSIONS = {70: "6.3", 75: "6.3", 80: "7.0", 86: "7.1", 89: "8.1", 90: "8.1"}
 # Workloads with an extent or a step that rules out 16-byte accesses on that side, or a cast that widens.
 NARROW_LOADS = {"to_tensor", "yolo_bgr_nchw", "hflip_planar", "batched_transpose_bf16", "step2_slice"}
 NARROW_STORES = {"hflip_planar", "batched_transpose_bf16", "ort_reverse_3d", "rotate_rgb"}
@@ -205,3 +205,14 @@ def test_targets_as_people_write_them(target, architecture):
 def test_other_targets_are_refused(target, complaint):
     with pytest.raises(ValueError, match=complaint):
         restride.explain(np.empty(3), target=target)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "instruction", "since"),
+    [("bfloat16", "cvt.rn.bf16x2.f32", 80), ("float8_e4m3fn", "e4m3x2.f32", 89), ("float8_e5m2", "e5m2x2.f32", 89)],
+)
+def test_the_hardware_converts_where_it_can(assemble, dtype, instruction, since):
+    for capability in (75, 80, 89, 90):
+        source = restride.explain(np.empty(4096, np.float32), target=f"cuda:sm_{capability}", dtype=dtype).source
+        assert (instruction in source) == (capability >= since)
+        assemble(source, capability)

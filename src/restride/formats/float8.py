@@ -39,7 +39,7 @@ class Float8(Format):
         if not ordinary:
             return encode_any_minifloat(bits, dtype, factors[0], E4M3)
         product = casts.decode(magnitude(bits), dtype, target) * factors[0]
-        return casts.round_magnitude(product, E4M3) | casts.sign_of(bits)
+        return casts.round_magnitude(product, E4M3, target) | casts.sign_of(bits)
 
     def decode(self, code: Value, factors: Sequence[Value], target: Target) -> Value:
         return casts.decode(code, FLOAT8, target) * factors[0]

@@ -149,7 +149,7 @@ class Format(ABC):
     def decode_as(self, dtype: np.dtype, code: Value, factors: Sequence[Value], target: Target) -> Value:
         """The bits of that float as `dtype`. Every NaN becomes the plain positive one, since devices make others."""
         value = self.decode(code, factors, target)
-        bits = casts.round_to_bfloat(value) if dtype.name == "bfloat16" else casts.encode(value, dtype, target)
+        bits = casts.narrow_number(value, dtype, target)
         return value.equals(value).select(bits, np.array(math.nan, dtype).view(f"i{dtype.itemsize}").item())
 
 

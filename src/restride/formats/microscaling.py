@@ -38,7 +38,7 @@ class _Microscaled(Format):
         product = casts.decode(magnitude(bits), dtype, target) * factors[0]
         if self.element is E2M1:
             return e2m1_code(product, (bits >> bits.type.element_bits - 4).resize(32) & 8)
-        return casts.round_magnitude(product.minimum(self.largest), self.element) | casts.sign_of(
+        return casts.round_magnitude(product.minimum(self.largest), self.element, target) | casts.sign_of(
             bits, self.element.bits
         )
 

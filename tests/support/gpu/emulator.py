@@ -22,11 +22,19 @@ _INTRINSICS = {
     "prmt": "permute_bytes",
     "nanosleep": "doze",
     "barrier0": "barrier",
+    "ff2bf16x2.rn": "to_bfloat16_pair",
+    "ff.to.e4m3x2.rn": "to_e4m3_pair",
+    "ff.to.e5m2x2.rn": "to_e5m2_pair",
 }
 _TYPE = r"(?:<(?P<lanes>\d+) x )?(?P<element>i\d+|float|double|ptr addrspace\(1\))>?"
 _POINTER = r"ptr(?: addrspace\((?P<space>\d)\))? (?P<pointer>[%@][\w.]+)(?: acquire| release)?, align (?P<align>\d+)"
 _ACCESS = re.compile(rf"  (?:\S+ = load|(?P<store>store))(?: atomic)? {_TYPE}(?(store) .*), {_POINTER}")
 _SHARED = re.compile(r"@(\w+) = internal addrspace\(3\) global \[(\d+) x i8\].*")
+# A GPU gives its own NaN, with every bit but the sign set, for any NaN that it computes or converts.
+_MAKES_NAN = re.compile(
+    r"  (?P<name>%\S+) = (?:f(?:add|sub|mul|div) (?P<same><\d+ x float>|float) .*|fp(?:ext|trunc) .* to (?P<other>.*))"
+)
+_NANS = {"half": "0xH7FFF", "float": "0x7FFFFFFFE0000000", "double": "0x7FFFFFFFFFFFFFFF"}
 _SPACES = {"1": 0, "3": 1, None: 2}
 # Shared arrays that hold the data, as opposed to small tables of offsets.
 _WITHOUT_CONFLICTS = ("cells", "slots")
@@ -49,8 +57,19 @@ class Traffic(NamedTuple):
 def runtime():
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder, "runtime.so"), Path(__file__).with_name("runtime.c")
-        subprocess.run([tool("cc"), "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
+        subprocess.run([tool("cc"), "-O2", "-shared", "-fPIC", source, "-o", library, "-lm"], check=True)
         return ctypes.CDLL(str(library))
+
+
+def _with_the_gpus_nan(line):
+    if not (found := _MAKES_NAN.fullmatch(line)):
+        return line
+    name, type = found["name"], found["same"] or found["other"]
+    lanes, element = re.fullmatch(r"(<\d+ x )?(\w+)>?", type).groups()
+    mask, nan = (f"{lanes}i1>", f"splat ({element} {_NANS[element]})") if lanes else ("i1", _NANS[element])
+    return f"""{line.replace(name, f"{name}.host", 1)}
+        {name}.is_number = fcmp ord {type} {name}.host, {name}.host
+        {name} = select {mask} {name}.is_number, {type} {name}.host, {type} {nan}"""
 
 
 def _for_host(ir):
@@ -74,10 +93,11 @@ def _for_host(ir):
                 f"i32 {fact}" for fact in (size, size, int(bool(access["store"])), _SPACES[space], judged)
             )
             lines.append(f"  call void @touch(ptr {access['pointer']}, {facts})")
+        line = _with_the_gpus_nan(line)
         lines.append(line.replace("call void @llvm.nvvm.barrier0()", f"call void @barrier(i32 {next(sites)})"))
 
     text = re.sub(r" addrspace\(\d\)|ptx_kernel| byval\(.*?\) align 8", "", "\n".join(lines))
-    text = text.replace("@llvm.nvvm.barrier0()", "@barrier(i32)")
+    text = text.replace("<2 x bfloat>", "i32").replace("@llvm.nvvm.barrier0()", "@barrier(i32)")
     text = re.sub(r"@llvm\.nvvm\.([\w.]+)", lambda match: f"@{_INTRINSICS[match[1]]}", text)
     for array, offset in arrays.items():
         text = re.sub(rf"@{array}\b", f"getelementptr (i8, ptr @shared_memory, i64 {offset})", text)

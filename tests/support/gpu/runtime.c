@@ -1,5 +1,6 @@
 // Runs a kernel's blocks one after another, with each thread as a coroutine that really stops at a barrier.
 // The kernel calls `touch` before every access, which is where anything that a GPU would punish is caught.
+#include <math.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
@@ -56,6 +57,22 @@ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   }
   return result;
 }
+
+// PTX's cvt.rn to a narrow float, from its definition. A code past `largest` becomes that, and a NaN is NVIDIA's.
+static uint32_t narrow(float number, int bits, int mantissa_bits, int least_exponent, uint32_t largest) {
+  if (isnan(number)) return (1u << (bits - 1)) - 1;
+  int exponent = fabs(number) < ldexp(1, least_exponent) || isinf(number) ? least_exponent : ilogbf(number);
+  double code = rint(ldexp(fabs(number), mantissa_bits - exponent)) + ldexp(exponent - least_exponent, mantissa_bits);
+  return (uint32_t)fmin(code, largest) | (signbit(number) ? 1u << (bits - 1) : 0);
+}
+
+uint32_t to_bfloat16_pair(float high, float low) {
+  return narrow(high, 16, 7, -126, 0x7F80) << 16 | narrow(low, 16, 7, -126, 0x7F80);
+}
+
+uint16_t to_e4m3_pair(float high, float low) { return narrow(high, 8, 3, -6, 0x7E) << 8 | narrow(low, 8, 3, -6, 0x7E); }
+
+uint16_t to_e5m2_pair(float high, float low) { return narrow(high, 8, 2, -14, 0x7B) << 8 | narrow(low, 8, 2, -14, 0x7B); }
 
 static void stop(int state) {
   states[thread] = state;

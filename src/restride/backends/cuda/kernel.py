@@ -141,7 +141,7 @@ def locate(block: Block, index: Value, name: str, rank: int, operands: int = 3) 
     return offsets
 
 
-# The driver compiles PTX for any later GPU, and the kernels use nothing that is newer than the first of these.
+# The driver compiles PTX for any later GPU. Only conversions to bfloat16 and float8 need more than the first of these.
 ARCHITECTURES = (70, 75, 80, 86, 89, 90)
 
 
@@ -150,8 +150,9 @@ def target_for(capability: int) -> Target:
     if capability < ARCHITECTURES[0]:
         raise ValueError(f"the GPU architecture sm_{capability} is too old: expected sm_{ARCHITECTURES[0]} or later")
     architecture = max(known for known in ARCHITECTURES if known <= capability)
-    # LLVM takes the oldest PTX that an architecture allows, and sm_70's has no nanosleep.
-    return Target("nvptx64-nvidia-cuda", f"sm_{architecture}", frozenset({"+ptx63"} if architecture == 70 else ()))
+    # LLVM takes the oldest PTX that an architecture allows. That lacks nanosleep on sm_70, and float8 from sm_89 on.
+    features = {"+ptx63"} if architecture == 70 else {"+ptx81"} if architecture >= 89 else set()
+    return Target("nvptx64-nvidia-cuda", f"sm_{architecture}", frozenset(features))
 
 
 def compile_ptx(ir: str, target: Target) -> bytes:
