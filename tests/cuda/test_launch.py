@@ -104,6 +104,29 @@ def test_two_libraries_streams_wait_for_each_other(emulated):
     assert_same_bits(out.numpy(), matrix())
 
 
+@pytest.mark.parametrize("captured", [11, 22])
+def test_a_capture_of_one_librarys_stream_is_refused_before_it_is_lost(emulated, captured):
+    emulated.streams[0], driver = 11, emulated.driver
+    array, out = emulated.ndarray(matrix()), torch.zeros(48, 64)
+    with fake_torch_cuda(driver, stream=22), driver.capture(captured) as replay:
+        with pytest.raises(RuntimeError, match="only one is being captured"):
+            restride.contiguous(array, out=out)
+        assert not driver.waits and not driver.launches
+        if captured == 22:
+            emulated.streams[0] = 22
+            restride.contiguous(array, out=out)
+            replay()
+            assert_same_bits(out.numpy(), matrix())
+
+
+def test_only_a_kernels_first_use_makes_the_host_wait(emulated):
+    emulated.driver.is_lazy, array = True, emulated.ndarray(matrix())
+    for queued in (1, 3):
+        restride.flip(array, [0])
+        restride.contiguous(array, dtype="float16")
+        assert len(emulated.driver.queued) == queued
+
+
 @pytest.mark.parametrize(("current", "told"), [(0, 1), (44, 44)])
 def test_a_dlpack_producer_is_told_the_stream(emulated, current, told):
     emulated.streams[0] = current

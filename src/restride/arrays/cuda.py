@@ -1,5 +1,6 @@
 """What the adapters of CUDA arrays share, and CuPy's. CuPy is recognised only if the program has imported it."""
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -66,6 +67,15 @@ def cupy_stream(array: Any) -> int:
         return sys.modules["cupy"].cuda.get_current_stream().ptr  # type: ignore[no-any-return]
 
 
+def empty_cupy(like: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    cupy = sys.modules["cupy"]
+    with like.device:
+        if dtype.isbuiltin == 1 and dtype.kind in "biufc":
+            return cupy.empty(shape, dtype)
+        # CuPy allocates only dtypes that it can compute with, which float8 is not. It wraps memory in any.
+        return cupy.ndarray(shape, dtype, cupy.empty((math.prod(shape) * dtype.itemsize,), np.dtype(np.uint8)).data)
+
+
 class CuPyAdapter(CudaAdapter):
     def accepts(self, array: object) -> bool:
         cupy = sys.modules.get("cupy")
@@ -81,5 +91,4 @@ class CuPyAdapter(CudaAdapter):
     def allocate(self, like: Operand, shape: tuple[int, ...], dtype: np.dtype) -> Operand:
         if not dtype.isnative:
             raise TypeError(f"dtype={dtype} is byte-swapped, which CuPy would misread: expected the native order")
-        with like.owner.device:
-            return self.operand(sys.modules["cupy"].empty(shape, dtype), "result", write=False)
+        return self.operand(empty_cupy(like.owner, shape, dtype), "result", write=False)

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import sys
 import weakref
 from contextlib import contextmanager
@@ -34,16 +35,19 @@ class _InPlace:
 
 
 class _Mirror:
-    """A real GPU runs on a copy of the host array's span, with the same alignment and a margin on each side."""
+    """A real GPU runs on a copy of the host array's span, with the same alignment and a margin on each side.
 
-    _MARGIN, _FILL = 256, 0xA5
+    Under the sanitiser, each tensor is an allocation of its own. There a margin would hide reads past the end.
+    """
+
+    _MARGIN, _FILL = 0 if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else 256, 0xA5
 
     def __init__(self, host):
         low, high = np.lib.array_utils.byte_bounds(host)
         self._host_span = torch.from_numpy(np.frombuffer((ctypes.c_char * (high - low)).from_address(low), np.uint8))
-        self._whole = torch.full((high - low + 3 * self._MARGIN,), self._FILL, dtype=torch.uint8, device="cuda")
-        self._start = self._MARGIN + low % self._MARGIN
+        self._start = self._MARGIN + low % (self._MARGIN or 16)
         self._stop = self._start + high - low
+        self._whole = torch.full((self._stop + self._MARGIN,), self._FILL, dtype=torch.uint8, device="cuda")
         self._whole[self._start : self._stop] = self._host_span
         self.address = self._whole.data_ptr() + self._start + host.ctypes.data - low
 
@@ -55,7 +59,7 @@ class _Mirror:
 
 @contextmanager
 def fake_cupy(driver=None):
-    """Unlike CuPy's, its `ndarray` takes any dtype and strides. Without a mock `driver`, its memory is a real GPU's.
+    """Unlike CuPy's, its `ndarray` also takes a host array. Without a mock `driver`, its memory is a real GPU's.
 
     `streams` holds each device's current one.
     """
@@ -73,24 +77,30 @@ def fake_cupy(driver=None):
 
     class ndarray:
         def __init__(self, host, ordinal=0, base=None):
-            """With `base`, `host` is a view of that array's."""
+            """With `base`, `host` is a view of the array whose `data` that is.
+
+            CuPy's own arguments are a shape, a dtype and memory."""
+            if isinstance(host, tuple):
+                host, ordinal = np.ndarray(host, ordinal, base.host), base.device.id
             self.host, self.device, self.base = host, Device(ordinal), base
             self.shape, self.strides, self.dtype = host.shape, host.strides, host.dtype
             if base:
-                self._memory, address = base._memory, base.data.ptr + host.ctypes.data - base.host.ctypes.data
+                self._memory, address = base.memory, base.ptr + host.ctypes.data - base.host.ctypes.data
             else:
                 self._memory = _InPlace(driver, host) if driver else _Mirror(host)
                 address = self._memory.address
-            self.data = SimpleNamespace(ptr=address)
+            self.data = SimpleNamespace(ptr=address, host=host, device=self.device, memory=self._memory)
 
         def __getitem__(self, index):
-            return ndarray(self.host[index], self.device.id, self)
+            return ndarray(self.host[index], self.device.id, self.data)
 
         def get(self):
             self._memory.fetch()
             return self.host
 
     def empty(shape, dtype):
+        if (dtype.isbuiltin != 1 or dtype.kind not in "biufc") and dtype.name != "bfloat16":
+            raise ValueError(f"Unsupported dtype {dtype}")
         memory = guarded_bytes(math.prod(shape) * dtype.itemsize, at_end=False)
         memory[:] = 0xA5
         return ndarray(np.ndarray(shape, dtype, memory), current[-1])

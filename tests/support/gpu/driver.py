@@ -220,6 +220,7 @@ class MockDriver:
     @_in_context
     def _cuModuleLoadData(self, image):
         self._require_no_capture()
+        self.finish()  # loading may synchronise the context
         assert image.index(b"\0") == len(image) - 1, "PTX ends with a null"
         assert int(re.search(rb"\.target sm_(\d+)", image)[1]) <= 10 * self.capability[0] + self.capability[1]
         self.modules[number := next(self._numbers)] = image[:-1], self.contexts[-1]
@@ -284,6 +285,8 @@ class MockDriver:
     @_in_context
     def _cuStreamWaitEvent(self, stream, event, flags):
         assert flags == 0
+        is_inside = self.events[int(event)] in self.captures
+        assert is_inside == (stream in self.captures), "an event across the edge of a capture loses the graph"
         self.waits.append((self.events[int(event)], stream, len(self.launches)))
         self._before["stream", stream] |= self._before["event", int(event)]
 

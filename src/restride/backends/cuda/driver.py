@@ -52,6 +52,7 @@ class CudaDevice:
 
     @locked
     def load(self, kernel: KernelSpec) -> Any:
+        """Loading a module may wait for all work that is queued on the device."""
         if kernel not in self._functions:
             image = compile_ptx(generate(kernel, self.target).ir, self.target)
             with self, despite_capture():
@@ -84,15 +85,29 @@ def choose_stream(pointers: Sequence[DevicePointer]) -> int:
 @contextmanager
 def in_order(gpu: CudaDevice, pointers: Sequence[DevicePointer]) -> Iterator[int]:
     """Gives a stream, and keeps what is launched on it in step with the work of all the pointers' libraries."""
-    stream = choose_stream(pointers)
-    others = dict.fromkeys(pointer.stream for pointer in pointers if pointer.stream not in (None, stream))
     with gpu:
+        streams = list(dict.fromkeys(pointer.stream for pointer in pointers if pointer.stream is not None))
+        stream, others = choose_stream(pointers), streams[1:]
+        if others:
+            _require_one_capture(streams)
         for other in others:
             order_streams(other, stream)
         yield stream
         for other in others:
             order_streams(stream, other)
         wait_if_stream_unknown(stream, pointers)
+
+
+def _require_one_capture(streams: Sequence[int]) -> None:
+    """An event between a stream that is being captured and one that is not would invalidate the graph."""
+    # For the default stream beside a blocking stream's capture, the query itself fails, but harms nothing.
+    beside_capture = bindings().CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
+    answers = [bindings().cuStreamIsCapturing(stream) for stream in streams]
+    if len({not status and bool(int(state)) for status, state in answers}) > 1 or beside_capture in dict(answers):
+        raise RuntimeError(
+            "the arrays' libraries are on different streams, and only one is being captured in a graph: expected one "
+            "current stream for all, as within cupy.cuda.Stream.from_external(torch.cuda.current_stream())"
+        )
 
 
 def wait_if_stream_unknown(stream: int, pointers: Sequence[DevicePointer]) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, cast
 import numpy as np
 
 from restride.arrays.abi import exchange_api
-from restride.arrays.cuda import cupy_stream
+from restride.arrays.cuda import cupy_stream, empty_cupy
 from restride.arrays.dtypes import from_torch, to_torch
 from restride.arrays.operand import MAX_RANK
 from restride.arrays.torch import HUGE_PAGE_BYTES, empty_tensor
@@ -394,8 +394,7 @@ class _CuPy(Struct):
 
 
 def _empty_cupy(like: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
-    with like.device:
-        return sys.modules["cupy"].empty(shape, dtype) if dtype.isnative else None
+    return empty_cupy(like, shape, dtype) if dtype.isnative else None
 
 
 _CUPY = symbol("cupy", allocate_forever(_CuPy.NBYTES))
