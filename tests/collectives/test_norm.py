@@ -12,7 +12,7 @@ from collectives.reference import ALGORITHMS, FLOATS, check_norm, norm_inputs
 from collectives.test_results import guarded
 from collectives.test_routes import ROUTES, placer, shrink
 
-from restride.collectives.host.kernels import load_normaliser
+from restride.collectives.host.norm_kernels import load_normaliser
 from restride.jit.target import host_target
 
 from support.configure import CPU_LEVELS

@@ -1,13 +1,17 @@
 """All-reduce in real processes: emulated kernels over shared memory, or two ranks sharing a real GPU."""
 
+import math
 import os
 import zlib
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
+from collectives.quantized_norm import OPTIONS, check_quantized
 from collectives.ranks import run_ranks
 from collectives.reference import check_norm, contributions, norm_inputs, reduced
+from collectives.test_results import guarded as guarded_copy
 
 import restride
 from restride.collectives.cuda import kernels as cuda_kernel
@@ -149,6 +153,26 @@ def test_a_lost_peer_releases_the_kernel_and_fails_the_next_call(folder, way, th
     assert message == f"rank 1 {complaint}"
 
 
+def loads_behind_a_lost_peer(me, folder):
+    with gpu_in(folder) as gpu, me.group(timeout=math.inf) as group:
+        array = gpu.ndarray(np.ones(8, np.float32))
+        group.all_reduce(array)
+        if me.rank == 1:
+            me.meet()
+            os._exit(9)
+        gpu.driver.is_lazy, finish = True, gpu.driver.finish
+        group.all_reduce(array)
+        # The peer dies while the next call, which holds the group's lock, waits to load its kernel.
+        with mock.patch.object(gpu.driver, "finish", lambda: (me.meet(), finish())):
+            group.all_reduce(array, "max")
+        with pytest.raises(restride.CollectiveError, match="rank 1 died"):
+            group.barrier()
+
+
+def test_a_lost_peer_releases_a_call_that_waits_to_load_its_kernel(tmp_path):
+    assert run_ranks(loads_behind_a_lost_peer, 2, tmp_path) == [None, 9]
+
+
 def disagrees(me, folder):
     with gpu_in(folder) as gpu, me.group() as group:
         array = gpu.ndarray(np.ones(100 + 5000 * me.rank, np.float32))
@@ -255,3 +279,18 @@ def norms(me, folder, cases):
 def test_the_fused_norm(folder, world_size, cases):
     first, *others = run_ranks(norms, world_size, folder, cases)
     assert all(other == first for other in others)
+
+
+def quantized_norms(me, folder):
+    with gpu_in(folder) as gpu, me.group() as group:
+        ways = (lambda array: gpu.ndarray(guarded_copy(array))), lambda array: array.get()
+        for options in OPTIONS[:2]:
+            check_quantized(me, group, (3, 4112), "bfloat16", *options, *ways)
+            check_quantized(me, group, (0, 16), "bfloat16", *options, *ways)
+        check_quantized(me, group, (5, 301), "float16", *OPTIONS[0], *ways, "two_shot", special=True)
+        check_quantized(me, group, (5, 48), "float16", *OPTIONS[2], *ways, "two_shot", special=True)
+        check_quantized(me, group, (3, 32), "float32", *OPTIONS[3], *ways)
+
+
+def test_the_quantised_norm_has_the_bits_of_the_two_calls(folder):
+    run_ranks(quantized_norms, 2, folder)

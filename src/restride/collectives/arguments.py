@@ -9,10 +9,15 @@ import numpy as np
 from restride import arrays
 from restride.arrays.dtypes import require_plain_bits
 from restride.arrays.operand import Operand, require_distinct_elements
+from restride.caches import cached
 from restride.collectives.reduction import FLOATS
+from restride.collectives.signature import NORM_FORMATS, NormOptions, choice
+from restride.formats import FORMATS
 from restride.ops.arguments import integer, integers
+from restride.ops.quantization import given_global_scale, listed_outputs
 from restride.plan.conversion import native
 from restride.runtime.dispatch import ArrayT
+from restride.runtime.quantization import Kind, check_quantize, checked_outputs, given_scale
 
 _LARGEST_EPS = float(np.finfo(np.float32).max)
 
@@ -97,19 +102,32 @@ def split(array: np.ndarray, sizes: list[int]) -> list[np.ndarray]:
     return [array[stop - size : stop] for size, stop in zip(sizes, itertools.accumulate(sizes))]
 
 
+@cached
+def scale_array(global_scale: float, format: str) -> np.ndarray:
+    """A number that is given as `global_scale`, as the builtin takes it."""
+    return np.array(given_global_scale(global_scale, format), np.float32)
+
+
 class NormArguments(NamedTuple):
     """The arguments of `all_reduce_rms_norm`."""
 
     x: Operand
     residual: Operand
     weight: Operand
-    out: Operand
-    eps: float
+    bias: Operand | None
+    # On the host if it was a number.
+    global_scale: Operand | None
+    # The result, or its data and each plane; and the shape and dtype that the kernels write for each.
+    outs: list[Operand]
+    kinds: list[Kind]
+    options: NormOptions
 
     @staticmethod
-    def check(x: object, residual: object, weight: object, eps: object, out: object) -> "NormArguments":
+    def check(
+        x: object, residual: object, weight: object, eps: object, out: Any, bias: object, quantize: object, scale: Any
+    ) -> "NormArguments":
         source = operand(x, "x", allows_cuda=True)
-        shape, dtype = source.description.shape, native_dtype(source)
+        shape, dtype, device = source.description.shape, native_dtype(source), source.description.device
         if dtype.name not in FLOATS[:3]:
             raise TypeError(f"x has dtype {dtype}, which cannot be normalised: expected {', '.join(FLOATS[:3])}")
         if not shape:
@@ -117,23 +135,48 @@ class NormArguments(NamedTuple):
         epsilon = number(eps, "eps", "a small float such as 1e-6")
         if not 0 <= epsilon <= _LARGEST_EPS:
             raise ValueError(f"eps={eps!r} is out of range: expected a finite float32 that is not negative")
-        added, scales = operand(residual, "residual", True, True), operand(weight, "weight", allows_cuda=True)
-        result = result_for(source, shape, out)
-        for name, array, expected in (
-            ("residual", added, shape),
-            ("weight", scales, shape[-1:]),
-            ("out", result, shape),
-        ):
-            if array.description.device != source.description.device:
-                raise TypeError(
-                    f"{name} is on {array.description.device}: expected {source.description.device}, like x"
-                )
-            if array.description.shape != expected:
+        named = {"residual": operand(residual, "residual", True, True)}
+        named["weight"] = operand(weight, "weight", allows_cuda=True)
+        if bias is not None:
+            named["bias"] = operand(bias, "bias", allows_cuda=True)
+        format = None if quantize is None else choice(str(quantize).removeprefix("torch."), "quantize", NORM_FORMATS)
+        if scale is not None:
+            scale = given_scale(given_global_scale(scale, format or "a result without quantize="), device)
+        outs, kinds = _quantized_results(source, format, out) if format else ([result_for(source, shape, out)], [])
+        for name, array in [*named.items(), *(("out", each) for each in outs)]:
+            if array.description.device != device:
+                raise TypeError(f"{name} is on {array.description.device}: expected {device}, like x")
+        for name, array in named.items():
+            if array.description.shape != (expected := shape if name == "residual" else shape[-1:]):
                 raise ValueError(f"{name} has shape {array.description.shape}: expected {expected}, as x has {shape}")
             if native_dtype(array) != dtype:
                 raise TypeError(f"{name} has dtype {array.description.dtype}: expected that of x, {dtype}")
-        named = {"x": source, "residual": added, "weight": scales, "out": result}
-        for first, second in (("residual", "x"), ("residual", "weight"), ("out", "residual"), ("out", "weight")):
-            if source.adapter.may_overlap(named[first], named[second]):
-                raise ValueError(f"{first} overlaps {second}: expected separate arrays, except that out may overlap x")
-        return NormArguments(source, added, scales, result, epsilon)
+        pairs = [("residual", named["residual"], *other) for other in [("x", source), *named.items()]]
+        pairs += [("out", each, *other) for each in outs if out is not None for other in named.items()]
+        for name, array, other_name, other in pairs:
+            if name != other_name and source.adapter.may_overlap(array, other):
+                raise ValueError(
+                    f"{name} overlaps {other_name}: expected separate arrays, except that out may overlap x"
+                )
+        options = NormOptions(epsilon, bias is not None, format, scale is not None)
+        return NormArguments(
+            source,
+            named["residual"],
+            named["weight"],
+            named.get("bias"),
+            scale,
+            outs,
+            kinds or [(shape, dtype)],
+            options,
+        )
+
+
+def _quantized_results(x: Operand, name: str, out: Any) -> tuple[list[Operand], list[Kind]]:
+    shape, dtype, format = x.description.shape, native_dtype(x), FORMATS[name]
+    if format.block and shape[-1] % format.block:
+        raise ValueError(f"x has shape {shape}: for {name}, expected a multiple of {format.block} along the last dim")
+    block, kinds = check_quantize(shape, dtype, format, None if format.block else (-1,))
+    if out is None:
+        return [x.adapter.allocate(x, *kind) for kind in kinds], kinds
+    given = listed_outputs(out, name)
+    return checked_outputs(given, format.for_dtype(dtype), kinds[0][0], shape, block, x.description.device), kinds

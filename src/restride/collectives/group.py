@@ -21,6 +21,7 @@ from restride.collectives.arguments import (
     publish,
     rank_in,
     result_for,
+    scale_array,
     shares,
 )
 from restride.collectives.errors import CollectiveError, disagreement
@@ -31,8 +32,10 @@ from restride.collectives.host.mailbox import Mailbox, transfer_view
 from restride.collectives.host.send_recv import RECEIVES, SENDS
 from restride.collectives.host.structs import MAX_RANKS
 from restride.collectives.reduction import OPS, require_reducible
-from restride.collectives.signature import ALGORITHMS, choice
+from restride.collectives.signature import ALGORITHMS, NORM_FORMATS, choice
+from restride.formats import PAIRS
 from restride.ops.arguments import integer, integers
+from restride.ops.quantization import listed_outputs
 from restride.runtime.dispatch import ArrayT
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -114,22 +117,34 @@ class Group:
 
     def all_reduce_rms_norm(
         self,
-        x: ArrayT,
+        x: Any,
         residual: Any,
         weight: Any,
         eps: float = 1e-6,
-        out: ArrayT | None = None,
+        out: Any = None,
         *,
+        bias: Any = None,
+        quantize: str | None = None,
+        global_scale: Any = None,
         algorithm: str = "auto",
-    ) -> ArrayT:
-        """Add the sum of `x` over the ranks to `residual`, in place, and return that RMS-normalised and weighted.
+    ) -> Any:
+        """Add the sum of `x` over the ranks, and `bias`, to `residual` in place. Return it RMS-normalised and weighted.
 
-        The mean is over the last dim, and in float32. `x` is left as it was.
+        The mean is over the last dim, and in float32. `x` is left as it was. With `quantize`, "float8_e4m3fn" with a
+        scale for each row or "nvfp4", the result, `out` and `global_scale` are those of `restride.quantize`.
         """
         with self._lock:
             try:
-                result: ArrayT | None = self._attempt(("norm", eps, algorithm), False, x, out, residual, weight)
-                return self._normalise(x, residual, weight, eps, out, algorithm) if result is None else result
+                key = ("norm", eps, algorithm, bias is None, quantize, global_scale is None)
+                if quantize is None:
+                    result = self._attempt(key, False, x, out, residual, weight, bias)
+                else:
+                    result = self._attempt_quantized(key, x, out, residual, weight, bias, quantize, global_scale)
+                if result is not None:
+                    return result
+                self._channel.require_ready()
+                norm = NormArguments.check(x, residual, weight, eps, out, bias, quantize, global_scale)
+                return self._normalise(norm, residual, out, choice(algorithm, "algorithm", ALGORITHMS))
             except BaseException as error:
                 self._channel.after_failed_call(error)
                 raise
@@ -250,25 +265,33 @@ class Group:
             staging.run_in_place(channel, spec, dtype, operand(x, "x").to_numpy(), array.to_numpy(write=True))
         array.adapter.written(array)
 
-    def _normalise(
-        self, x: ArrayT, residual: Any, weight: Any, eps: float, out: ArrayT | None, algorithm: str
-    ) -> ArrayT:
-        channel = self._channel
-        channel.require_ready()
-        norm, algorithm = NormArguments.check(x, residual, weight, eps, out), choice(algorithm, "algorithm", ALGORITHMS)
+    def _attempt_quantized(
+        self, key: Any, x: Any, out: Any, residual: Any, weight: Any, bias: Any, format: Any, scale: Any
+    ) -> Any:
+        """Gives None if Python has to check the call."""
+        if type(format) is not str or format not in NORM_FORMATS:
+            return None
+        data, *planes = [None] * 3 if out is None else [*listed_outputs(out, format), None][:3]
+        if out is not None and any(each is None for each in [data, *planes][: 2 + (format in PAIRS)]):
+            return None
+        given, results = scale_array(scale, format) if type(scale) in (float, int) else scale, cast(list[Any], [])
+        self._attempt(key, False, x, data, residual, weight, bias, given, *planes, results)
+        return _as_quantized(results) if results else None
+
+    def _normalise(self, norm: NormArguments, residual: Any, out: Any, algorithm: str) -> Any:
+        eps, has_bias, format, has_given_scale = norm.options
         if is_on_gpu(norm.x):
             self._reducer_for_devices().all_reduce_rms_norm(norm, algorithm)
         else:
             dtype = native_dtype(norm.x)
-            spec = call_spec("all_reduce_rms_norm", self.world_size, dtype, algorithm=algorithm, eps=norm.eps)
-            channel.remember(("norm", norm.eps, algorithm), dtype, spec)
-            added, scales = (
-                staging.readable(each.to_numpy(True), dtype) for each in (operand(residual, "residual"), norm.weight)
-            )
-            staging.run_between(channel, spec, dtype, norm.x.to_numpy(), norm.out.to_numpy(True), added, scales)
-            staging.deliver(added, norm.residual.to_numpy(write=True))
+            spec = call_spec("all_reduce_rms_norm", self.world_size, dtype, algorithm=algorithm, norm=norm.options)
+            self._channel.remember(("norm", eps, algorithm, not has_bias, format, not has_given_scale), dtype, spec)
+            staging.run_norm(self._channel, spec, norm, operand(residual, "residual").to_numpy(write=True))
         norm.residual.adapter.written(norm.residual)
-        return publish(norm.out, norm.x, out)
+        if format is None:
+            return publish(norm.outs[0], norm.x, out)
+        given = [None] * len(norm.outs) if out is None else listed_outputs(out, format)
+        return _as_quantized([publish(result, norm.x, array) for result, array in zip(norm.outs, given)])
 
     def _all_to_all(self, x: ArrayT, out: ArrayT | None, received: Any, sent: Any) -> ArrayT:
         self._channel.require_ready()
@@ -303,6 +326,11 @@ class Group:
             self._device_reducer = module.DeviceReducer(self._channel)
             self._channel.on_close.append(self._device_reducer.close)
         return self._device_reducer
+
+
+def _as_quantized(arrays: list[Any]) -> tuple[Any, Any]:
+    """The data and each plane, as `restride.quantize` gives them."""
+    return arrays[0], arrays[1] if len(arrays) == 2 else tuple(arrays[1:])
 
 
 # Far more than any machine has, and small enough that all ranks' parts fit a 64-bit offset.

@@ -1,11 +1,10 @@
 """The arithmetic on elements. Every rank, algorithm and device uses these definitions, and so gets the same bits."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from restride.jit.casts import decode, encode
+from restride.jit.casts import decode, encode, encode_plain_nan
 from restride.jit.code import Value
 from restride.jit.target import Target
 
@@ -32,14 +31,12 @@ def reduce_elements(contributions: Sequence[Value], dtype: np.dtype, op: str, ta
         total = _combine(total, decode(bits, dtype, target), op, signed=dtype.kind == "i")
     if op == "avg":
         total = total.binary("div", float(len(contributions)))
-    return _round(total, dtype, target)
+    return round_element(total, dtype, target)
 
 
-def _round(total: Value, dtype: np.dtype, target: Target) -> Value:
-    if total.type.is_float:
-        # Which NaN's payload survives depends on the instruction that LLVM picks, so none does.
-        total = total.equals(total).select(total, math.nan)
-    return encode(total, dtype, target)
+def round_element(total: Value, dtype: np.dtype, target: Target) -> Value:
+    # Which NaN's payload survives depends on the device and on the instruction that LLVM picks, so none does.
+    return (encode_plain_nan if total.type.is_float else encode)(total, dtype, target)
 
 
 def _combine(total: Value, number: Value, op: str, signed: bool) -> Value:
@@ -52,9 +49,13 @@ def _combine(total: Value, number: Value, op: str, signed: bool) -> Value:
     return (wins | number.differs(number) if number.type.is_float else wins).select(number, total)
 
 
-def add_residual(contributions: Sequence[Value], residual: Value, dtype: np.dtype, target: Target) -> Value:
-    """The first half of `all_reduce_rms_norm`. The sum over the ranks is rounded before the residual is added."""
+def add_residual(
+    contributions: Sequence[Value], bias: Value | None, residual: Value, dtype: np.dtype, target: Target
+) -> Value:
+    """The first half of `all_reduce_rms_norm`. The sum over the ranks is rounded, and so is each addition after it."""
     total = contributions[0] if len(contributions) == 1 else reduce_elements(contributions, dtype, "sum", target)
+    if bias is not None:
+        total = reduce_elements([total, bias], dtype, "sum", target)
     return reduce_elements([total, residual], dtype, "sum", target)
 
 
@@ -66,5 +67,10 @@ def inverse_rms(squares: Value, hidden: Value, eps: Value) -> Value:
 
 def scale_elements(residual: Value, factor: Value, weight: Value, dtype: np.dtype, target: Target) -> Value:
     """The second half of `all_reduce_rms_norm`. `factor` is a scalar from `inverse_rms`."""
+    return round_element(weighted(residual, factor, weight, dtype, target), dtype, target)
+
+
+def weighted(residual: Value, factor: Value, weight: Value, dtype: np.dtype, target: Target) -> Value:
+    """`scale_elements` before it rounds."""
     factor = factor.splat(residual.type.lanes) if residual.type.lanes else factor
-    return _round(decode(residual, dtype, target) * factor * decode(weight, dtype, target), dtype, target)
+    return decode(residual, dtype, target) * factor * decode(weight, dtype, target)

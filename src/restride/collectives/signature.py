@@ -24,9 +24,36 @@ ALL_TO_ALL, GATHER, SCATTER, SEND, RECV = range(8, len(KINDS))
 ALGORITHMS = ("auto", "one_shot", "two_shot")
 BYTE = np.dtype(np.uint8)
 
-# The bytes of the field `call`: 0 is the kind, 1 the op, 2 the root, 3 this flag, and 4 to 7 a norm's eps as a float32.
+# The bytes of the field `call`: 0 is the kind, 1 the op, 2 the root or a norm's flags, 3 this flag, and 4 to 7 a
+# norm's eps as a float32.
 TWO_SHOT_BIT = 1 << 24
 EPS_SHIFT = 32
+
+
+# What a norm can quantise to.
+NORM_FORMATS = ("float8_e4m3fn", "nvfp4")
+
+
+class NormOptions(NamedTuple):
+    """What the ranks of a norm must agree on, besides its arrays' size and dtype."""
+
+    eps: float = 0.0
+    has_bias: bool = False
+    format: str | None = None
+    has_given_scale: bool = False
+
+    @property
+    def flags(self) -> int:
+        return self.has_bias | self.has_given_scale << 1 | (None, *NORM_FORMATS).index(self.format) << 2
+
+    @staticmethod
+    def describe(flags: int) -> list[str]:
+        format = (None, *NORM_FORMATS)[flags >> 2]
+        said = ("a bias", flags & 1), (f"quantize={format!r}", format), ("a given global_scale", flags & 2)
+        return [text for text, applies in said if applies]
+
+
+PLAIN_NORM = NormOptions()
 
 
 class CallSignature(NamedTuple):
@@ -43,13 +70,16 @@ class CallSignature(NamedTuple):
     refusals: int = 0
 
     @staticmethod
-    def of(kind: str, dtype: np.dtype, op: str = "sum", root: int = 0, eps: float = 0.0) -> "CallSignature":
-        bits = int.from_bytes(struct.pack("<f", abs(eps)), "little")
-        return CallSignature(KINDS.index(kind) | OPS.index(op) << 8 | root << 16 | bits << EPS_SHIFT, dtype_word(dtype))
+    def of(
+        kind: str, dtype: np.dtype, op: str = "sum", root: int = 0, norm: NormOptions = PLAIN_NORM
+    ) -> "CallSignature":
+        call = struct.pack("<4Bf", KINDS.index(kind), OPS.index(op), root | norm.flags, 0, abs(norm.eps))
+        return CallSignature(int.from_bytes(call, "little"), dtype_word(dtype))
 
     def __str__(self) -> str:
         kind, op, root, two_shot, eps = struct.unpack("<4Bf", self.call.to_bytes(8, "little"))
         name, elements = KINDS[kind], f"{self.count} elements of {dtype_name(self.dtype)}"
+        norm = [f"eps={np.float32(eps)!s}", *NormOptions.describe(root if kind == RMS_NORM else 0)]
         op, root, algorithm = f"op={OPS[op]!r}", f"root={root}", f"algorithm={ALGORITHMS[1 + two_shot]!r}"
         if name == "exchange":
             return "empty(), or the set-up of a group or of its GPUs"
@@ -57,7 +87,7 @@ class CallSignature(NamedTuple):
             "barrier": [],
             "broadcast": [elements, root],
             "all_reduce": [elements, op, algorithm],
-            "all_reduce_rms_norm": [f"{elements} in rows of {self.detail}", f"eps={np.float32(eps)!s}", algorithm],
+            "all_reduce_rms_norm": [f"{elements} in rows of {self.detail}", *norm, algorithm],
             "reduce": [elements, op, root],
             "reduce_scatter": [elements, op],
             "all_to_all": [dtype_name(self.dtype)],

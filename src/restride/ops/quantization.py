@@ -31,13 +31,10 @@ def quantize(
     Tensors that have to share a `global_scale` are given it. GGUF's types, such as "q4_k", have None for a scale.
     """
     name, extents = format_name(format, GGML_NAMES), None if block is None else integers(block, "block")
-    given, outputs = None if global_scale is None else _global_scale(global_scale, name), None
+    given = None if global_scale is None else given_global_scale(global_scale, name)
     if name in GGML_NAMES:
         return quantize_ggml(input, name, extents, out)
-    if out is not None:
-        if not isinstance(out, tuple | list) or len(pair := (*out,)) != 2:
-            raise TypeError(f"out is a {type(out).__name__} that is not a pair: expected (data, scale)")
-        outputs = [pair[0], *_planes(pair[1], "out[1]", name)]
+    outputs = None if out is None else listed_outputs(out, name)
     if is_traced(input):
         from restride.ops.torch import quantization
 
@@ -68,6 +65,13 @@ def dequantize(
     return cast(ArrayT, dequantize_now(data, planes, FORMATS[name], extents, dtype, out))
 
 
+def listed_outputs(out: Any, format: str) -> list[Any]:
+    """The data and then each plane, from the `out` of `quantize`."""
+    if not isinstance(out, tuple | list) or len(out) != 2:
+        raise TypeError(f"out is a {type(out).__name__} that is not a pair: expected (data, scale)")
+    return [out[0], *_planes(out[1], "out[1]", format)]
+
+
 def _planes(scale: Any, argument: str, format: str) -> list[Any]:
     is_pair = isinstance(scale, tuple | list) and len(scale) == 2
     if format in PAIRS and not is_pair:
@@ -77,7 +81,7 @@ def _planes(scale: Any, argument: str, format: str) -> list[Any]:
     return list(scale) if format in PAIRS else [scale]
 
 
-def _global_scale(given: Any, format: str) -> Any:
+def given_global_scale(given: Any, format: str) -> Any:
     """An array, or a float."""
     if PAIRS.get(format) != "global_scale":
         raise ValueError(f"{format} has no global_scale: expected None, or the format nvfp4")

@@ -69,11 +69,11 @@ def quantize_now(
     shape, _, dtype, device = values.description
     _require_backend(device)
     extents, kinds = check_quantize(shape, dtype, format, block)
-    format, given = format.for_dtype(dtype), None if global_scale is None else _given_scale(global_scale, device)
+    format, given = format.for_dtype(dtype), None if global_scale is None else given_scale(global_scale, device)
     if out is None:
         results = [values.adapter.allocate(values, *kind) for kind in kinds]
     else:
-        results = _outputs(out, format, kinds[0][0], shape, extents, device)
+        results = checked_outputs(out, format, kinds[0][0], shape, extents, device)
     data, *planes = results
     if format.tensor_scale:
         # In a temporary, since `out` may overlap the input, which is still to be read.
@@ -87,7 +87,9 @@ def quantize_now(
     return list(map(finish, results, out))
 
 
-def _outputs(out: Sequence[Any], format: Format, data: Shape, shape: Shape, block: Shape, device: str) -> list[Operand]:
+def checked_outputs(
+    out: Sequence[Any], format: Format, data: Shape, shape: Shape, block: Shape, device: str
+) -> list[Operand]:
     names = ["out[0]", *_names("out[1]", format)]
     results = [arrays.operand(array, name, write=True) for array, name in zip(out, names, strict=True)]
     check_out(results[0].description, names[0], data, format.data_dtypes, device)
@@ -105,7 +107,7 @@ def check_global_scale(kind: Kind) -> None:
     _check_single(kind[0], "global_scale")
 
 
-def _given_scale(global_scale: Any, device: str) -> Operand:
+def given_scale(global_scale: Any, device: str) -> Operand:
     if isinstance(global_scale, float):
         return arrays.operand(np.array(global_scale, FLOAT32))
     given = arrays.operand(global_scale, "global_scale")
@@ -118,7 +120,7 @@ def _tensor_scale(measuring: Format, values: Operand, given: Operand | None) -> 
     """A new float32 beside the values: the one that is given, or else their own."""
     shape, _, dtype, device = values.description
     if given is None and 0 in shape:
-        given = _given_scale(1.0, device)
+        given = given_scale(1.0, device)
     scale = values.adapter.allocate(values, () if given is None else given.description.shape, FLOAT32)
     if given is not None:
         run_anywhere([plain_task(given, scale)])

@@ -133,7 +133,7 @@ class _BodyWriter:
             places = (self._group[VALUES] + (first + block) * self._steps[VALUES] for block in range(lanes))
             blocks = [place.load(self._values_type) for place in places]
             for column, statistic in enumerate(self._format.statistics):
-                keys = _largest_of_each(list(map(statistic.key, blocks)))
+                keys = largest_of_each(list(map(statistic.key, blocks)))
                 self._cell(column, first).store(statistic.widen(keys, self._body.dtype, self._target))
         return count
 
@@ -266,7 +266,7 @@ class _BodyWriter:
             (place + offset).stream(byte_range(vector, offset, size))
 
 
-def _largest_of_each(vectors: list[Value]) -> Value:
+def largest_of_each(vectors: list[Value]) -> Value:
     """Lane j is the maximum of vector j. Each round merges pairs, and halves the lanes that one vector has left."""
     lanes = len(vectors)
     while half := len(vectors) // 2:

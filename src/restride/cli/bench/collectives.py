@@ -32,6 +32,7 @@ _COMPARED = {
     "gloo": ("gloo", "dist"),
     "torch": ("torch", "fused"),
     "torch.compile": ("compiled", "fused"),
+    "the two calls": ("two calls", "fused"),
 }
 _NORM_SHAPES = [(tokens, hidden) for hidden in (1000, 4096, 8192) for tokens in (1, 16, 128, 2048)]
 _QUICK_NORM_SHAPES = [(1, 4096), (128, 4096)]
@@ -46,10 +47,19 @@ def all_reduce(quick: Quick = False, as_json: AsJson = False, ranks: Ranks = 2) 
     _run("all_reduce", _QUICK_SIZES if quick else _SIZES, legend, quick, as_json, ranks)
 
 
-def rms_norm(quick: Quick = False, as_json: AsJson = False, ranks: Ranks = 2) -> None:
-    """Time all_reduce_rms_norm beside an all-reduce followed by torch's steps, eager and compiled."""
-    legend = "fused is Group.all_reduce_rms_norm; torch and compiled follow Group.all_reduce with torch's steps."
-    _run("rms_norm", _QUICK_NORM_SHAPES if quick else _NORM_SHAPES, legend, quick, as_json, ranks)
+def rms_norm(
+    quick: Quick = False,
+    as_json: AsJson = False,
+    ranks: Ranks = 2,
+    quantized: Annotated[bool, typer.Option("--quantized", help="Only the quantised results.")] = False,
+) -> None:
+    """Time all_reduce_rms_norm beside an all-reduce and torch's steps, and with quantize= beside the two calls."""
+    legend = (
+        "fused is Group.all_reduce_rms_norm; torch and compiled follow Group.all_reduce with torch's steps; "
+        "two calls follows the plain norm with restride.quantize."
+    )
+    suite = "quantized_norm" if quantized else "rms_norm"
+    _run(suite, _QUICK_NORM_SHAPES if quick else _NORM_SHAPES, legend, quick, as_json, ranks)
 
 
 def exchange(quick: Quick = False, as_json: AsJson = False, ranks: Ranks = 2) -> None:

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import itertools
 import json
 import sys
 import time
@@ -15,6 +16,7 @@ import numpy as np
 from restride.cli.bench.cases import as_tensor
 from restride.collectives import Group
 from restride.dtype_names import DTypes
+from restride.ops.quantization import listed_outputs, quantize
 
 # Long enough to hide the ranks' different starting times, and to hold tens of gloo's calls.
 _TURN_SECONDS = 0.02
@@ -46,7 +48,8 @@ def main(job: dict[str, Any], identity: str) -> None:
     folder, world_size = Path(job["folder"]), job["world_size"]
     mpi = importlib.import_module("mpi4py.MPI") if identity == "mpi" else None
     rank = mpi.COMM_WORLD.rank if mpi else int(identity)
-    suites: dict[str, Any] = {"all_reduce": _all_reduces, "rms_norm": _norms, "exchange": _exchanges}
+    suites: dict[str, Any] = {"all_reduce": _all_reduces, "exchange": _exchanges, "quantized_norm": _quantized_norms}
+    suites["rms_norm"] = lambda me, shape: itertools.chain(_norms(me, shape), _quantized_norms(me, shape))
     with Group(str(folder), rank, world_size) as group:
         me = Rank(group, mpi, _backends(folder, group) if importlib.util.find_spec("torch") else {})
         rows = [
@@ -131,6 +134,32 @@ def _norms(me: Rank, shape: list[int]) -> Iterator[_CollectiveCase]:
         )
 
     return map(case, _DTYPES)
+
+
+def _quantized_norms(me: Rank, shape: list[int]) -> Iterator[_CollectiveCase]:
+    own = np.random.default_rng(0).standard_normal(shape, np.float32).astype(_DTYPES[1])
+    x, residual, weight, bias = (each.copy() for each in (own, own, own[0], own[-1]))
+    norm = partial(me.group.all_reduce_rms_norm, x, residual, weight, bias=bias)
+
+    def reset() -> None:
+        residual[:] = own
+
+    def case(title: str, format: str, block: tuple[int] | None, scale: float | None) -> _CollectiveCase:
+        def contents(result: Any) -> list[bytes]:
+            return [array.tobytes() for array in listed_outputs(result, format)]
+
+        calls: Calls = {
+            "fused": partial(norm, quantize=format, global_scale=scale),
+            "two calls": lambda: quantize(norm(), format, block=block, global_scale=scale),
+        }
+        reset()
+        expected, size = contents(calls["two calls"]()), "{} x {}".format(*shape)
+        return _CollectiveCase(f"bfloat16 to {title}", size, own, calls, reset, lambda got: contents(got) == expected)
+
+    yield case("float8", "float8_e4m3fn", (-1,), None)
+    if shape[-1] % 16 == 0:
+        yield case("NVFP4, scale given", "nvfp4", None, 100.0)
+        yield case("NVFP4, scale measured", "nvfp4", None, None)
 
 
 def _exchanges(me: Rank, nbytes: int) -> Iterator[_CollectiveCase]:

@@ -13,10 +13,10 @@ closes a round. The counter stays on the device, which lets a graph replay the l
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,8 @@ from restride.backends.cuda.tuning import LINE, THREADS, VECTOR
 from restride.collectives.host.structs import NamedLayout
 from restride.collectives.reduction import add_residual, inverse_rms, reduce_elements, scale_elements
 from restride.collectives.signature import EPS_SHIFT, CallSignature
-from restride.jit.casts import decode
+from restride.formats.format import AMAX, Format
+from restride.jit.casts import decode, lanes_of, vector_of
 from restride.jit.code import BIT, I32, I64, Type, Value, Variable, integers
 from restride.jit.structs import WORD
 
@@ -93,11 +94,11 @@ class _AllReduceGenerator:
         self.own = block.word("own", GLOBAL)
         self.buffers = [block.word(f"buffer{rank}", GLOBAL) for rank in self.ranks]
         self.thread, self.index = block.thread.resize(64), block.index.resize(64)
-        self.counter = self.own + self.tables.counters.offset(block=self.index)
-        self.round = Variable(self.counter.load(I64, WORD))
         self.verdicts = block.shared("verdicts", MAX_RANKS * I32.nbytes)
 
     def run(self) -> None:
+        self.counter = self.own + self.tables.counters.offset(block=self.index)
+        self.round = Variable(self.counter.load(I64, WORD))
         with self.code.when(self.round.get().equals(_BROKEN)):
             self.code.finish()
         self._run_rounds()
@@ -157,12 +158,12 @@ class _AllReduceGenerator:
         contributions = [self._receive(0, rank, offset) for rank in self.ranks]
         return reduce_elements(contributions, self.kernel.dtype, self.kernel.op, self.block.target)
 
-    def _is_whole(self, array: Value, offset: Value, nbytes: Value) -> Value:
-        return (array.address() % VECTOR).equals(0) & (offset + VECTOR <= nbytes)
+    def _is_whole(self, array: Value, offset: Value, nbytes: Value, type: Type) -> Value:
+        return (array.address() % type.nbytes).equals(0) & (offset + type.nbytes <= nbytes)
 
-    def _elements(self, array: Value, offset: Value, nbytes: Value) -> Iterator[tuple[int, Value]]:
+    def _elements(self, array: Value, offset: Value, nbytes: Value, type: Type) -> Iterator[tuple[int, Value]]:
         """The lanes of a vector that is misaligned or crosses the array's end, each under its own condition."""
-        for lane, ahead in enumerate(range(0, VECTOR, self.kernel.dtype.itemsize)):
+        for lane, ahead in enumerate(range(0, type.nbytes, type.element_bits // 8)):
             with self.code.when(offset + ahead < nbytes):
                 yield lane, array + offset + ahead
 
@@ -171,22 +172,22 @@ class _AllReduceGenerator:
         itemsize = self.kernel.dtype.itemsize
         type = integers(itemsize, VECTOR // itemsize)
         vector = Variable(self.code.constant(type, 0))
-        for whole in self.code.cases(self._is_whole(array, offset, nbytes)):
+        for whole in self.code.cases(self._is_whole(array, offset, nbytes, type)):
             if whole:
                 vector.set((array + offset).load(integers(4, VECTOR // 4), VECTOR).bitcast(type))
                 continue
-            for lane, place in self._elements(array, offset, nbytes):
+            for lane, place in self._elements(array, offset, nbytes, type):
                 element = place.load(integers(itemsize), itemsize)
                 vector.set(self.code.emit(type, f"insertelement {vector.get()}, {element}, i32 {lane}"))
         return vector.get()
 
     def _write(self, array: Value, offset: Value, nbytes: Value, vector: Value) -> None:
-        itemsize = self.kernel.dtype.itemsize
-        for whole in self.code.cases(self._is_whole(array, offset, nbytes)):
+        type, itemsize = vector.type, vector.type.element_bits // 8
+        for whole in self.code.cases(self._is_whole(array, offset, nbytes, type)):
             if whole:
-                (array + offset).store(vector.as_units(4), VECTOR)
+                (array + offset).store(vector.as_units(4), type.nbytes)
                 continue
-            for lane, place in self._elements(array, offset, nbytes):
+            for lane, place in self._elements(array, offset, nbytes, type):
                 place.store(self.code.emit(integers(itemsize), f"extractelement {vector}, i32 {lane}"), itemsize)
 
     def _barrier(self, shot: int) -> None:
@@ -259,6 +260,9 @@ class _AllReduceGenerator:
 # A block takes `share` rows for each rank that reduces, and they lie `pitch` bytes apart in an inbox. A row longer than
 # an inbox takes several rounds. Each thread always has the same vectors of a row, whatever the algorithm, so it reads
 # back only what it wrote itself, and the squares are added in one order.
+#
+# A quantised row is normalised again for each use, from the cache. A global scale that is measured takes two launches:
+# the first leaves each block's amax in a temporary, and the second, which meets no other rank, encodes.
 
 _FLOAT = Type("float")
 # The threads that each add up some of the others' sums.
@@ -267,6 +271,10 @@ _ADDERS = 16
 
 @dataclass(frozen=True)
 class AllReduceRmsNorm(AllReduce):
+    has_bias: bool = False
+    format: Format | None = None
+    # Where the global scale comes from. The first launch of two has "unknown", and the second "measured".
+    global_scale: Literal["none", "number", "array", "unknown", "measured"] = "none"
     name = "restride_all_reduce_rms_norm"
 
     def generate(self, block: Block) -> None:
@@ -274,12 +282,45 @@ class AllReduceRmsNorm(AllReduce):
 
 
 class _NormGenerator(_AllReduceGenerator):
-    def __init__(self, kernel: AllReduce, block: Block) -> None:
+    kernel: AllReduceRmsNorm
+
+    def __init__(self, kernel: AllReduceRmsNorm, block: Block) -> None:
         super().__init__(kernel, block)
         self.residual, self.weight, self.out = (block.word(name, GLOBAL) for name in ("residual", "weight", "out"))
         self.rows, self.pitch, self.hidden = map(block.word, ("rows", "pitch", "detail"))
         self.row_bytes = self.hidden * kernel.dtype.itemsize
         self.eps = (block.word("call") >> EPS_SHIFT).resize(32).cast("bitcast", "float")
+        # The largest magnitude that this thread has seen, if the global scale is unknown.
+        self.amax = Variable(self.code.constant(I32, 0))
+
+    def run(self) -> None:
+        source = self.kernel.global_scale
+        if source in ("number", "array", "measured"):
+            self.global_scale = self._find_global_scale()
+            with self.code.when((self.index | self.thread).equals(0)):
+                self.block.word("global_scale", GLOBAL).store(self.global_scale, I32.nbytes)
+        if source == "measured":
+            with self.code.loop(self.rows, start=self.index, step=self.block.count.resize(64)) as row:
+                self._normalise(row)
+            return
+        super().run()
+        if source == "unknown":
+            amax = self._over_block("amax", self.amax.get(), Value.maximum)
+            with self.code.when(self.thread.equals(0)):
+                (self.block.word("amaxes", GLOBAL) + self.index * I32.nbytes).store(amax, I32.nbytes)
+
+    def _find_global_scale(self) -> Value:
+        kernel, block = self.kernel, self.block
+        if kernel.global_scale == "number":
+            return block.word("given", I32)
+        if kernel.global_scale == "array":
+            return block.word("given", GLOBAL).load(I32, I32.nbytes)
+        with self.code.loop(block.word("amax_count")) as at:
+            self.amax.set(
+                self.amax.get().maximum((block.word("amaxes", GLOBAL) + at * I32.nbytes).load(I32, I32.nbytes))
+            )
+        assert kernel.format and kernel.format.tensor_scale
+        return kernel.format.tensor_scale.for_dtype(kernel.dtype).choose([self.amax.get()], [])[0][0]
 
     def _run_rounds(self) -> None:
         chunk = self.share * (len(self.ranks) if self.kernel.two_shot else 1)
@@ -289,7 +330,7 @@ class _NormGenerator(_AllReduceGenerator):
                 self.round.set(self.round.get() + 1)
                 (self._add_in_two_shots if self.kernel.two_shot else self._add_in_one_shot)(first, column)
             with self.code.loop(self.rows.minimum(first + chunk), start=first) as row:
-                self._normalise(row * self.row_bytes)
+                self._normalise(row)
 
     def _add_in_one_shot(self, first: Value, column: Value) -> None:
         with self._each_part(first, column) as (row, offset, cell):
@@ -323,40 +364,93 @@ class _NormGenerator(_AllReduceGenerator):
 
     def _add(self, row: Value, offset: Value, total: Value) -> None:
         before = self._read(self.residual + row, offset, self.row_bytes)
-        after = add_residual([total], before, self.kernel.dtype, self.block.target)
+        bias = self._read(self.block.word("bias", GLOBAL), offset, self.row_bytes) if self.kernel.has_bias else None
+        after = add_residual([total], bias, before, self.kernel.dtype, self.block.target)
         self._write(self.residual + row, offset, self.row_bytes, after)
 
     def _normalise(self, row: Value) -> None:
-        code, dtype, target = self.code, self.kernel.dtype, self.block.target
-        squares = Variable(code.constant(_FLOAT, 0.0))
-        with code.loop(self.row_bytes, start=self.thread * VECTOR, step=SWEEP_BYTES) as offset:
-            numbers = decode(self._read(self.residual + row, offset, self.row_bytes), dtype, target)
-            squared = numbers * numbers
-            lanes = [code.emit(_FLOAT, f"extractelement {squared}, i32 {lane}") for lane in range(squared.type.lanes)]
-            squares.set(squares.get() + _add_in_pairs(lanes))
-        factor = inverse_rms(self._add_over_block(squares.get()), self.hidden, self.eps)
-        with code.loop(self.row_bytes, start=self.thread * VECTOR, step=SWEEP_BYTES) as offset:
-            values, weights = (
-                self._read(array, offset, self.row_bytes) for array in (self.residual + row, self.weight)
-            )
-            self._write(self.out + row, offset, self.row_bytes, scale_elements(values, factor, weights, dtype, target))
+        code, dtype, target, format = self.code, self.kernel.dtype, self.block.target, self.kernel.format
+        residual, squares = self.residual + row * self.row_bytes, Variable(code.constant(_FLOAT, 0.0))
+        for offset in self._own_vectors():
+            numbers = decode(self._read(residual, offset, self.row_bytes), dtype, target)
+            squares.set(squares.get() + _in_pairs(Value.__add__, lanes_of(numbers * numbers)))
+        factor = inverse_rms(self._over_block("squares", squares.get(), Value.__add__), self.hidden, self.eps)
 
-    def _add_over_block(self, own: Value) -> Value:
-        """The sum of `own` over the block's threads.
+        def result_at(offset: Value) -> Value:
+            values, weights = (self._read(array, offset, self.row_bytes) for array in (residual, self.weight))
+            return scale_elements(values, factor, weights, dtype, target)
+
+        if format is None:
+            for offset in self._own_vectors():
+                self._write(self.out + row * self.row_bytes, offset, self.row_bytes, result_at(offset))
+        elif self.kernel.global_scale == "unknown":
+            self._measure(self.amax, result_at)
+        elif format.block:
+            self._encode_blocks(format, format.block, row, result_at)
+        else:
+            self._encode_whole_row(format, row, result_at)
+
+    def _own_vectors(self) -> Iterator[Value]:
+        with self.code.loop(self.row_bytes, start=self.thread * VECTOR, step=SWEEP_BYTES) as offset:
+            yield offset
+
+    def _amax_of(self, bits: Value) -> Value:
+        return AMAX.widen(_in_pairs(Value.maximum, lanes_of(AMAX.key(bits))), self.kernel.dtype, self.block.target)
+
+    def _measure(self, amax: Variable, result_at: Callable[[Value], Value]) -> None:
+        for offset in self._own_vectors():
+            bits = result_at(offset)
+            # A lane past the row's end holds 0 times the factor, which is NaN if that is infinite.
+            lanes = self.code.constant(integers(4, bits.type.lanes), range(0, VECTOR, self.kernel.dtype.itemsize))
+            exists = lanes < (self.row_bytes - offset).minimum(VECTOR).resize(32).splat(bits.type.lanes)
+            amax.set(amax.get().maximum(self._amax_of(exists.select(bits, 0))))
+
+    def _encode_whole_row(self, format: Format, row: Value, result_at: Callable[[Value], Value]) -> None:
+        code, dtype, size = self.code, self.kernel.dtype, format.scale_dtype.itemsize
+        self._measure(own := Variable(code.constant(I32, 0)), result_at)
+        measured = [self._over_block("amax", own.get(), Value.maximum)]
+        (scale,), factors = format.choose(measured, [])
+        with code.when(self.thread.equals(0)):
+            (self.block.word("scales", GLOBAL) + row * size).store(scale, size)
+        spread = [factor.splat(VECTOR // dtype.itemsize) for factor in factors]
+        for ordinary in code.cases(format.is_ordinary(measured)):
+            for offset in self._own_vectors():
+                codes = format.encode(result_at(offset), dtype, spread, ordinary, self.block.target)
+                self._write(self.out + row * self.hidden, offset // dtype.itemsize, self.hidden, codes)
+
+    def _encode_blocks(self, format: Format, block: int, row: Value, result_at: Callable[[Value], Value]) -> None:
+        """A thread takes whole blocks. The barriers of the sum of squares let it read what the others have added."""
+        dtype, size, packing = self.kernel.dtype, format.scale_dtype.itemsize, format.packing
+        count, nbytes, data_bytes = self.hidden // block, block * dtype.itemsize, format.data_extent(block)
+        with self.code.loop(count, start=self.thread, step=THREADS) as at:
+            bits = _in_pairs(_joined, [result_at(at * nbytes + ahead) for ahead in range(0, nbytes, VECTOR)])
+            measured = [self._amax_of(bits)]
+            (scale,), factors = format.choose(measured, [self.global_scale])
+            (self.block.word("scales", GLOBAL) + (row * count + at) * size).store(scale, size)
+            codes = format.encode(bits, dtype, [factor.splat(block) for factor in factors], False, self.block.target)
+            data, pitch = vector_of(packing.pack_scalars(lanes_of(codes))), count * data_bytes
+            self._write(self.out + row * pitch, at * data_bytes, pitch, data)
+
+    def _over_block(self, name: str, own: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """`own` combined over the block's threads.
 
         Two barriers suffice: each shared table is read before the barrier that precedes its next write.
         """
-        size = _FLOAT.nbytes
-        of_threads, of_adders = self.block.shared("squares", THREADS * size), self.block.shared("sums", _ADDERS * size)
+        type, size = own.type, own.type.nbytes
+        of_threads, of_adders = self.block.shared(name, THREADS * size), self.block.shared(f"{name}_2", _ADDERS * size)
         (of_threads + self.thread * size).store(own, size)
         self.block.barrier()
         with self.code.when(self.thread < _ADDERS):
             places = (of_threads + (self.thread + ahead) * size for ahead in range(0, THREADS, _ADDERS))
-            (of_adders + self.thread * size).store(_add_in_pairs([place.load(_FLOAT, size) for place in places]), size)
+            (of_adders + self.thread * size).store(_in_pairs(combine, [at.load(type, size) for at in places]), size)
         self.block.barrier()
-        return _add_in_pairs([(of_adders + adder * size).load(_FLOAT, size) for adder in range(_ADDERS)])
+        return _in_pairs(combine, [(of_adders + adder * size).load(type, size) for adder in range(_ADDERS)])
 
 
-def _add_in_pairs(numbers: list[Value]) -> Value:
-    half = len(numbers) // 2
-    return _add_in_pairs(numbers[:half]) + _add_in_pairs(numbers[half:]) if half else numbers[0]
+def _in_pairs(combine: Callable[[Value, Value], Value], values: list[Value]) -> Value:
+    half = len(values) // 2
+    return combine(_in_pairs(combine, values[:half]), _in_pairs(combine, values[half:])) if half else values[0]
+
+
+def _joined(low: Value, high: Value) -> Value:
+    return low.shuffle(range(2 * low.type.lanes), high)

@@ -8,18 +8,19 @@ import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from restride.arrays.operand import Operand
-from restride.backends.cuda import driver
+from restride.backends.cuda import driver, tuning
 from restride.backends.cuda.driver import DriverError, call
 from restride.backends.cuda.problem import Launch
 from restride.backends.cuda.queue import queue_for
 from restride.backends.cuda.tuning import VECTOR
 from restride.caches import cached
-from restride.collectives.arguments import NormArguments
+from restride.collectives.arguments import NormArguments, is_on_gpu
 from restride.collectives.cuda.kernels import (
     BLOCKS,
     INBOX_BYTES,
@@ -36,7 +37,8 @@ from restride.collectives.cuda.kernels import (
 )
 from restride.collectives.errors import CollectiveError, lateness
 from restride.collectives.host.channel import Channel
-from restride.collectives.signature import TWO_SHOT_BIT, CallSignature, mismatch
+from restride.collectives.signature import TWO_SHOT_BIT, CallSignature, NormOptions, mismatch
+from restride.formats import FLOAT32, FORMATS
 from restride.jit.structs import WORD
 from restride.layout.rounding import ceil_div
 from restride.runtime.execute import copy_between, snapshot
@@ -77,22 +79,38 @@ class DeviceReducer:
         shape, _, dtype, _ = operand.description
         self._admit(operand)
         dense = _densified(operand)
-        self._launch([dense], lambda: self._launch_for(self._state.refusals, dtype, op, algorithm, math.prod(shape)))
+        self._launch([dense], lambda: [self._launch_for(self._state.refusals, dtype, op, algorithm, math.prod(shape))])
         if dense is not operand:
             copy_between(dense, operand)
 
     def all_reduce_rms_norm(self, norm: NormArguments, algorithm: str) -> None:
-        for operand in norm[:4]:
+        x, given = norm.x, norm.global_scale
+        for operand in filter(None, norm[:4]):
             self._admit(operand)
-        shape, _, dtype, _ = norm.x.description
-        x = snapshot(norm.x) if norm.x.adapter.may_overlap(norm.x, norm.out) else _densified(norm.x)
-        residual, weight, out = dense = list(map(_densified, norm[1:4]))
-        sizes, addresses = (math.prod(shape), shape[-1]), (residual.address, weight.address, out.address)
-        made = self._state.refusals, dtype, norm.eps, algorithm, *sizes, addresses
-        self._launch([x, *dense], lambda: self._norm_launch_for(*made))
-        for result, destination in ((residual, norm.residual), (out, norm.out)):
-            if result is not destination:
-                copy_between(result, destination)
+        shape, _, dtype, _ = x.description
+        inputs = {"residual": norm.residual, "weight": norm.weight, "bias": norm.bias}
+        arrays = {name: _densified(operand) for name, operand in inputs.items() if operand}
+        outs = dict(zip(("out", "scales", "global_scale"), norm.outs))
+        for name, out in outs.items():
+            is_direct = _is_dense(out) and not x.adapter.may_overlap(x, out)
+            arrays[name] = out if is_direct else x.adapter.allocate(x, out.description.shape, out.description.dtype)
+        source, words = "none", {}
+        if given and not is_on_gpu(given):
+            source, words["given"] = "number", given.to_numpy().view(np.int32).item()
+        elif given:
+            source, arrays["given"] = "array", given
+            is_apart = not any(x.adapter.may_overlap(given, array) for array in (norm.residual, *norm.outs))
+            if given.description.dtype != FLOAT32 or not (_is_dense(given) and is_apart):
+                arrays["given"] = x.adapter.allocate(x, given.description.shape, FLOAT32)
+                copy_between(given, arrays["given"])
+        elif "global_scale" in outs:
+            source, arrays["amaxes"] = "unknown", x.adapter.allocate(x, (BLOCKS,), FLOAT32)
+        words |= {name: array.address for name, array in arrays.items()}
+        made = self._state.refusals, dtype, norm.options, source, algorithm, math.prod(shape), shape[-1]
+        self._launch([_densified(x), *arrays.values()], lambda: self._norm_launch_for(*made, tuple(words.items())))
+        for name, destination in {"residual": norm.residual, **outs}.items():
+            if arrays[name] is not destination:
+                copy_between(arrays[name], destination)
 
     def _admit(self, operand: Operand) -> None:
         _, _, dtype, device = operand.description
@@ -104,27 +122,26 @@ class DeviceReducer:
             raise ValueError(f"x is on {device}: expected {self._device_name}, like this rank's first CUDA array")
         self.check()
 
-    def _launch(self, dense: list[Operand], bind: Callable[[], Launch]) -> None:
-        """Launch the kernel that `bind` gives.
+    def _launch(self, dense: list[Operand], bind: Callable[[], list[Launch]]) -> None:
+        """Make the launches that `bind` gives.
 
         `dense` are all of its arrays, and the first is the one that is reduced.
         """
-        device, stream = dense[0].description.device, driver.choose_stream([array.handle for array in dense])
-        with driver.device_named(device):
+        device = dense[0].description.device
+        with driver.in_order(driver.device_named(device), [array.handle for array in dense]) as stream:
             is_captured = driver.is_capturing(stream)
             if self._device_name is None:
                 if is_captured:
                     raise RuntimeError("a group's first CUDA all_reduce cannot be captured: make one before the graph")
                 self._set_up(device)
-            launch = bind()._replace(source=dense[0].address, destination=self._words_on_device)
+            launches = [each._replace(source=dense[0].address, destination=self._words_on_device) for each in bind()]
             # Two calls must not run at once, even on different streams. In a graph that is up to the caller.
             if not is_captured and self._last_stream not in (None, stream):
                 call("cuStreamWaitEvent", stream, self._last_launch, 0)
-            queue_for(device, None).submit_planned(stream, [launch])
+            queue_for(device, None).submit_planned(stream, launches)
             if not is_captured:
                 call("cuEventRecord", self._last_launch, stream)
                 self._last_stream = stream
-            driver.wait_if_stream_unknown(stream, [array.handle for array in dense])
 
     def check(self) -> None:
         """Raise what the kernels or the watcher have found so far."""
@@ -197,22 +214,29 @@ class DeviceReducer:
         self,
         refusals: int,
         dtype: np.dtype,
-        eps: float,
+        options: NormOptions,
+        global_scale: Any,
         algorithm: str,
         count: int,
         hidden: int,
-        addresses: tuple[int, ...],
-    ) -> Launch:
+        addresses: tuple[tuple[str, int], ...],
+    ) -> list[Launch]:
         world_size, nbytes, rows = self._host.world_size, count * dtype.itemsize, count // max(hidden, 1)
-        kernel = AllReduceRmsNorm(dtype, "sum", world_size, self._is_two_shot(algorithm, nbytes))
+        format = FORMATS[options.format].for_dtype(dtype) if options.format else None
+        two_shot = self._is_two_shot(algorithm, nbytes)
+        kernel = AllReduceRmsNorm(dtype, "sum", world_size, two_shot, options.has_bias, format, global_scale)
         shares = world_size if kernel.two_shot else 1
         pitch = min(max(ceil_div(hidden * dtype.itemsize, VECTOR), 1) * VECTOR, INBOX_BYTES)
         share = min(max(1, ceil_div(rows, BLOCKS * shares)), INBOX_BYTES // pitch)
-        made = CallSignature.of("all_reduce_rms_norm", dtype, eps=eps)._replace(
+        made = CallSignature.of("all_reduce_rms_norm", dtype, norm=options)._replace(
             count=count, detail=hidden, refusals=refusals
         )
-        words = dict(zip(("residual", "weight", "out"), addresses), nbytes=nbytes, share=share, rows=rows, pitch=pitch)
-        return self._bind(kernel, made, ceil_div(rows, shares * share), **words)
+        words = dict(addresses, nbytes=nbytes, share=share, rows=rows, pitch=pitch)
+        first = self._bind(kernel, made, ceil_div(rows, shares * share), **words)
+        if global_scale != "unknown":
+            return [first]
+        second, words = replace(kernel, global_scale="measured"), first.words | {"amax_count": first.blocks}
+        return [first, Launch(second, min(max(rows, 1), tuning.MAX_BLOCKS), words, 0, 0)]
 
     def _is_two_shot(self, algorithm: str, nbytes: int) -> bool:
         automatic = _TWO_SHOT_BYTES[max(least for least in _TWO_SHOT_BYTES if least <= self._host.world_size)]
@@ -268,10 +292,13 @@ class DeviceReducer:
             _retired.append((device, own, self._host.world_size))
 
 
-def _densified(operand: Operand) -> Operand:
+def _is_dense(operand: Operand) -> bool:
     shape, _, dtype, _ = operand.description
-    is_dense = 0 in shape or (operand.description.is_compact and operand.address % dtype.itemsize == 0)
-    return operand if is_dense else snapshot(operand)
+    return 0 in shape or (operand.description.is_compact and operand.address % dtype.itemsize == 0)
+
+
+def _densified(operand: Operand) -> Operand:
+    return operand if _is_dense(operand) else snapshot(operand)
 
 
 def _free_retired() -> None:

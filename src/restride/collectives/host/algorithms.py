@@ -12,6 +12,8 @@ from restride.backends.cpu.batch import Batch, clear_batch
 from restride.collectives import signature, tuning
 from restride.collectives.host.all_to_all import all_to_all, window_of_pieces
 from restride.collectives.host.barrier import MIXED, PASSED, RAISED, PyDict_GetItem, copy, prefetch_to_write
+from restride.collectives.host.dense import dense_bytes, has_shape, is_same_dtype, overlap
+from restride.collectives.host.norm import add_and_normalise, finish_quantizing, publish_norm, take_norm
 from restride.collectives.host.rounds import (
     clip,
     count_rounds,
@@ -42,7 +44,7 @@ from restride.jit import externs as c
 from restride.jit.arena import close_arena
 from restride.jit.externs import Object
 from restride.jit.native import NULL, address, call, divide_up, local, round_up
-from restride.jit.structs import WORD, Array
+from restride.jit.structs import Array
 from restride.runtime.native.arrays import DType, NumPyArray, Strided, allocate, mark_written, read, type_of
 from restride.runtime.native.numpy_allocator import NDARRAY
 
@@ -60,6 +62,8 @@ def _run_collective(active: ActiveCall) -> None:
     if active.outcome == MIXED:
         active.header.route = STAGED
         _follow_route(active)
+    if active.outcome == PASSED and active.call_spec.encode:
+        finish_quantizing(active)
     if active.outcome == PASSED and active.header.route == STAGED and active.nbytes > INLINE_BYTES:
         # Other cores still cache the next slot. Invalidate their copies now, so that the next call does not stall.
         following = outgoing(active)
@@ -121,7 +125,7 @@ def _one_shot(active: ActiveCall) -> None:
         if not find_operands(active, start, 0, length):
             return
         if call_spec.kind == signature.RMS_NORM:
-            _add_and_normalise(active, call_spec.add_all, state.world_size, start, length)
+            add_and_normalise(active, call_spec.add_all, state.world_size, start, length)
         else:
             call(call_spec.reduce, active.destination + start, active.operands, length)
 
@@ -148,7 +152,7 @@ def _two_shot(active: ActiveCall) -> None:
             owner = turn if is_norm else rank_after(state, turn)
             start, active.operands[0] = first - chunk + owner * share, incoming(active, owner) + owner * share
             if is_norm:
-                _add_and_normalise(active, call_spec.add_sum, 1, start, clip(active.nbytes, start, share))
+                add_and_normalise(active, call_spec.add_sum, 1, start, clip(active.nbytes, start, share))
             elif turn:
                 copy(active.destination + start, active.operands[0], clip(active.nbytes, start, share))
         length = clip(active.nbytes, first + own, share)
@@ -163,27 +167,6 @@ def _even_share(active: ActiveCall, largest: int, unit: int) -> int:
     """A multiple of `unit`, up to `largest`, that leaves the last round about as long as the others."""
     rounds = count_rounds(active.nbytes, (largest - largest % unit) * active.state.world_size)
     return max(divide_up(active.nbytes, rounds * active.state.world_size * unit), 1) * unit
-
-
-def _add_and_normalise(active: ActiveCall, add: int, operands: int, start: int, nbytes: int) -> None:
-    """Add the operands to part of the residual. Each row that this completes is finished while it is in the cache."""
-    stop, eps = start + nbytes, active.header.call >> signature.EPS_SHIFT
-    while start < stop:
-        row = start - start % active.row_bytes
-        length = min(row + active.row_bytes, stop) - start
-        call(add, active.residual + start, active.operands, length)
-        start += length
-        for operand in range(operands):
-            active.operands[operand] += length
-        if start == row + active.row_bytes:
-            call(
-                active.call_spec.normalise,
-                active.destination + row,
-                active.residual + row,
-                active.weight,
-                active.header.detail,
-                eps,
-            )
 
 
 def _all_reduce_by_reading(active: ActiveCall) -> None:
@@ -267,12 +250,10 @@ def _all_gather_or_broadcast(active: ActiveCall) -> None:
 
 # The number of arguments when a table of `PeerTransfer`s takes the place of the source and the destination.
 _WITH_TRANSFERS = 4
-# Python's Py_EQ.
-_EQUAL = 2
 
 
 def collective(_: Object, arguments: Array[int], count: int) -> Object:
-    """`collective(state, call_spec, may_postpone, source, destination)`. A norm's residual and weight follow.
+    """`collective(state, call_spec, may_postpone, source, destination)`. A norm has more: see `norm.py`.
 
     It gives the destination, or False if it postponed, or None if Python must check the arrays. A destination of None
     is allocated like the source. In place of `call_spec` may stand its key in `state.call_specs`, and then the arrays
@@ -282,12 +263,11 @@ def collective(_: Object, arguments: Array[int], count: int) -> Object:
     state, batch, active = cast(ChannelState, cast(NumPyArray, arguments[0]).data), local(Batch), local(ActiveCall)
     clear_batch(batch)
     active.state, active.may_postpone, active.outcome = state, arguments[2] == c.TRUE, PASSED
-    written, residual = cast(Strided, 0), cast(Strided, 0)
+    written = cast(Strided, 0)
     if count == _WITH_TRANSFERS:
         _take_transfers(active, cast(NumPyArray, arguments[1]), cast(NumPyArray, arguments[3]))
     else:
-        residual = read(batch, arguments[5], True) if count > 5 else NULL
-        written = _take_arrays(batch, active, arguments, residual)
+        written = _take_arrays(batch, active, arguments)
         if not written:
             return close_arena(batch, 0)
     if state.status != IDLE or state.closed:
@@ -308,18 +288,9 @@ def collective(_: Object, arguments: Array[int], count: int) -> Object:
         return close_arena(batch, c.TRUE)
     if state.counts_versions and arguments[4] != c.NONE and not mark_written(batch, written):
         return close_arena(batch, 0)
-    return close_arena(batch, written.object if not residual or mark_written(batch, residual) else 0)
-
-
-def dense_bytes(array: Strided) -> int:
-    """The size of a C-ordered array without gaps, and -1 for any other."""
-    if not array:
-        return -1
-    nbytes, is_dense = cast(DType, array.dtype).itemsize, True
-    for dim in range(array.rank - 1, -1, -1):
-        is_dense = is_dense and (array.shape[dim] == 1 or array.strides[dim] == nbytes)
-        nbytes *= array.shape[dim]
-    return nbytes if is_dense or nbytes == 0 else -1
+    if active.call_spec.kind == signature.RMS_NORM and not publish_norm(batch, active, arguments):
+        return close_arena(batch, 0)
+    return close_arena(batch, written.object)
 
 
 def _take_transfers(active: ActiveCall, call_spec: NumPyArray, table: NumPyArray) -> None:
@@ -329,7 +300,7 @@ def _take_transfers(active: ActiveCall, call_spec: NumPyArray, table: NumPyArray
     active.nbytes = active.header.count = active.header.detail = 0
 
 
-def _take_arrays(batch: Batch, active: ActiveCall, arguments: Array[int], residual: Strided) -> Strided:
+def _take_arrays(batch: Batch, active: ActiveCall, arguments: Array[int]) -> Strided:
     """Describe the arrays in `active`. Gives the destination, or NULL if Python has to check or copy them first."""
     state, call_spec, is_in_place = active.state, arguments[1], arguments[3] == arguments[4]
     is_checked = type_of(call_spec) == NDARRAY
@@ -344,6 +315,12 @@ def _take_arrays(batch: Batch, active: ActiveCall, arguments: Array[int], residu
         cast(CallSpec, cast(NumPyArray, call_spec).data),
         max(cast(DType, source.dtype).itemsize, 1),
     )
+    active.source, active.nbytes = source.data, nbytes
+    active.header.count, active.header.detail = nbytes // active.itemsize, 0
+    if active.call_spec.kind == signature.RMS_NORM:
+        written = take_norm(batch, active, source, arguments)
+        active.destination = written.data if written else 0
+        return written
     if arguments[4] == c.NONE:
         written = allocate(batch, source, c.NONE, source.rank, source.shape, source.dtype, nbytes)
     else:
@@ -351,16 +328,13 @@ def _take_arrays(batch: Batch, active: ActiveCall, arguments: Array[int], residu
     room, kind = dense_bytes(written), active.call_spec.kind
     if (
         room < 0
-        or not _is_same_dtype(source.dtype, written.dtype)
-        or not (is_checked or _is_same_shape(source, written))
+        or not is_same_dtype(source.dtype, written.dtype)
+        or not (is_checked or has_shape(written, source.rank, source.shape))
     ):
         return NULL
-    active.source, active.destination, active.nbytes = source.data, written.data, nbytes
-    active.header.count, active.header.detail = nbytes // active.itemsize, 0
-    if _overlap(source.data, nbytes, written.data, room) and not _is_in_place(active, room):
+    active.destination = written.data
+    if overlap(source.data, nbytes, written.data, room) and not _is_in_place(active, room):
         return NULL
-    if kind == signature.RMS_NORM:
-        return written if _take_norm(active, source, residual, read(batch, arguments[6], False)) else NULL
     if kind == signature.ALL_TO_ALL:
         if not source.rank or source.shape[0] % state.world_size:
             return NULL
@@ -379,38 +353,4 @@ def _is_in_place(active: ActiveCall, room: int) -> bool:
         return distance == active.state.rank * active.nbytes
     if kind == signature.REDUCE_SCATTER:
         return distance == -active.state.rank * room
-    return distance == 0 and kind != signature.RMS_NORM and kind != signature.ALL_TO_ALL
-
-
-def _take_norm(active: ActiveCall, source: Strided, residual: Strided, weight: Strided) -> bool:
-    nbytes, row_bytes = active.nbytes, dense_bytes(weight)
-    if dense_bytes(residual) != nbytes or row_bytes < 0 or not source.rank or not _is_same_shape(source, residual):
-        return False
-    if weight.rank != 1 or weight.shape[0] != source.shape[source.rank - 1]:
-        return False
-    active.residual, active.weight, active.row_bytes, active.header.detail = (
-        residual.data,
-        weight.data,
-        row_bytes,
-        weight.shape[0],
-    )
-    return (
-        _is_same_dtype(source.dtype, residual.dtype)
-        and _is_same_dtype(source.dtype, weight.dtype)
-        and not _overlap(active.residual, nbytes, active.source, nbytes)
-        and not _overlap(active.residual, nbytes, active.destination, nbytes)
-        and not _overlap(active.weight, row_bytes, active.residual, nbytes)
-        and not _overlap(active.weight, row_bytes, active.destination, nbytes)
-    )
-
-
-def _is_same_dtype(dtype: Object, other: Object) -> bool:
-    return dtype == other or c.PyObject_RichCompareBool(dtype, other, _EQUAL) == 1
-
-
-def _is_same_shape(array: Strided, other: Strided) -> bool:
-    return array.rank == other.rank and not c.memcmp(address(array.shape), address(other.shape), array.rank * WORD)
-
-
-def _overlap(first: int, first_bytes: int, second: int, second_bytes: int) -> bool:
-    return first_bytes > 0 and second_bytes > 0 and -first_bytes < first - second < second_bytes
+    return distance == 0 and kind != signature.ALL_TO_ALL

@@ -71,6 +71,9 @@ class Channel:
         self.current_timeout: Callable[[], float] = lambda: self.timeout
         # `lock` is held for a collective, and `mail_lock` to advance sends and recvs. Take `lock` first.
         self.lock, self.mail_lock = threading.RLock(), threading.RLock()
+        # Keeps the segment open for a thread that only looks for lost ranks. It cannot wait for `lock`: a call that
+        # holds that may itself be waiting, in the CUDA driver, for a kernel that only this thread can release.
+        self._segment_lock = threading.RLock()
         self.call_specs: dict[Any, dict[np.dtype, np.ndarray]] = {}
         # The running call's strided arrays: key 2r packs what goes to rank r, and 2r + 1 unpacks what comes from it.
         self.packers: dict[int, Packer] = {}
@@ -149,13 +152,13 @@ class Channel:
         return [message[1:] for message in messages]
 
     def gone_ranks(self) -> list[int]:
-        with self.lock:
+        with self._segment_lock:
             self.require_open()
             return self.segment.gone_ranks()
 
     def losses(self) -> str:
         """What became of the other ranks that have died, failed or left. Empty if none has."""
-        with self.lock:
+        with self._segment_lock:
             return self.segment.explain(self.gone_ranks())
 
     @property
@@ -200,7 +203,8 @@ class Channel:
             self._closed_because = failure or "close() was called"
         self.state.closed = 1
         with self.lock, self.mail_lock:
-            self.segment.leave(failure)
+            with self._segment_lock:
+                self.segment.leave(failure)
             if self.state.status == BROKEN and self.segment.memory.size:
                 # Otherwise a late rank would see this rank's flag, and pass the barrier alone.
                 self._header(self.rank).call = WITHDRAWN
@@ -213,7 +217,7 @@ class Channel:
     def _disown(self) -> None:
         self._closed_because = "it belongs to the process that this one was forked from"
         self.state.closed, self.state.status = 1, IDLE
-        for lock in (self.lock, self.mail_lock):
+        for lock in (self.lock, self.mail_lock, self._segment_lock):
             lock._at_fork_reinit()  # type: ignore[attr-defined]
         self.on_close.clear()
         self.segment.disown()

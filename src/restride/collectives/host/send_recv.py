@@ -13,8 +13,8 @@ An offer that comes before its recv is remembered without its data, so that it d
 from typing import Annotated, cast
 
 from restride.backends.cpu.batch import Batch, clear_batch
-from restride.collectives.host.algorithms import dense_bytes
 from restride.collectives.host.barrier import PyDict_GetItem, call_python, copy, fence, pause, sleep, wake_sleepers
+from restride.collectives.host.dense import dense_bytes
 from restride.collectives.host.single_copy import is_member, read_rank
 from restride.collectives.host.structs import (
     BROKEN,

@@ -9,6 +9,7 @@ import numpy as np
 
 from restride.arrays.dtypes import has_gaps
 from restride.arrays.operand import Description, may_share_memory, numpy_address, view_memory
+from restride.collectives.arguments import NormArguments, native_dtype
 from restride.collectives.host.channel import Channel, Packer
 from restride.collectives.host.structs import LINE
 from restride.ops.assembly import copyto
@@ -40,15 +41,29 @@ def run_in_place(
     deliver(dense, destination)
 
 
-def run_between(
-    channel: Channel, call_spec: np.ndarray, dtype: np.dtype, source: np.ndarray, out: np.ndarray, *others: np.ndarray
-) -> None:
-    """Run a call from `source` to `out`. `others`, a norm's residual and weight, are dense and overlap nothing."""
+def run_between(channel: Channel, call_spec: np.ndarray, dtype: np.dtype, source: np.ndarray, out: np.ndarray) -> None:
     dense, result = readable(source, dtype), writable(out, dtype)
-    if channel.run(call_spec, dense, result, *others) is None:
+    if channel.run(call_spec, dense, result) is None:
         # They overlap, and not as the call allows.
-        channel.run(call_spec, _copy(dense, dtype), result, *others)
+        channel.run(call_spec, _copy(dense, dtype), result)
     deliver(result, out)
+
+
+def run_norm(channel: Channel, call_spec: np.ndarray, norm: NormArguments, values: np.ndarray) -> None:
+    """`values` are the residual's. Under a lazy negative bit, they are not those in its memory."""
+    dtype, scale = native_dtype(norm.x), norm.global_scale
+    x, residual = readable(norm.x.to_numpy(), dtype), readable(values, dtype)
+    weight, bias = (each and readable(each.to_numpy(), dtype) for each in (norm.weight, norm.bias))
+    given = scale and _copy(scale.to_numpy(), np.dtype(np.float32))
+    outs = [out.to_numpy(write=True) for out in norm.outs]
+    if norm.options.format:
+        # Codes and scales may be given as plain bytes, and a single scale may have any rank.
+        outs = [out.view(kind).reshape(shape) for out, (shape, kind) in zip(outs, norm.kinds)]
+    results = [writable(out, kind) for out, (_, kind) in zip(outs, norm.kinds)]
+    data, *planes = [*results, None, None][:3]
+    channel.run(call_spec, _apart(x, outs), data, residual, weight, bias, given, *planes, [])
+    for result, out in zip([residual, *results], [norm.residual.to_numpy(write=True), *outs]):
+        deliver(result, out)
 
 
 def prepare_all_to_all(

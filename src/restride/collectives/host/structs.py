@@ -48,7 +48,7 @@ NOTE_BYTES = 2048
 # The start of the segment: what the first rank to arrive expects of the others.
 PARAMETERS = ("format", "world_size", "chunk_bytes")
 # Changes with the tables or the protocol, so that ranks with different versions refuse each other.
-FORMAT = 3
+FORMAT = 4
 
 # Whether each rank is ABSENT, JOINED, LEFT or FAILED.
 STATES = NamedLayout.of(LINE_PAIR, WORD, rank=MAX_RANKS)
@@ -119,6 +119,8 @@ def rings(world_size: int, chunk_bytes: int) -> NamedLayout:
 Kind = TypeVar("Kind", bound=Struct)
 
 IDLE, RUNNING, BROKEN = range(3)
+# The blocks of a quantised norm whose scales are worked out in one vector.
+BLOCKS_AT_ONCE = 16
 
 
 def new_struct(kind: type[Kind]) -> tuple[Kind, np.ndarray]:
@@ -200,6 +202,16 @@ class CallSpec(Struct):
     add_all: int
     add_sum: int
     normalise: int
+    # For a quantised norm, and otherwise 0. `normalise` then measures a row, and `encode` finishes it. There is a
+    # `choose_scale` only if the global scale is to be measured.
+    encode: int
+    choose_scale: int
+    # Its format. A `block` of 0 is the whole row.
+    block: int
+    codes_per_byte: int
+    data_dtype: Object
+    scale_dtype: Object
+    global_scale_dtype: Object
 
 
 class PeerTransfer(Struct):
@@ -225,7 +237,18 @@ class ActiveCall(Struct):
     itemsize: int
     residual: int
     weight: int
+    bias: int
     row_bytes: int
+    # The `Strided`s that a norm writes, or 0: the residual, the destination, the scales and the global scale.
+    written: Annotated[Array[int], Inline(4)]
+    # For a quantised norm. A pitch is the bytes of one row, and `amax` and `global_scale` are the bits of float32s.
+    data_pitch: int
+    scales: int
+    scales_pitch: int
+    row_scratch: int
+    amax: int
+    global_scale: int
+    global_scale_out: int
     # Where data starts in a slot.
     payload: int
     window: Window
