@@ -46,7 +46,7 @@ lint: .venv/.installed-dev
 
 # Installs nothing: PYTHON must already have the dependencies, the test tools and a torch that is built for CUDA.
 gpu-check:
-	PYTHONPATH="$(CURDIR)/src:$(CURDIR)/tests$(if $(PYTHONPATH),:$(PYTHONPATH))" $(PYTHON) -m gpu_check
+	$(PYTHON) tests/gpu_check
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

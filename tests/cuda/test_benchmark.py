@@ -31,6 +31,8 @@ def test_on_a_gpu():
             for case in ("square_in_cache", "scatter_slots", "to mxfp8", "from mxfp8")
         ),
         ("offload_blocks", ["torch"]),
+        ("to nvfp4", []),
+        ("from nvfp4", []),
     ],
 )
 def test_with_host_tensors_and_a_made_up_clock(monkeypatch, case, rivals):

@@ -8,11 +8,12 @@ from hypothesis import given, settings
 
 import restride
 
-from support.compressed import FOUR_BITS, check_random_layout
 from support.configure import small_cuda_teams
 from support.guarded import assert_same_bits, guarded_bytes
 from support.quantization import check_extreme_int8_blocks, check_random_call, random_values
 from support.strategies import generators
+
+FOUR_BITS = ["int4", "int4_asymmetric", "nvfp4"]
 
 
 @pytest.fixture
@@ -76,17 +77,22 @@ def test_tiny_and_huge_int8_blocks_keep_their_values(gpu):
 @pytest.mark.parametrize("limits", ["usual", "small"])
 @pytest.mark.parametrize("format", FOUR_BITS)
 def test_the_bits_of_compressed_tensors(gpu, format, limits, request):
+    # A GPU's machine may lack the package. The comparison with the CPU, below, needs none.
+    pytest.importorskip("compressed_tensors")
+    from support.compressed import check_random_layout
+
     if limits == "small":
         request.getfixturevalue("small_limits")
     for seed in range(3):
         check_random_layout(random.Random(f"{seed} {limits}"), format, gpu.ndarray, lambda array: array.get())
 
 
+@pytest.mark.parametrize("special", [False, True])
 @pytest.mark.parametrize("format", FOUR_BITS)
-def test_nan_and_infinity_give_the_cpus_bits_in_four(gpu, format):
+def test_the_cpus_bits_in_four(gpu, format, special):
     with np.errstate(all="ignore"):
-        values = random_values(np.random.default_rng(0), (32, 256), special=True).astype("bfloat16")
-    given = {"global_scale": 3.0} if format == "nvfp4" else {}
+        values = random_values(np.random.default_rng(0), (32, 256), special).astype("bfloat16")
+    given = {"global_scale": 3.0} if format == "nvfp4" and special else {}
     expected, pair = (restride.quantize(array, format, **given) for array in (values, gpu.ndarray(values)))
     assert_same_bits(pair[0].get(), expected[0])
     assert_same_bits(restride.dequantize(*pair, format).get(), restride.dequantize(*expected, format))

@@ -5,7 +5,7 @@ from importlib.metadata import distributions
 
 import torch
 
-_PACKAGES = ("torch", "triton", "cupy", "cuda-bindings", "llvmlite", "numpy", "wgpu")
+_PACKAGES = ("torch", "triton", "cupy", "jax", "cuda-bindings", "llvmlite", "numpy", "wgpu")
 
 print("Python", sys.version)
 print(*sorted({f"{each.name} {each.version}" for each in distributions() if each.name.startswith(_PACKAGES)}), sep="\n")

@@ -1,4 +1,7 @@
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 from restride.backends.cuda import tuning
 from restride.cli.bench import cuda, vulkan
@@ -20,6 +23,14 @@ def test_a_part_that_fails_or_hangs_stops_no_other(tmp_path):
     text = report.read_text()
     for expected in ("| crashes | failed", "| hangs | ran out of time", "| last | passed", "so far", "figures"):
         assert expected in text
+    assert (tmp_path / "new" / "report-logs" / "crashes.txt").read_text() == "so far\n"
+
+
+def test_it_runs_from_anywhere_without_make_or_platformdirs(tmp_path):
+    (tmp_path / "platformdirs.py").write_text("raise ImportError")
+    command = [sys.executable, Path(sweep.__file__).parent, "--match", "adapters"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": "."}, check=True)
+    assert "| Vulkan adapters | passed" in (tmp_path / "build" / "gpu-report.md").read_text()
 
 
 def test_the_sweep_names_real_constants_and_jobs():

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from restride.arrays.dtypes import to_dtype, to_torch
 from restride.cli.bench.cases import WORKLOADS, Case
 from restride.cli.bench.copies import Measurement, Timed
 from restride.cli.bench.quantize import CASES, BlockCase, dequantize_in_torch, quantize_in_torch
-from restride.cli.bench.report import print_measurements, with_progress
+from restride.cli.bench.report import announced, print_measurements, with_progress
 
 LARGE, SMALL, INDEXED = "over 16 MB", "smaller", "indexed and padded"
 QUANTISING, CROSSING = "quantising", "host and device"
@@ -27,7 +28,8 @@ class CudaCase(NamedTuple):
     """Calls that do the same work, and how many bytes a plain copy of equal traffic moves."""
 
     ours: Timed
-    in_torch: Timed
+    # None where torch has no such call.
+    in_torch: Timed | None
     nbytes: int
     in_cupy: Timed | None = None
     # What gives the right bits, if not `in_torch`.
@@ -36,6 +38,8 @@ class CudaCase(NamedTuple):
     to_host: bool | None = None
 
     def rivals(self) -> dict[str, Timed]:
+        if self.in_torch is None:
+            return {}
         if self.to_host is not None:
             return {"torch": self.in_torch}
         # Each job gets a kernel of its own, as it would in a model.
@@ -44,9 +48,14 @@ class CudaCase(NamedTuple):
         return {**rivals, "cupy": self.in_cupy} if self.in_cupy else rivals
 
     def is_right(self) -> bool:
-        results = [call() for call in (self.ours, self.reference or self.in_torch)]
-        ours, expected = (result if isinstance(result, tuple) else (result,) for result in results)
-        return all(torch.equal(_bits(left), _bits(right).to(left.device)) for left, right in zip(ours, expected))
+        reference = self.reference or self.in_torch
+        assert reference is not None
+        pairs = zip(_tensors(self.ours()), _tensors(reference()), strict=True)
+        return all(torch.equal(_bits(left), _bits(right).to(left.device)) for left, right in pairs)
+
+
+def _tensors(result: Any) -> list[torch.Tensor]:
+    return [tensor for part in result for tensor in _tensors(part)] if isinstance(result, tuple) else [result]
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -136,13 +145,46 @@ def _roll_windows(device: str) -> CudaCase:
     )
 
 
+def _gather_elements(device: str) -> CudaCase:
+    values, index = _values(device, 4096, 4096, dtype=torch.float32), torch.randint(4096, (4096, 2048), device=device)
+    in_cupy = _in_cupy("take_along_axis", values, index, axis=1)
+    return _allocating(lambda: restride.gather(values, 1, index), lambda: values.gather(1, index), in_cupy)
+
+
+def _split_qkv(device: str) -> CudaCase:
+    values, sizes = _values(device, 4096, 6144), [4096, 1024, 1024]
+    return CudaCase(
+        lambda: restride.split_copy(values, sizes, 1),
+        lambda: tuple(piece.contiguous() for piece in values.split(sizes, 1)),
+        values.nbytes,
+    )
+
+
+def _repeat_heads(device: str) -> CudaCase:
+    keys = _values(device, 4096, 8, 128)
+    in_cupy = _in_cupy("repeat", keys, repeats=4, axis=1)
+    return _allocating(lambda: restride.repeat_interleave(keys, 4, 1), lambda: keys.repeat_interleave(4, 1), in_cupy)
+
+
+def _im2col(device: str) -> CudaCase:
+    maps = _values(device, 8, 64, 56, 56)
+    return _allocating(
+        lambda: restride.im2col(maps, 3, padding=1), lambda: torch.nn.functional.unfold(maps, 3, padding=1), None
+    )
+
+
+def _has_torch_rival(case: BlockCase) -> bool:
+    """torch has no cast to 4 bits."""
+    return not case.format.endswith("4")
+
+
 def _quantize(case: BlockCase, device: str) -> CudaCase:
     values = _values(device, *_WEIGHT_SHAPE)
     data, scale = restride.quantize(values, case.format, block=case.block)
-    out = torch.empty_like(data.t().contiguous().t() if case.transposed else data), torch.empty_like(scale)
+    out = torch.empty_like(data.t().contiguous().t() if case.transposed else data), scale
     return CudaCase(
         lambda: restride.quantize(values, case.format, block=case.block, out=out),
-        lambda: quantize_in_torch(values, case),
+        (lambda: quantize_in_torch(values, case)) if _has_torch_rival(case) else None,
         (values.nbytes + data.nbytes) // 2,
         # On CUDA, torch divides by a number by multiplying with its inverse, which rounds differently.
         reference=lambda: restride.quantize(values.cpu(), case.format, block=case.block),
@@ -153,10 +195,12 @@ def _dequantize(case: BlockCase, device: str) -> CudaCase:
     data, scale = restride.quantize(_values(device, *_WEIGHT_SHAPE), case.format, block=case.block)
     data = data.t().contiguous().t() if case.transposed else data
     given = _bits(scale) if case.format == "mxfp8" else scale
+    on_host = tuple(plane.cpu() for plane in scale) if isinstance(scale, tuple) else scale.cpu()
     return CudaCase(
         lambda: restride.dequantize(data, scale, case.format, block=case.block),
-        lambda: dequantize_in_torch(data, given, case),
-        3 * data.nbytes // 2,
+        (lambda: dequantize_in_torch(data, given, case)) if _has_torch_rival(case) else None,
+        (2 * math.prod(_WEIGHT_SHAPE) + data.nbytes) // 2,
+        reference=lambda: restride.dequantize(data.cpu(), on_host, case.format, block=case.block),
     )
 
 
@@ -196,9 +240,8 @@ def _cross(to_host: bool, pinned: bool, device: str) -> CudaCase:
 
 
 def _suites() -> dict[str, dict[str, Callable[[str], CudaCase]]]:
-    # torch has neither negative strides nor another byte order, nor a cast to 4 bits.
+    # torch has neither negative strides nor another byte order.
     copies = [case for case in WORKLOADS if case.index != np.s_[..., ::-1] and to_dtype(case.dtype).isnative]
-    blocks = [case for case in CASES if case.format != "mxfp4"]
     return {
         LARGE: {case.name: partial(_copy, case) for case in copies if case.nbytes > 16_000_000},
         SMALL: {case.name: partial(_copy, case) for case in copies if case.nbytes <= 16_000_000},
@@ -211,10 +254,14 @@ def _suites() -> dict[str, dict[str, Callable[[str], CudaCase]]]:
             "pad_constant": partial(_pad, "constant"),
             "pad_reflect": partial(_pad, "reflect"),
             "roll_windows": _roll_windows,
+            "gather_elements": _gather_elements,
+            "split_qkv": _split_qkv,
+            "repeat_heads": _repeat_heads,
+            "im2col": _im2col,
         },
         QUANTISING: {
-            **{f"to {case}": partial(_quantize, case) for case in blocks},
-            **{f"from {case}": partial(_dequantize, case) for case in blocks},
+            **{f"to {case}": partial(_quantize, case) for case in CASES},
+            **{f"from {case}": partial(_dequantize, case) for case in CASES},
         },
         CROSSING: {
             "offload_blocks": _offload_blocks,
@@ -245,7 +292,7 @@ def run(quick: bool, as_json: bool, match: str) -> None:
     names = [
         name for name, (suite, _) in JOBS.items() if match in f"{name}\n{suite}" and not (quick and suite == SMALL)
     ]
-    rows = [_measure(name, 5 if quick else 20) for name in with_progress(names, match)]
+    rows = [announced(_measure(name, 5 if quick else 20)) for name in with_progress(names, match)]
     print_measurements(rows, as_json, torch.cuda.get_device_name())
 
 

@@ -22,6 +22,15 @@ def with_progress(cases: Sequence[Any], match: str) -> Iterable[Any]:
     return track(cases, "Measuring", console=Console(stderr=True), transient=True, auto_refresh=False)
 
 
+def announced(row: Measurement) -> Measurement:
+    """Print a result as it comes, to the standard error: a run on a borrowed GPU may be cut short."""
+    ratios = ", ".join(f"{name} {row.ratio(name):.2f}" for name in list(row.seconds)[1:])
+    typer.echo(
+        f"{row.case}: {row.baseline} {row.nbytes / row.seconds[row.baseline] / 1e9:.1f} GB/s, {ratios}", err=True
+    )
+    return row
+
+
 def print_measurements(measurements: Sequence[Measurement], as_json: bool, hardware: str, **extra: Any) -> None:
     groups: dict[tuple[str, str], list[Measurement]] = {}
     for row in measurements:

@@ -12,7 +12,7 @@ from restride.backends.vulkan.device import Dispatch, VulkanDevice, open_device
 from restride.caches import cached
 from restride.cli.bench.cases import WORKLOADS, Case
 from restride.cli.bench.copies import Measurement, make_input, require_same_bytes
-from restride.cli.bench.report import print_measurements, with_progress
+from restride.cli.bench.report import announced, print_measurements, with_progress
 from restride.layout.rounding import ceil_div
 from restride.vulkan import Tensor, upload
 
@@ -70,7 +70,7 @@ def run(quick: bool, as_json: bool, match: str) -> None:
     # The rivals' shaders take one binding for each side.
     largest = _QUICK_BYTES if quick else device.binding_bytes
     jobs = [job for job in _JOBS if job.case.nbytes <= largest and match in job.case.name]
-    rows = [_measure(job, device, rounds=2 if quick else 5) for job in with_progress(jobs, match)]
+    rows = [announced(_measure(job, device, rounds=2 if quick else 5)) for job in with_progress(jobs, match)]
     warning = ": this driver runs on the CPU, and says little about a GPU" if device.is_software else ""
     print_measurements(rows, as_json, device.description + warning, software=device.is_software)
 
