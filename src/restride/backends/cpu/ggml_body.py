@@ -17,7 +17,7 @@ import numpy as np
 
 from restride.backends.cpu.tile_driver import TileAddresses
 from restride.backends.cpu.tuning import LANE, LINE
-from restride.backends.cpu.vectors import byte_range, concatenate
+from restride.backends.cpu.vectors import byte_range, concatenate, store_or_stream
 from restride.formats.format import INFINITY, as_bits, as_float, magnitude
 from restride.formats.ggml.format import Bits, GgmlFormat, Peaks, Place, places
 from restride.formats.ggml.lanes import Lanes, Rows, any_lane, to_float
@@ -247,17 +247,11 @@ class _Dequantizer(_Writer):
         return functools.reduce(Value.__or__, parts)
 
     def _store(self, place: Value, decoded: Value) -> None:
-        dtype, size = self._body.dtype, self._body.stream_bytes
+        dtype = self._body.dtype
         bits = (
             casts.round_to_bfloat(decoded) if dtype.name == "bfloat16" else casts.encode(decoded, dtype, self._target)
         )
-        if not size:
-            place.store(bits)
-            return
-        # LLVM would fold a narrowing into the store, and make that an ordinary one.
-        bits = bits.fenced()
-        for offset in range(0, bits.type.nbytes, size):
-            (place + offset).stream(byte_range(bits, offset, size))
+        store_or_stream(place, bits, self._body.stream_bytes)
 
 
 def _transpose_words(rows: Sequence[Value]) -> list[Value]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from restride.backends.cpu.tile_driver import TileAddresses
 from restride.backends.cpu.tuning import LINE
-from restride.backends.cpu.vectors import byte_range
+from restride.backends.cpu.vectors import store_or_stream
 from restride.formats.format import FLOAT32, Format, Plane, Statistic
 from restride.formats.quantization import DATA, FIRST_PLANE, KEY_BYTES, KEYS, VALUES, Stage
 from restride.jit.code import BIT, I32, Type, Value, Variable, integers
@@ -256,14 +256,7 @@ class _BodyWriter:
             (place + self._ahead + offset).prefetch(level=2)
 
     def _store(self, place: Value, vector: Value) -> None:
-        size = self._body.stream_bytes
-        if not size:
-            place.store(vector)
-            return
-        # LLVM would fold a narrowing into the store, and make that an ordinary one.
-        vector = vector.fenced()
-        for offset in range(0, vector.type.nbytes, size):
-            (place + offset).stream(byte_range(vector, offset, size))
+        store_or_stream(place, vector, self._body.stream_bytes)
 
 
 def largest_of_each(vectors: list[Value]) -> Value:

@@ -28,6 +28,17 @@ def byte_range(vector: Value, start: int, count: int) -> Value:
     return vector.as_units(1).shuffle(range(start, start + count))
 
 
+def store_or_stream(pointer: Value, vector: Value, stream_bytes: int) -> None:
+    """With streaming stores of `stream_bytes` each, to which `pointer` is aligned. 0 gives an ordinary store."""
+    if not stream_bytes:
+        pointer.store(vector)
+        return
+    # LLVM would fold a narrowing into the store, and make that an ordinary one.
+    vector = vector.fenced()
+    for offset in range(0, vector.type.nbytes, stream_bytes):
+        (pointer + offset).stream(byte_range(vector, offset, stream_bytes))
+
+
 def masked_load(pointer: Value, mask: Value) -> Value:
     type = integers(1, mask.type.lanes)
     alignment, rest = pointer.code.constant(I32, 1), Value(pointer.code, type, "zeroinitializer")
