@@ -43,6 +43,16 @@ MODELS = {
     "falcon": (shapes_of(33, attention=("qkv", "output")), {"architecture": "falcon"}),
     "special names": (shapes_of(3, is_tied=True) | _SPECIAL_NAMES, {"architecture": "qwen2"}),
 }
+# The mixes that have a rule for what is special in each of the other models. The long run tries more.
+TELLING_MIXES = {
+    "tied with grouped queries": ["q2_k", "q4_k_m", "q4_0"],
+    "odd widths": ["q2_k", "q3_k_m", "q5_k_m"],
+    "eight experts": ["q2_k", "q3_k_l", "q4_k_m", "q4_0"],
+    "four experts": ["q2_k", "q4_k_m"],
+    "70B": ["q3_k_s", "q4_k_m"],
+    "falcon": ["q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m"],
+    "special names": ["q4_k_m"],
+}
 
 
 def convert(*arguments):
@@ -72,7 +82,8 @@ def test_whole_files_are_those_of_llama_quantize(model):
     shapes, options = MODELS[model]
     save_gguf("in.gguf", shapes, **options)
     # The mixes with blocks of 32 treat all layers alike, and llama-quantize has no fallback from them.
-    for mix in (mix for mix in MIXES if "_k" in mix or model not in ("odd widths", "70B", "falcon", "four experts")):
+    mixes = [mix for mix in MIXES if "_k" in mix or model not in ("odd widths", "70B", "falcon", "four experts")]
+    for mix in mixes if os.environ.get("RESTRIDE_TEST_EXAMPLES") else TELLING_MIXES.get(model, mixes):
         run("llama-quantize", "in.gguf", "theirs.gguf", mix, 1)
         convert("in.gguf", "ours.gguf", rules.quantize(mix))
         require_same("ours.gguf", "theirs.gguf")
