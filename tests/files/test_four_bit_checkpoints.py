@@ -1,7 +1,10 @@
 """Writing int4 and NVFP4 checkpoints, and reading those of other makers."""
 
+import json
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -139,6 +142,40 @@ def test_a_form_that_is_only_read_is_never_written_changed():
             restride.convert("in", destinations, step)
     restride.convert("in", ["a", "b"], rules.shard("*_proj.weight", dim=0), rules.dequantize())
     assert load_folder("b")[f"{LAYER}.weight"].equal(weight[48:])
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "settings"),
+    [
+        ("gptq reordered", "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": True, "sym": True}),
+        ("awq", "quant_config.json", {"zero_point": True, "q_group_size": 32, "w_bit": 4, "version": "GEMM"}),
+    ],
+)
+def test_settings_in_a_file_of_their_own(kind, file, settings):
+    tensors, weight, _ = published.LAYERS[kind]()
+    save_layer("in", tensors, None)
+    Path("in", file).write_text(json.dumps(settings))
+    convert("in", "copy")
+    assert config_of("copy") == config_of("in")
+    convert("copy", "out", "--dequantize")
+    assert load_folder("out")[f"{LAYER}.weight"].equal(weight)
+    assert config_of("out") == {"torch_dtype": "float16"} and file not in os.listdir("out")
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_fused_layer_has_one_scale_for_its_input(shape):
+    save_folder("in", llama(128, 256))
+    restride.convert("in", "small", rules.quantize("nvfp4"))
+    names = [f"model.layers.0.self_attn.{part}.input_global_scale" for part in (*QKV, "qkv")]
+    tensors = load_folder("small") | {name: torch.full(shape, 3.0) for name in names[:3]}
+    save_folder("calibrated", tensors, **config_of("small"))
+    restride.convert("calibrated", "fused", rules.fuse(QKV, "qkv"))
+    assert load_folder("fused")[names[3]].equal(torch.full(shape, 3.0))
+    restride.convert("fused", "back", rules.split("qkv", QKV, ratio=(2, 1, 1)))
+    assert_same_tensors(load_folder("back"), tensors)
+    save_folder("unequal", tensors | {names[2]: torch.full(shape, 4.0)}, **config_of("small"))
+    with pytest.raises(ValueError, match="scale their activations differently"):
+        restride.convert("unequal", "out", rules.fuse(QKV, "qkv"))
 
 
 def test_gptq_of_a_conv1d_is_turned_back():

@@ -14,6 +14,7 @@ from restride.files import safetensors, state_dict
 from restride.files.atomic import PARTIAL_NAMES
 from restride.files.checkpoint import Checkpoint, Entry
 from restride.files.framing import SAFETENSORS_OPENING, require_opening
+from restride.files.quantization_config import KEY, description
 
 CONFIG = "config.json"
 PIPELINE_INDEX = "model_index.json"
@@ -211,7 +212,17 @@ def read_checkpoint(weights: Weights, config: dict[str, Any] | None) -> Checkpoi
         if name not in values and (name not in entries or entries[name].shard != shard):
             raise ValueError(f"the index puts tensor {name!r:.200} in {paths[shard]}, which does not hold it")
     reader = other_reader(weights.folder / weights.shards[0], config)
+    if config and any(name.endswith(".qweight") for name in entries) and not description(config):
+        config = config | _older_description(weights.folder)
     return Checkpoint(str(weights.folder), entries, config or {}, rests, reader, values=values)
+
+
+def _older_description(folder: Path) -> dict[str, Any]:
+    """AutoGPTQ and AutoAWQ once kept their settings only in a file of their own."""
+    for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if (folder / name).exists():
+            return {KEY: {"quant_method": method} | read_json(folder / name)}
+    return {}
 
 
 def file_inside(folder: Path, name: str) -> str:

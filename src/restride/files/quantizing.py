@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from restride.arrays.dtypes import to_dtype
-from restride.files import blocks, conventions, experts, loaders
+from restride.files import activation_scales, blocks, conventions, experts, loaders
 from restride.files.architecture import Role, pattern_of
 from restride.files.blocks import MX_BLOCK, NVFP4_BLOCK, USUAL_BLOCK, WHOLE, Naming, Quantized, Scheme
 from restride.files.checkpoint import UNMATCHED, Checkpoint, Entry, NothingToChange, label, naming
@@ -34,10 +34,6 @@ _USUAL_PROJECTION = re.compile(
     r"""\.((q|k|v|o|qkv|out|gate|up|down|gate_up|q_a|q_b|kv_b)_proj|kv_a_proj_with_mqa|w[qkvo123]|wqkv|W_pack|qkv
     |fc[12]|query|key|value|query_key_value|dense|dense_h_to_4h|dense_4h_to_h|to_[qkv])\.weight$""",
     re.VERBOSE,
-)
-# The scales of a quantised layer's input and output, and of the cache of keys and values.
-_ACTIVATION_SCALE = re.compile(
-    r"((input|output|activation)_(global_)?(scale|zero_point)(_ub)?|(k|v|kv|q|prob|prob_output)_(scale|zero_point))"
 )
 # The groups for which vLLM has int4 kernels. Larger ones take less space.
 _INT4_GROUPS = 128, 64, 32
@@ -263,25 +259,7 @@ def dequantize(checkpoint: Checkpoint, dtype: np.dtype | None, matches: Sequence
     if any(quantized[name].format == "AWQ" for name in names):
         for name in (name for name in checkpoint.entries if name.endswith(".scales")):
             raise ValueError(f"{label(name)} scales an activation for AWQ, and a model of floats has no place for it")
-    _drop_activation_scales(checkpoint, {name.rpartition(".")[0] for name in names})
-
-
-def _drop_activation_scales(checkpoint: Checkpoint, modules: set[str]) -> None:
-    """They mean nothing once the layer is not quantised. Any other scale in the layer changes its values."""
-    still_quantized, dropped = {name.rpartition(".")[0] for name in checkpoint.quantized}, []
-    attentions = set() if still_quantized else {module.rpartition(".")[0] for module in modules}
-    attentions |= {f"{module}.attn" for module in attentions}
-    for name, entry in checkpoint.entries.items():
-        module, _, leaf = name.rpartition(".")
-        is_for_cache = module in attentions and math.prod(entry.tensor.shape[1:]) == 1 and "att" in module
-        is_for_layer = module in modules and module not in still_quantized
-        if (is_for_layer or is_for_cache) and _ACTIVATION_SCALE.fullmatch(re.sub(r"^\w+_proj_", "", leaf)):
-            dropped.append(name)
-        elif "pre_quant_scale" in leaf or (
-            is_for_layer and conventions.is_beside_codes(leaf) and f"{module}.weight" in checkpoint.entries
-        ):
-            raise ValueError(f"{label(name)} seems to change its layer's values in a way that restride does not know")
-    checkpoint.replace(dict.fromkeys(dropped, ()))
+    activation_scales.drop(checkpoint, {name.rpartition(".")[0] for name in names})
 
 
 def _require_all_paired(checkpoint: Checkpoint) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from restride.arrays.dtypes import to_dtype
-from restride.files import array_info, blocks, conventions, fused, lazy, quantizing
+from restride.files import activation_scales, array_info, blocks, conventions, fused, lazy, quantizing
 from restride.files.blocks import Quantized, Tensor
 from restride.files.checkpoint import UNMATCHED, Checkpoint, Entry, FusedParts, NothingToChange, label, naming
 from restride.files.lazy import Lazy
@@ -234,6 +234,9 @@ def split(checkpoint: Checkpoint, whole: str, parts: Sequence[str], dim: int, ra
     for name in _containing(checkpoint, whole):
         with naming(name):
             tensor, entry = checkpoint.tensor(name), checkpoint.entries[name]
+            if activation_scales.is_for_whole_layer(name, tensor):
+                replacements[name] = [(substituted(name, whole, part), entry.holding(tensor)) for part in parts]
+                continue
             axis = wrapped(tensor, dim)
             entry = entry._replace(parts=None) if entry.parts and entry.parts.dim in (axis, None) else entry
             replacements[name] = [
@@ -254,13 +257,16 @@ def fuse(checkpoint: Checkpoint, parts: Sequence[str], whole: str, dim: int) -> 
             if missing := [other for other in names if other not in checkpoint.entries]:
                 raise ValueError(f"there is no {missing[0]!r:.200} to fuse it with")
             tensors = [checkpoint.tensor(other) for other in names]
-            axis = wrapped(tensors[0], dim)
-            entry = checkpoint.entries[name].holding(blocks.joined(tensors, axis))
-            joined = [checkpoint.entries[other] for other in names]
+            entry, joined = checkpoint.entries[name], [checkpoint.entries[other] for other in names]
+            if activation_scales.is_for_whole_layer(name, tensors[0]):
+                entry = entry.holding(activation_scales.shared_by(tensors))
+            else:
+                axis = wrapped(tensors[0], dim)
+                entry = entry.holding(blocks.joined(tensors, axis))._replace(parts=fused.joined(joined, axis))
             if len({each.is_merged for each in joined}) > 1:
                 raise ValueError("only some of the parts are merged: expected rules.merge to name all or none")
             origins = tuple(dict.fromkeys(origin for each in joined for origin in each.origins))
-            entry = entry._replace(parts=fused.joined(joined, axis), origins=origins)
+            entry = entry._replace(origins=origins)
             replacements |= {other: [] for other in names} | {name: [(substituted(name, part, whole), entry)]}
     checkpoint.replace(replacements)
 
