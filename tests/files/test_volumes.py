@@ -148,14 +148,15 @@ def test_chunks_are_written_once_and_decoded_a_few_times(monkeypatch, side, befo
     array = np.random.default_rng(0).integers(1, 256, (side,) * 3, "u1")
     save_zarr("in.zarr", array, chunks=[side if size < 0 else size for size in before])
     decoded, written, tile_bytes = [], [], []
-    read, cut_out = zarr_chunks.StoredChunks.read_chunk, chunked.cut_out
+    read, encode = zarr_chunks.StoredChunks.read_chunk, chunked.encode
 
-    def cutting(tile, box, index, *rest):
-        written.append(index), tile_bytes.append(tile.nbytes)
-        return cut_out(tile, box, index, *rest)
+    def encoding(tile, *rest):
+        made = encode(tile, *rest)
+        written.extend(index for index, _ in made), tile_bytes.append(tile.nbytes)
+        return made
 
     monkeypatch.setattr(zarr_chunks.StoredChunks, "read_chunk", lambda *given: decoded.append(given[1]) or read(*given))
-    monkeypatch.setattr(chunked, "cut_out", cutting)
+    monkeypatch.setattr(chunked, "encode", encoding)
     shrink_tiles(monkeypatch, 16 << 10)
     restride.convert("in.zarr", path := "out.zarr" if after else "out.npy", rules.rearrange(pattern), chunks=after)
     assert np.array_equal(values(path), einops.rearrange(array, pattern)) and len(os.listdir()) == 2
@@ -511,3 +512,10 @@ def test_files_among_the_chunks_follow_their_array(zarr_format):
     Path("in.zarr/data", "0.0.0" if zarr_format == 3 else "c/0/0/0").parent.mkdir(parents=True, exist_ok=True)
     Path("in.zarr/data", "0.0.0" if zarr_format == 3 else "c/0/0/0").touch()
     assert "is no chunk" in refusal("in.zarr", "out.zarr", "--zarr-format", str(5 - zarr_format))
+
+
+def test_many_chunks_are_synced_at_once(monkeypatch):
+    np.save("in.npy", array := np.arange(1, 301))
+    monkeypatch.setattr(os, "fsync", (synced := []).append)
+    convert("in.npy", "out.zarr", "--chunks", "1")
+    assert np.array_equal(values("out.zarr"), array) and (len(synced) < 10) == (sys.platform == "linux")

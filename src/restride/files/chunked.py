@@ -85,8 +85,26 @@ def read_stored(
         raise ValueError(f"{file.path} has a damaged chunk: {error!s:.200}") from None
 
 
-def chunks_under(box: Box, chunks: Sequence[int]) -> list[Index]:
-    return list(itertools.product(*(range(at[0] // size, at[-1] // size + 1) for at, size in zip(box, chunks))))
+class _Cut(NamedTuple):
+    """What a box and a chunk share along one dim: the chunk's number, and the indices in each."""
+
+    number: int
+    in_chunk: range
+    in_box: slice
+
+
+def _pieces(box: Box, chunks: Sequence[int]) -> list[tuple[_Cut, ...]]:
+    """For each chunk under `box`, its cut along each dim."""
+    return list(itertools.product(*map(_cuts, box, chunks)))
+
+
+def _cuts(indices: range, size: int) -> list[_Cut]:
+    cuts = []
+    for corner in range(indices.start - indices.start % size, indices.stop, size):
+        start, stop = max(corner, indices.start), min(corner + size, indices.stop)
+        in_box = slice(start - indices.start, stop - indices.start)
+        cuts.append(_Cut(corner // size, range(start - corner, stop - corner), in_box))
+    return cuts
 
 
 def box_of(index: Index, chunks: Sequence[int]) -> Box:
@@ -107,23 +125,23 @@ def encode(
     stored_dtype: np.dtype | None = None,
 ) -> list[tuple[Index, np.ndarray]]:
     """The bytes of each chunk of a `tile` that holds `box`, but for those that have only `fill`, if there is one."""
+    padding = np.zeros((), tile.dtype) if fill is None else fill
 
-    def encode_one(index: Index) -> np.ndarray | None:
-        chunk = cut_out(tile, box, index, chunks, np.zeros((), tile.dtype) if fill is None else fill)
+    def encode_one(piece: Sequence[_Cut]) -> np.ndarray | None:
+        chunk = _padded(tile[(*[cut.in_box for cut in piece], ...)], chunks, padding)
         if fill is not None and _is_filled(chunk, fill):
             return None
         return encoded(chunk if stored_dtype is None else chunk.astype(stored_dtype, copy=False), codecs)
 
-    made = zip(indices := chunks_under(box, chunks), in_parallel(encode_one, indices, tile.nbytes))
-    return [(index, data) for index, data in made if data is not None]
+    made = zip(pieces := _pieces(box, chunks), in_parallel(encode_one, pieces, tile.nbytes))
+    return [(tuple([cut.number for cut in piece]), data) for piece, data in made if data is not None]
 
 
-def cut_out(tile: np.ndarray, box: Box, index: Index, chunks: Sequence[int], fill: np.ndarray) -> np.ndarray:
+def _padded(part: np.ndarray, chunks: Sequence[int], fill: np.ndarray) -> np.ndarray:
     """A whole chunk in C order. Past the array's end it has `fill`."""
-    part = tile[within(overlap(box, box_of(index, chunks)), box)]
     if part.shape == tuple(chunks):
         return dense(part)
-    _copy(chunk := np.empty(chunks, tile.dtype), fill)
+    _copy(chunk := np.empty(chunks, part.dtype), fill)
     _copy(chunk[tuple(map(slice, part.shape))], part)
     return chunk
 
@@ -139,7 +157,7 @@ def _is_filled(chunk: np.ndarray, fill: np.ndarray) -> bool:
 def _copy(destination: np.ndarray, source: np.ndarray) -> None:
     """Whole elements are moved, so that the gaps between fields travel too."""
     element = f"V{source.itemsize}"
-    copyto(destination.view(element), np.broadcast_to(source.view(element), destination.shape))
+    copyto(destination.view(element), source.view(element))
 
 
 class Chunked(Lazy):
@@ -156,18 +174,16 @@ class Chunked(Lazy):
         """A box of one chunk, counted from the chunk's corner. None if the chunk was never written."""
 
     def read(self, box: Box) -> np.ndarray:
-        def read_part(index: Index) -> tuple[Box, np.ndarray]:
-            part = overlap(box, chunk := box_of(index, self.chunk_shape))
-            inside = tuple(range(at.start - of.start, at.stop - of.start) for at, of in zip(part, chunk))
-            found = self.read_chunk(index, inside)
-            return part, np.broadcast_to(self.fill, extents_of(part)) if found is None else found
+        def read_part(piece: Sequence[_Cut]) -> np.ndarray:
+            index, part, _ = zip(*piece) if piece else ((), (), ())
+            found = self.read_chunk(index, part)
+            return np.broadcast_to(self.fill, extents_of(part)) if found is None else found
 
-        def place(index: Index) -> None:
-            part, found = read_part(index)
-            _copy(tile[within(part, box)], found)
+        def place(piece: Sequence[_Cut]) -> None:
+            _copy(tile[tuple([cut.in_box for cut in piece])], read_part(piece))
 
-        if len(indices := chunks_under(box, self.chunk_shape)) == 1:
-            return read_part(indices[0])[1]
+        if len(pieces := _pieces(box, self.chunk_shape)) == 1:
+            return read_part(pieces[0])
         tile = np.empty(extents_of(box), self.dtype)
-        in_parallel(place, indices, tile.nbytes)
+        in_parallel(place, pieces, tile.nbytes)
         return tile

@@ -115,7 +115,10 @@ class Stored(Lazy):
             raise ValueError(f"{self.file.path} has a tensor of {len(box)} dims: expected at most {MAX_RANK}")
         if (files := _mapped_files.get()) and (view := self._mapped(box, files)) is not None:
             return view
-        cover = box and self._with_short_gaps(box)
+        if extents_of(box) == self.shape:
+            self.read_into(array := np.empty(self.shape, self.dtype), box)
+            return array
+        cover = self._with_short_gaps(box)
         self.read_into(array := np.empty(extents_of(cover), self.dtype), cover)
         return array[within(box, cover)]
 

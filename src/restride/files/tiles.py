@@ -95,7 +95,7 @@ def run_of(extents: Sequence[int], shape: Sequence[int], order: Sequence[int]) -
 
 def runs(array: np.ndarray, box: Box, shape: Sequence[int]) -> Iterator[tuple[int, memoryview]]:
     """Each run's position in a C-ordered file of `shape`, and its bytes in a C-ordered `array` of `box`."""
-    length, _ = run_of(array.shape, shape, range(len(shape)))
+    length = array.size if array.shape == shape else run_of(array.shape, shape, range(len(shape)))[0]
     data, size = bytes_of(array).data, length * array.itemsize
     if length == array.size:
         first = 0

@@ -126,3 +126,16 @@ def sync(file: io.FileIO) -> None:
         # There, fsync leaves the data in the drive's cache. Network file systems refuse this stronger request.
         with contextlib.suppress(OSError):
             fcntl.fcntl(file.fileno(), fcntl.F_FULLFSYNC)
+
+
+def sync_file_system(folder: Path) -> bool:
+    """`sync` every file on the file system of `folder`. False where the system has no such call."""
+    if sys.platform != "linux":
+        return False
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        if libc.syncfs(descriptor):
+            raise OSError(code := ctypes.get_errno(), os.strerror(code), str(folder))
+    finally:
+        os.close(descriptor)
+    return True

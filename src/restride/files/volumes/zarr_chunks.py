@@ -37,6 +37,13 @@ class Encoding(NamedTuple):
     def chunks_in_shard(self) -> tuple[int, ...]:
         return tuple(shard // chunk for shard, chunk in zip(self.shards or self.chunks, self.chunks))
 
+    def place_of(self, index: Index) -> tuple[Index, Index]:
+        """The index of a chunk's file, and that of the chunk in its shard."""
+        if self.shards is None:
+            return index, ()
+        outer, inner = zip(*map(divmod, index, self.chunks_in_shard))
+        return outer, inner
+
 
 def encoding_of(array: Any) -> Encoding | None:
     """None if the chunks need zarr's own pipeline."""
@@ -99,7 +106,7 @@ class StoredChunks(Chunked):
 
     def read_chunk(self, index: Index, part: Box) -> np.ndarray | None:
         encoding = self.encoding
-        outer, inner = zip(*map(divmod, index, encoding.chunks_in_shard))
+        outer, inner = encoding.place_of(index)
         path = os.path.join(os.path.dirname(self.marker.path), self.key.format(*outer))
         try:
             file = InputFile.of(path, os.stat(path))
@@ -153,7 +160,7 @@ class Target(NamedTuple):
             return
         files: dict[Index, dict[Index, np.ndarray]] = {}
         for index, data in chunked.encode(tile, box, encoding.chunks, self.fill, encoding.codecs, encoding.dtype):
-            outer, inner = zip(*map(divmod, index, encoding.chunks_in_shard))
+            outer, inner = encoding.place_of(index)
             files.setdefault(outer, {})[inner] = data
         for outer, held in files.items():
             yield self.key.format(*outer), [*held.values(), *([_index(held, encoding)] if encoding.shards else [])]

@@ -1,5 +1,6 @@
 """A zarr store as a destination. zarr makes all of its metadata in memory, and so checks it, before any is written."""
 
+import io
 import itertools
 import os
 import shutil
@@ -38,6 +39,8 @@ from restride.files.volumes.zarr_source import (
 from restride.files.workers import Task, Workers
 
 _FILES_IN_A_SYNC = 32
+# Each file's sync waits for the disk. From this many on, it is sooner to wait once, for other programs' files too.
+_MANY_FILES = 256
 
 
 class _Output(NamedTuple):
@@ -72,7 +75,11 @@ class _NewStore(NamedTuple):
         if workers.is_remote:
             _sync([os.path.join(path, name) for name in (*self.documents, *self.copies)])
             return
-        names = (os.path.join(folder, name) for folder, _, files in os.walk(path) for name in files)
+        names: Iterator[str] = (os.path.join(folder, name) for folder, _, files in os.walk(path) for name in files)
+        first = list(itertools.islice(names, _MANY_FILES))
+        if len(first) == _MANY_FILES and system.sync_file_system(path):
+            return
+        names = itertools.chain(first, names)
         while batch := list(itertools.islice(names, _FILES_IN_A_SYNC)):
             workers.submit(Task(partial(list, batch), _sync, 0, 0))
 
@@ -94,25 +101,27 @@ def _write(tensor: Lazy, target: Target, boxes: Sequence[Box], syncs: bool, fold
     names = []
     for box in boxes:
         for name, pieces in target.files(tensor.read(box), box):
-            _make_parents(folder, name)
-            with open(os.path.join(folder, name), "xb", buffering=0) as file:
+            with _created(folder, name) as file:
                 size = 0
                 for piece in pieces:
                     tiles.write_at(file, piece.data, size)
                     size += len(piece)
                 if syncs:
                     system.sync(file)
-                else:
+                elif size >= writer.EARLY_FLUSH_BYTES:
                     system.start_flushing(file, 0, size)
             names.append(name)
     return names
 
 
-def _make_parents(folder: Path, name: str) -> None:
-    """Unlike `os.makedirs`, this does not bring `folder` back once it has been removed."""
-    if not os.path.isdir(os.path.join(folder, os.path.dirname(name))):
+def _created(folder: Path, name: str) -> io.FileIO:
+    try:
+        return io.FileIO(f"{folder}/{name}", "x")
+    except FileNotFoundError:
+        # Unlike `os.makedirs`, this does not bring `folder` back once it has been removed.
         for parent in parents([name])[1:]:
             (folder / parent).mkdir(exist_ok=True)
+        return io.FileIO(f"{folder}/{name}", "x")
 
 
 def _sync(paths: Sequence[str]) -> None:
