@@ -88,6 +88,12 @@ def test_a_cast_rounds_but_loses_nothing(any_tiles):
         restride.load("in.safetensors", into={"x": values.half()})
 
 
+def test_a_matrix_that_would_become_zeros_is_refused():
+    save_file({"x": torch.full((3, 3), 1e-30)}, "in.safetensors")
+    with pytest.raises(ValueError, match="would make zeros"):
+        restride.load("in.safetensors", into={"x": torch.ones(3, 3).half()})
+
+
 def test_a_npy_file_is_named_for_its_stem():
     np.save("volume.npy", volume := np.asfortranarray(np.arange(24, dtype=">u2").reshape(2, 3, 4)))
     assert_same_bits(

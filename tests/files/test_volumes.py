@@ -519,3 +519,34 @@ def test_many_chunks_are_synced_at_once(monkeypatch):
     monkeypatch.setattr(os, "fsync", (synced := []).append)
     convert("in.npy", "out.zarr", "--chunks", "1")
     assert np.array_equal(values("out.zarr"), array) and (len(synced) < 10) == (sys.platform == "linux")
+
+
+def test_raw_data_does_not_become_npy_under_another_name():
+    VOLUME.tofile("in.raw")
+    for name in ("in.raw", "out"):
+        assert "would not be raw" in refusal("in.raw", name, "--shape", "5,6,7", "--dtype", "<f4")
+
+
+@pytest.mark.parametrize("path", ["in.zarr", "in.nc"])
+def test_a_cast_spares_auxiliary_coordinates_and_bounds(path):
+    seconds = np.array([[2**30 + 1, 2**30 + 3]])
+    coordinates = {"t": ("t", [2**30 + 2], {"bounds": "edges"}), "lat": (("t", "x"), [[0.1, 0.2]])}
+    xarray.Dataset({"v": (("t", "x"), [[1.0, 2.0]]), "edges": (("t", "x"), seconds)}, coordinates).to_zarr("a.zarr")
+    summary = convert("a.zarr", path)
+    assert path == "in.zarr" or (summary.count("in place of zstd") == 1 and "holds for 3 more" in summary)
+    convert(path, "out.zarr", "--cast", "float32")
+    assert [zarr.open("out.zarr")[name].dtype for name in ("v", "lat", "edges")] == ["f4", "f8", "i8"]
+    assert "no longer the coordinate" in convert("a.zarr", "renamed.zarr", "--rename", "t=time")
+    assert "--drop 'w' fits no" in refusal(path, "other.zarr", "--drop", "w")
+
+
+def test_a_conversion_imports_only_what_it_needs():
+    np.save("in.npy", VOLUME)
+    run_python(
+        """
+        import sys
+        from restride.cli import app
+        app(["convert", "in.npy", "out.npy", "z y x -> x y z"], standalone_mode=False)
+        assert not {"ml_dtypes", "rich.progress", "restride.cli.bench", "restride.cli.export"} & set(sys.modules)
+        """
+    )

@@ -6,10 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Column, Table
-from rich.text import Text
 
 from restride.files.summary import Fate, Form, Summary
 
@@ -28,6 +25,11 @@ def printable(text: str) -> str:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    # A conversion that prints no table starts sooner without these.
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
     columns = (Column(each, justify="right" if each in ("count", "size") else "left") for each in headings)
     grid, text = Table(*columns, box=None, pad_edge=False), io.StringIO()
     for row in rows:
@@ -98,7 +100,8 @@ def summary_lines(output: str, summary: Summary) -> list[str]:
         for fate in sorted(summary.fates, key=lambda fate: (bool(fate.reason), fate.after is None)):
             outcomes[_outcome(fate)].append(fate.name)
         lines += [f"  {len(names):,} {outcome}, such as {names[0]!r:.100}" for outcome, names in outcomes.items()]
-    size = f"  {decimal(summary.source_bytes)} of tensors in, {decimal(summary.result_bytes)} of files out"
+    result = "out, before any compression" if summary.may_compress else "of files out"
+    size = f"  {decimal(summary.source_bytes)} of tensors in, {decimal(summary.result_bytes)} {result}"
     return [*map(printable, [*lines, size, *summary.notes])]
 
 
@@ -109,4 +112,6 @@ def _outcome(fate: Fate) -> str:
         return _detail(fate)
     if fate.before.type != fate.after.type:
         return f"from {fate.before.type} to {fate.after.type}"
-    return "renamed" if fate.before == fate.after and fate.origins != (fate.name,) else "rearranged"
+    if fate.before != fate.after:
+        return "rearranged"
+    return "rewritten in the same shape" if fate.origins == (fate.name,) else "renamed"

@@ -106,9 +106,9 @@ class Checkpoint:
     def quantized(self) -> dict[str, Quantized]:
         return {name: entry.tensor for name, entry in self.entries.items() if isinstance(entry.tensor, Quantized)}
 
-    def choose(self, matches: Sequence[str], with_values: bool = False) -> list[str]:
+    def choose(self, matches: Sequence[str], is_drop: bool = False) -> list[str]:
         """The names that fit any of these shell patterns, each of which must fit some, here or elsewhere."""
-        own = [*self.entries, *(self.values if with_values else ())]
+        own, option = ([*self.entries, *self.values], "--drop") if is_drop else (list(self.entries), "--match")
         names, chosen = {*own, *self.names_elsewhere}, set[str]()
         for match in matches:
             # Only a wildcard needs a pass over the names, so a list of every name takes linear time.
@@ -116,10 +116,10 @@ class Checkpoint:
             if not set(match).isdisjoint("*?["):
                 found.update(filter(re.compile(fnmatch.translate(match.strip())).match, names))
             if not found:
-                raise ValueError(f"--match {match!r} fits no whole name in {self.with_examples(match)}")
+                raise ValueError(f"{option} {match!r} fits no whole name in {self.with_examples(match)}")
             chosen |= found
         if chosen.isdisjoint(own):
-            raise NothingToChange(f"--match fits no whole name in {self.with_examples('')}")
+            raise NothingToChange(f"{option} fits no whole name in {self.with_examples('')}")
         return [name for name in own if name in chosen]
 
     def with_examples(self, wanted: str) -> str:

@@ -2,16 +2,14 @@
 
 import operator
 import shutil
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
-import rich.progress
-from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn, TransferSpeedColumn
 
 from restride.arrays.dtypes import to_dtype
 from restride.files import file_formats
@@ -112,9 +110,15 @@ def rehearse(path: str, destination: str, rules: Sequence[Rule], options: Option
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
     """Gives the function that moves a bar, which shows only in a terminal or a notebook."""
+    if not (sys.stderr and sys.stderr.isatty()) and "ipykernel" not in sys.modules:
+        yield lambda done, total: None
+        return
+    from rich import progress
+    from rich.console import Console
+
     console = Console(stderr=True)
-    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
-    bar = rich.progress.Progress(*columns, console=console, transient=True)
+    columns = progress.BarColumn, progress.DownloadColumn, progress.TransferSpeedColumn, progress.TimeRemainingColumn
+    bar = progress.Progress(*(column() for column in columns), console=console, transient=True)
     # Older releases of rich print an empty line even for a bar that is disabled.
     with bar if console.is_terminal or console.is_jupyter else nullcontext():
         task = bar.add_task("", total=None)

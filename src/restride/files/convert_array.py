@@ -12,7 +12,7 @@ from restride.files.applying import apply_rules
 from restride.files.array_info import ArrayInfo, info_of
 from restride.files.atomic import replacing
 from restride.files.checkpoint import Checkpoint, Entry, label
-from restride.files.framing import opening_of, require_named_for
+from restride.files.framing import format_suffix, opening_of, require_named_for
 from restride.files.lazy import InputFile, Lazy, Stored
 from restride.files.protocol import Options, Plan, Source
 from restride.files.steps import Relayout, Rule
@@ -53,6 +53,9 @@ def _source_of(path: str, format: str, array: Lazy) -> Source:
 def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], options: Options) -> Plan:
     if source.checkpoints[0].holds_weights:
         raise ValueError(f"{destinations[0]} is named for another format: a checkpoint does not become a .npy file")
+    for path in destinations if source.format == "raw" else ():
+        if format_suffix(path) != ".npy":
+            raise ValueError(f"{path} would not be raw data: expected a name that ends in .npy, .h5 or .zarr")
     require_named_for(".npy", source.path, destinations)
     if source.details is None:
         others = [rule.name for rule in rules if not isinstance(rule.apply, Relayout)]

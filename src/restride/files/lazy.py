@@ -304,6 +304,19 @@ def has_nonzero(tensor: Lazy) -> bool:
     return any(np.any(array != 0) for (array,) in arrays_of(tensor))
 
 
+def require_not_zeroed(tensor: Lazy, cast: Lazy, name: str, is_weight: bool) -> None:
+    """Refuse a cast that leaves only zeros."""
+    dtype = cast.dtype
+    may_vanish = dtype.kind in "iu" or (dtype.itemsize < 4 and dtype.name not in ("bfloat16", "bool"))
+    # A model's vector may rightly be negligible, as the bias of attention's keys is.
+    is_data = tensor.dtype.kind not in "biu" and cast is not tensor and (not is_weight or len(tensor.shape) > 1)
+    if may_vanish and is_data and not has_nonzero(cast) and has_nonzero(tensor):
+        raise ValueError(
+            f"{name} has only values that {dtype} would make zeros: expected a wider type. "
+            "--quantize stores a checkpoint's weights in few bits, with scales"
+        )
+
+
 def rearranged(tensor: Lazy, pattern: str, axis_lengths: tuple[tuple[str, int], ...], name: str) -> Lazy:
     """Split the dims into the pattern's axes, permute those, and merge them."""
     base, dims = (tensor.input, tensor.dims) if isinstance(tensor, Permuted) else (tensor, range(len(tensor.shape)))

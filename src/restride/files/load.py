@@ -171,5 +171,6 @@ def _one_of(copies: Mapping[str, Lazy], dtype: np.dtype) -> Lazy:
     for name, tensor in copies.items():
         with naming(name):
             converted[tensor] = tensor if tensor.dtype == dtype else lazy.converted(tensor, dtype, label(name))
+            lazy.require_not_zeroed(tensor, converted[tensor], label(name), is_weight=True)
     complaint = "are tied in into, but differ in the source: expected equal values, or a rules.drop of all but one"
     return replicated(list(converted.values()), f"tensors {list(copies)!r:.300}", complaint)

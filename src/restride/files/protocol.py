@@ -50,6 +50,8 @@ class Plan(NamedTuple):
     # Gives empty files, and what `writer.write` is to put in each. They move into place if the block succeeds, and
     # vanish if it raises. A dry run enters it and raises.
     staged: Callable[[], AbstractContextManager[Mapping[Path, Contents | Filler]]]
+    # Whether the files may take less than `nbytes`.
+    may_compress: bool = False
 
 
 Reader = Callable[[str, Options], Source]

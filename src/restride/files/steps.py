@@ -162,16 +162,7 @@ class Relayout:
             return tensor
         # An array of measurements may be truncated to integers, as NumPy would. A model's weights may not.
         result = lazy.converted(tensor, self.cast_to, owner or name, allows_truncation=owner is None)
-        may_vanish = self.cast_to.kind in "iu" or (
-            self.cast_to.itemsize < 4 and self.cast_to.name not in ("bfloat16", "bool")
-        )
-        # A model's vector may rightly be negligible, as the bias of attention's keys is.
-        is_data = tensor.dtype.kind not in "biu" and result is not tensor and (owner is None or len(tensor.shape) > 1)
-        if may_vanish and is_data and not lazy.has_nonzero(result) and lazy.has_nonzero(tensor):
-            raise ValueError(
-                f"{owner or name} has only values that {self.cast_to} would make zeros: expected a wider type. "
-                "--quantize stores a checkpoint's weights in few bits, with scales"
-            )
+        lazy.require_not_zeroed(tensor, result, owner or name, is_weight=owner is not None)
         return result
 
     def _input_dtype(self, stored: np.dtype, name: str) -> np.dtype:
@@ -213,7 +204,7 @@ def _containing(checkpoint: Checkpoint, part: str) -> list[str]:
 
 
 def drop(checkpoint: Checkpoint, matches: Sequence[str]) -> None:
-    dropped = dict.fromkeys(checkpoint.choose(matches, with_values=True), ())
+    dropped = dict.fromkeys(checkpoint.choose(matches, is_drop=True), ())
     checkpoint.replace(dropped)
     checkpoint.values = {name: value for name, value in checkpoint.values.items() if name not in dropped}
 

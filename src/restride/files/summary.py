@@ -1,7 +1,9 @@
 """Facts for people: what a source holds, and what a plan changes."""
 
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +13,9 @@ from restride.files.checkpoint import Checkpoint, Entry
 from restride.files.lazy import Lazy
 from restride.files.protocol import Plan, Source
 from restride.files.quantization_config import descriptions
+
+# What `checkpoint.label` gives.
+_LABEL = re.compile(r"tensor '[^']*'")
 
 
 class Form(NamedTuple):
@@ -38,6 +43,7 @@ class Summary(NamedTuple):
     fates: Sequence[Fate]
     source_bytes: int
     result_bytes: int
+    may_compress: bool
     notes: Sequence[str]
 
 
@@ -104,8 +110,16 @@ def summarise(source: Source, plan: Plan) -> Summary:
         source_bytes += sum(form_of(each, name).nbytes for each in (stored, *stored.peers) for name in each.entries)
         for fate in _fates(after.before or stored, after):
             fates.append(fate._replace(name=prefix + fate.name, origins=tuple(prefix + name for name in fate.origins)))
-    notes = list(dict.fromkeys(note for checkpoint in results for note in checkpoint.notes))
-    return Summary(fates, source_bytes, plan.nbytes, notes)
+    notes = _grouped(dict.fromkeys(note for checkpoint in results for note in checkpoint.notes))
+    return Summary(fates, source_bytes, plan.nbytes, plan.may_compress, notes)
+
+
+def _grouped(notes: Iterable[str]) -> list[str]:
+    """One note for all that differ only in their tensor."""
+    alike = defaultdict(list)
+    for note in notes:
+        alike[_LABEL.sub("", note, 1)].append(note)
+    return [f"{first} The same holds for {len(rest)} more." if rest else first for first, *rest in alike.values()]
 
 
 def _fates(before: Checkpoint, after: Checkpoint) -> Iterator[Fate]:

@@ -117,4 +117,4 @@ def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], opt
         with replacing(path) as partial_path:
             yield {partial_path: _NewFile(source, prepared, prepared.nbytes)}
 
-    return Plan([[prepared.result]], prepared.nbytes, staged)
+    return Plan([[prepared.result]], prepared.nbytes, staged, may_compress=True)

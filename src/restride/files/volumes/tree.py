@@ -2,6 +2,7 @@
 
 import math
 import os
+import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -87,17 +88,26 @@ def refusing(problem: str) -> Iterator[None]:
 
 def source_of(path: str, format: str, arrays: Mapping[str, tuple[Lazy, ArrayInfo]], tree: Tree) -> Source:
     has_names = any(info.dim_names is not None for _, info in arrays.values())
-    entries = {}
+    entries, auxiliary = {}, {each for name, (_, info) in arrays.items() for each in _coordinates_of(name, info)}
     for name, (tensor, info) in arrays.items():
         _require_limits(tensor, info.chunks, f"{label(name)} of {path}")
         info = info._replace(
             source_dims=tuple(range(len(tensor.shape))),
             dim_names=() if has_names and not tensor.shape else info.dim_names,
-            is_coordinate=info.is_coordinate or info.dim_names == (name.rpartition("/")[2],),
+            is_coordinate=info.is_coordinate or name in auxiliary or info.dim_names == (name.rpartition("/")[2],),
         )
         entries[name] = Entry(tensor, "", info.header)
     notes = [_storage(name, arrays[name][1]) for name in list(arrays)[:_DESCRIBED_ARRAYS]]
     return Source(path, format, [Checkpoint(path, entries, {}, {"": {}}, notes=notes, holds_weights=False)], tree)
+
+
+def _coordinates_of(name: str, info: ArrayInfo) -> Iterator[str]:
+    """The paths of the arrays that this one names as its coordinates or its cells' bounds, by the CF conventions."""
+    for key in ("coordinates", "bounds"):
+        text = info.attributes.get(key)
+        text = text.decode(errors="replace") if isinstance(text, bytes) else text
+        for other in text.split() if isinstance(text, str) else ():
+            yield posixpath.normpath(posixpath.join(posixpath.dirname(name), other)).lstrip("/")
 
 
 def _require_limits(tensor: Lazy, chunks: Sequence[int] | None, name: str) -> None:

@@ -150,7 +150,7 @@ def plan(source: Source, destinations: Sequence[str], rules: Sequence[Rule], opt
         with replacing_folder(path) as folder:
             yield {folder: _NewStore(documents, copies, outputs, prepared.nbytes)}
 
-    return Plan([[prepared.result]], prepared.nbytes, staged)
+    return Plan([[prepared.result]], prepared.nbytes, staged, may_compress=True)
 
 
 def _copies(root: Path, own: Store, prepared: Prepared, outputs: Sequence[_Output]) -> dict[str, Path]:
@@ -200,6 +200,9 @@ def _describe(prepared: Prepared, own: Store | None, zarr_format: ZarrFormat) ->
         with refusing(f"zarr cannot store {label(name)} of type {array.tensor.dtype}"):
             options = _array_options(label(name), array, former, zarr_format, notes)
             made = zarr.create_array(store, name=folder or None, zarr_format=zarr_format, **options)
+        dim = array.info.origin.rpartition("/")[2]
+        if array.info.dim_names == (dim,) and name.rpartition("/")[2] != dim:
+            notes.append(f"{label(name)} is no longer the coordinate of its dim, which is still named {dim!r:.100}.")
         prefix, encoding = f"{folder}/".lstrip("/"), encoding_of(made)
         documents = {key: held[prefix + key].to_bytes() for key in DOCUMENTS if prefix + key in held}
         fill = None if made.fill_value is None or encoding is None else np.asarray(made.fill_value, array.tensor.dtype)
