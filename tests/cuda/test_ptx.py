@@ -216,3 +216,13 @@ def test_the_hardware_converts_where_it_can(assemble, dtype, instruction, since)
         source = restride.explain(np.empty(4096, np.float32), target=f"cuda:sm_{capability}", dtype=dtype).source
         assert (instruction in source) == (capability >= since)
         assemble(source, capability)
+
+
+@pytest.mark.parametrize(
+    ("format", "global_scale", "capability"),
+    [("float8_e4m3fn", "none", 90), ("nvfp4", "array", 70), ("nvfp4", "unknown", 80), ("nvfp4", "measured", 89)],
+)
+def test_quantised_norms_assemble_without_spills(assemble, format, global_scale, capability):
+    dtype, target = np.dtype("bfloat16"), target_for(capability)
+    kernel = AllReduceRmsNorm(dtype, "sum", 2, False, True, FORMATS[format].for_dtype(dtype), global_scale)
+    assert assemble(compile_ptx(generate(kernel, target).ir, target).decode(), capability) <= 128

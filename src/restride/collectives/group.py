@@ -274,7 +274,7 @@ class Group:
         data, *planes = [None] * 3 if out is None else [*listed_outputs(out, format), None][:3]
         if out is not None and any(each is None for each in [data, *planes][: 2 + (format in PAIRS)]):
             return None
-        given, results = scale_array(scale, format) if type(scale) in (float, int) else scale, cast(list[Any], [])
+        given, results = scale_array(scale, format) if type(scale) in (float, int) else scale, list[Any]()
         self._attempt(key, False, x, data, residual, weight, bias, given, *planes, results)
         return _as_quantized(results) if results else None
 

@@ -1,10 +1,10 @@
 """The arithmetic on elements. Every rank, algorithm and device uses these definitions, and so gets the same bits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from restride.jit.casts import decode, encode, encode_plain_nan
+from restride.jit.casts import decode, encode, encode_plain_nan, narrow_number
 from restride.jit.code import Value
 from restride.jit.target import Target
 
@@ -49,14 +49,34 @@ def _combine(total: Value, number: Value, op: str, signed: bool) -> Value:
     return (wins | number.differs(number) if number.type.is_float else wins).select(number, total)
 
 
+def alternate_lanes(bits: Value) -> tuple[Value, Value]:
+    """The even and the odd lanes of 16-bit elements. As bfloat16s, each widens with one shift or mask."""
+    words = bits.as_units(4)
+    return words.resize(16), (words >> 16).resize(16)
+
+
+def by_alternate_lanes(compute: Callable[..., Value], dtype: np.dtype, *vectors: Value) -> Value:
+    """`compute(*vectors)`, which works lane by lane, in the way that is fastest on a CPU."""
+    if dtype.name != "bfloat16" or vectors[0].type.lanes < 2:
+        return compute(*vectors)
+    even, odd = (compute(*half).resize(32) for half in zip(*map(alternate_lanes, vectors)))
+    return (even | odd << 16).as_units(2)
+
+
 def add_residual(
     contributions: Sequence[Value], bias: Value | None, residual: Value, dtype: np.dtype, target: Target
 ) -> Value:
     """The first half of `all_reduce_rms_norm`. The sum over the ranks is rounded, and so is each addition after it."""
-    total = contributions[0] if len(contributions) == 1 else reduce_elements(contributions, dtype, "sum", target)
-    if bias is not None:
-        total = reduce_elements([total, bias], dtype, "sum", target)
-    return reduce_elements([total, residual], dtype, "sum", target)
+    total = decode(contributions[0], dtype, target)
+    for bits in contributions[1:]:
+        total += decode(bits, dtype, target)
+    for count, bits in enumerate([residual] if bias is None else [bias, residual], len(contributions)):
+        if count > 1:
+            # On a CPU, a NaN that comes of bfloat16s has no bits below theirs, and so stays one when it is rounded.
+            rounded = (encode if target.triple.startswith("nvptx") else narrow_number)(total, dtype, target)
+            total = decode(rounded, dtype, target)
+        total += decode(bits, dtype, target)
+    return round_element(total, dtype, target)
 
 
 def inverse_rms(squares: Value, hidden: Value, eps: Value) -> Value:

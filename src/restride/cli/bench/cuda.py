@@ -155,7 +155,7 @@ def _split_qkv(device: str) -> CudaCase:
     values, sizes = _values(device, 4096, 6144), [4096, 1024, 1024]
     return CudaCase(
         lambda: restride.split_copy(values, sizes, 1),
-        lambda: tuple(piece.contiguous() for piece in values.split(sizes, 1)),
+        lambda: tuple(piece.contiguous() for piece in torch.split(values, sizes, 1)),
         values.nbytes,
     )
 

@@ -11,6 +11,7 @@ from restride.collectives.host.structs import LINE, CallSpec, new_struct
 from restride.collectives.reduction import (
     FLOATS,
     add_residual,
+    by_alternate_lanes,
     reduce_elements,
     require_reducible,
 )
@@ -34,16 +35,23 @@ from restride.jit.target import Target, host_target
 @cached
 def load_reducer(dtype: np.dtype, op: str, world_size: int, target: Target) -> int:
     """The address of `reduce(destination, sources, nbytes)`. The destination may be exactly one of the sources."""
-    return _load_combiner(lambda parts, *_: reduce_elements(parts, dtype, op, target), dtype, world_size, target)
+
+    def reduce(parts: list[Value], *_: Value) -> Value:
+        return by_alternate_lanes(lambda *own: reduce_elements(own, dtype, op, target), dtype, *parts)
+
+    return _load_combiner(reduce, dtype, world_size, target)
 
 
 @cached
 def load_adder(dtype: np.dtype, world_size: int, has_bias: bool, target: Target) -> int:
     """The address of `add(residual, sources, nbytes, bias)`."""
 
+    def add_lanes(residual: Value, bias: Value, *parts: Value) -> Value:
+        return add_residual(parts, bias if has_bias else None, residual, dtype, target)
+
     def add(parts: list[Value], residual: Value, bias: Value) -> Value:
-        kind = parts[0].type
-        return add_residual(parts, bias.load(kind) if has_bias else None, residual.load(kind), dtype, target)
+        before = residual.load(parts[0].type)
+        return by_alternate_lanes(add_lanes, dtype, before, bias.load(before.type) if has_bias else before, *parts)
 
     return _load_combiner(add, dtype, world_size, target)
 
@@ -58,7 +66,7 @@ def _load_combiner(combine: Callable[..., Value], dtype: np.dtype, count: int, t
             contributions = [(source + offset).load(integers(dtype.itemsize, lanes)) for source in sources]
             (destination + offset).store(combine(contributions, destination + offset, bias + offset))
 
-        lanes = target.vector_bytes // (4 if dtype.name in FLOATS[:2] else dtype.itemsize)
+        lanes = target.vector_bytes // (4 if dtype.name == "float16" else dtype.itemsize)
         whole_lines = nbytes & -LINE
         with code.loop(whole_lines, step=LINE) as line:
             ahead = (line + tuning.PREFETCH_BYTES).minimum(nbytes - 1)

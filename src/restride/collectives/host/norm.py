@@ -37,7 +37,7 @@ def add_and_normalise(active: ActiveCall, add: int, operands: int, start: int, n
         elif active.call_spec.choose_scale:
             active.amax = max(active.amax, _normalise(active, active.row_scratch, row))
         else:
-            _quantize(active, row)
+            _quantize(active, row, active.source + active.state.chunk_bytes)
 
 
 def finish_quantizing(active: ActiveCall) -> None:
@@ -45,7 +45,7 @@ def finish_quantizing(active: ActiveCall) -> None:
     if active.call_spec.choose_scale:
         active.global_scale = call(active.call_spec.choose_scale, active.amax)
         for row in range(active.nbytes // max(active.row_bytes, 1)):
-            _quantize(active, row)
+            _quantize(active, row, active.residual + active.row_bytes)
     if active.global_scale_out:
         c.memcpy(active.global_scale_out, place_of(active.global_scale), 4)
 
@@ -55,10 +55,14 @@ def _normalise(active: ActiveCall, out: int, row: int) -> int:
     return call(active.call_spec.normalise, out, residual, active.weight, active.header.detail, eps)
 
 
-def _quantize(active: ActiveCall, row: int) -> None:
+def _quantize(active: ActiveCall, row: int, upcoming: int) -> None:
+    """Meanwhile the next row of the residual is prefetched, and this row of the array at `upcoming`."""
     data, scales = active.destination + row * active.data_pitch, active.scales + row * active.scales_pitch
-    amax = _normalise(active, active.row_scratch, row)
-    call(active.call_spec.encode, data, scales, active.row_scratch, active.header.detail, amax, active.global_scale)
+    scratch, hidden, offset = active.row_scratch, active.header.detail, row * active.row_bytes
+    amax, following = _normalise(active, scratch, row), active.residual + offset + active.row_bytes
+    call(
+        active.call_spec.encode, data, scales, scratch, hidden, amax, active.global_scale, following, upcoming + offset
+    )
 
 
 def take_norm(batch: Batch, active: ActiveCall, source: Strided, arguments: Array[int]) -> Strided:

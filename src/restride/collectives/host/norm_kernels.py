@@ -2,8 +2,10 @@
 
 A row that is to be quantised is normalised into scratch, as float32s that are not rounded yet, and encoded from there.
 Rounding keeps the order of magnitudes, so a block's amax is found first and rounded afterwards.
+Of every 16 bfloat16s, scratch holds the even ones first, which saves shuffling any but the finished codes.
 """
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,7 +13,14 @@ import numpy as np
 from restride.backends.cpu.quantization_body import largest_of_each
 from restride.caches import cached
 from restride.collectives.host.structs import BLOCKS_AT_ONCE, LINE
-from restride.collectives.reduction import inverse_rms, round_element, scale_elements, weighted
+from restride.collectives.reduction import (
+    alternate_lanes,
+    by_alternate_lanes,
+    inverse_rms,
+    round_element,
+    scale_elements,
+    weighted,
+)
 from restride.formats.format import FLOAT32, INFINITY, Format, as_bits, as_float, magnitude
 from restride.jit import compiler
 from restride.jit.casts import decode, narrow_number
@@ -20,6 +29,7 @@ from restride.jit.target import Target
 
 # A row's squares are added up in this many interleaved sums on any instruction set, so that all give the same bits.
 _PARTIAL_SUMS = 64
+_RUN = 16
 _ROW_PARAMETERS = POINTER, POINTER, POINTER, I64, I64
 
 
@@ -29,22 +39,32 @@ def load_normaliser(dtype: np.dtype, target: Target) -> int:
     code = Code()
     with code.function("normalise", VOID, *_ROW_PARAMETERS) as (out, residual, weight, hidden, eps):
         factor = _factor(residual, hidden, eps, dtype, target, out)
-        for index, lanes in _vectors(hidden, target.vector_bytes // 4, 0):
-            values, weights = (_read(array, index, lanes, dtype) for array in (residual, weight))
-            (out + index * dtype.itemsize).store(scale_elements(values, factor, weights, dtype, target))
+
+        def scale(values: Value, weights: Value) -> Value:
+            return scale_elements(values, factor, weights, dtype, target)
+
+        for index, lanes in _vectors(hidden, target.vector_bytes // 2, 0):
+            given = (_read(array, index, lanes, dtype) for array in (residual, weight))
+            (out + index * dtype.itemsize).store(by_alternate_lanes(scale, dtype, *given))
     return compiler.load(str(code), target, "normalise")
 
 
 @cached
 def load_measurer(dtype: np.dtype, target: Target) -> int:
     """As `load_normaliser`, but into scratch. The function gives the rounded row's amax, as a float32's bits."""
-    code, widest = Code(), target.vector_bytes // 2
+    code, widths = Code(), (2 * _RUN, _RUN, 1)
     with code.function("measure", I64, *_ROW_PARAMETERS) as (scratch, residual, weight, hidden, eps):
         factor, amax = _factor(residual, hidden, eps, dtype, target), code.constant(I32, 0)
-        largest = {lanes: Variable(code.constant(integers(4, lanes), 0)) for lanes in (widest, 1)}
+        largest = {lanes: Variable(code.constant(integers(4, lanes), 0)) for lanes in widths}
         for index, lanes in _vectors(hidden, *largest):
-            values, weights = (_read(array, index, lanes, dtype) for array in (residual, weight))
-            bits = as_bits(weighted(values, factor, weights, dtype, target))
+            given = [_read(array, index, lanes, dtype) for array in (residual, weight)]
+            if _is_alternated(dtype, lanes):
+                even, odd = (weighted(own, factor, by, dtype, target) for own, by in zip(*map(alternate_lanes, given)))
+                places = _places_in_scratch(lanes)
+                order = [lane // 2 + lane % 2 * lanes // 2 for lane in sorted(range(lanes), key=places.__getitem__)]
+                bits = as_bits(even.shuffle(order, odd))
+            else:
+                bits = as_bits(weighted(given[0], factor, given[1], dtype, target))
             (scratch + index * 4).store(bits)
             largest[lanes].set(largest[lanes].get().maximum(magnitude(bits)))
         for keys in (each.get() for each in largest.values()):
@@ -55,21 +75,29 @@ def load_measurer(dtype: np.dtype, target: Target) -> int:
 
 @cached
 def load_encoder(format: Format, dtype: np.dtype, target: Target) -> int:
-    """The address of `encode(data, scales, scratch, hidden, amax, global_scale)`, for a row that has been measured."""
+    """The address of `encode(data, scales, scratch, hidden, amax, global_scale, *upcoming)`, for a measured row.
+
+    Encoding reads nothing from memory, so meanwhile it prefetches the two `upcoming` rows.
+    """
     code, packing = Code(), format.packing
-    with code.function("encode", VOID, *_ROW_PARAMETERS, I64) as (data, scales, scratch, hidden, amax, global_scale):
+    with code.function("encode", VOID, *_ROW_PARAMETERS, I64, POINTER, POINTER) as parameters:
+        data, scales, scratch, hidden, amax, global_scale, *upcoming = parameters
 
         def encode(index: Value, lanes: int, factors: list[Value], is_finite: bool) -> None:
             bits = _rounded(_read(scratch, index, lanes, FLOAT32), dtype, is_finite, target)
-            (packed,) = packing.pack_vector(format.encode(bits, FLOAT32, factors, is_finite, target))
+            codes = format.encode(bits, FLOAT32, factors, is_finite, target)
+            codes = codes.shuffle(_places_in_scratch(lanes)) if _is_alternated(dtype, lanes) else codes
+            (packed,) = packing.pack_vector(codes)
             place = data + index // packing.codes * packing.nbytes
             (place + 8 * LINE).prefetch(write=True)
             place.store(packed)
+            for row, line in itertools.product(upcoming, range(0, lanes * dtype.itemsize, LINE)):
+                (row + (index * dtype.itemsize + line)).prefetch(level=2)
 
         def encode_whole_row(is_finite: bool) -> None:
             (scale,), factors = format.choose([amax.resize(32)], [])
             scales.store(scale)
-            for index, lanes in _vectors(hidden, *([target.vector_bytes] if is_finite else []), 1):
+            for index, lanes in _vectors(hidden, *([max(target.vector_bytes, 2 * _RUN)] if is_finite else []), _RUN, 1):
                 encode(index, lanes, [factor.splat(lanes) for factor in factors], is_finite)
 
         def encode_blocks(block: int, is_finite: bool) -> None:
@@ -104,6 +132,14 @@ def load_scale_chooser(measuring: Format, target: Target) -> int:
     with code.function("choose", I64, I64) as (amax,):
         code.finish(measuring.choose([amax.resize(32)], [])[0][0].resize(64))
     return compiler.load(str(code), target, "choose")
+
+
+def _is_alternated(dtype: np.dtype, lanes: int) -> bool:
+    return dtype.name == "bfloat16" and lanes >= _RUN
+
+
+def _places_in_scratch(lanes: int) -> list[int]:
+    return [lane - lane % _RUN + lane % _RUN // 2 + lane % 2 * _RUN // 2 for lane in range(lanes)]
 
 
 def _rounded(bits: Value, dtype: np.dtype, is_finite: bool, target: Target) -> Value:
