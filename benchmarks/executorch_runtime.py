@@ -1,6 +1,6 @@
 """Times the kernels of `restride executorch` beside the portable ones, in ExecuTorch's runtime.
 
-    PYTHONPATH=tests python benchmarks/executorch_runtime.py [--threads 2] [--model facebook/dinov2-small]
+    PYTHONPATH=tests python benchmarks/executorch_runtime.py [--threads 2] [--group G] [--model facebook/dinov2-small]
 
 A method keeps the kernels that it was loaded with, so each is loaded once before the library and once after. Each
 repeats its call, which leaves out the cost of reaching the runtime from Python. A model needs `transformers`.
@@ -74,7 +74,69 @@ def cases():
         "tiny cat": case("cat", [ones(4), ones(2)], 0),
         "tiny pad": case("constant_pad_nd", ones(3, 4), [1, 1], 0.0),
     }
-    return strided, others
+    return {"strided": strided, "rows": others, **gathering_cases()}
+
+
+def gathering_cases():
+    ones, byte = torch.ones, functools.partial(torch.ones, dtype=torch.uint8)
+    generator, split = torch.Generator().manual_seed(0), functools.partial(case, "split_with_sizes_copy")
+
+    def index(extent, *shape, dtype=torch.int64):
+        return torch.randint(extent, shape, generator=generator, dtype=dtype)
+
+    def cast(source, dtype, channels_last=False):
+        return dim_order_copy("_to_dim_order_copy", source, channels_last, dtype)
+
+    indexed = {
+        "embed a prompt": case("embedding", ones(8000, 576), index(8000, 1, 128)),
+        "embed a token": case("embedding", ones(8000, 576), index(8000, 1, 1)),
+        "embed short rows": case("embedding", ones(1000, 8), index(1000, 4096, dtype=torch.int32)),
+        "gather columns": case("gather", ones(64, 1000), 1, index(1000, 64, 500)),
+        "gather tokens": case("gather", ones(2, 197, 192), 1, index(197, 2, 50, 1).repeat(1, 1, 192)),
+        "select rows": case("index_select", ones(1000, 256), 0, index(1000, 300)),
+        "select columns": case("index_select", ones(256, 1000), 1, index(1000, 300)),
+        "index heads": case("index", ones(8, 200, 64), [None, index(200, 100)]),
+        "index by a matrix": case("index", ones(169, 12), [index(169, 49, 49)]),
+        "two indices": case("index", ones(4, 128), [index(4, 4, 1, 1), index(128, 1, 32, 128)]),
+        "a mask": case("index", ones(200, 16), [index(2, 200).bool()]),
+        "tiny embedding": case("embedding", ones(4, 2), index(4, 1)),
+        "tiny gather": case("gather", ones(4), 0, index(4, 1)),
+        "tiny index_select": case("index_select", ones(4, 2), 0, index(4, 2)),
+        "tiny index": case("index", ones(4, 2), [index(4, 2)]),
+    }
+    in_parts = {
+        "split q, k and v": split(ones(1, 257, 1152), [384] * 3, 2),
+        "split rows": split(ones(300, 256), [100, 200], 0),
+        "split boxes": split(ones(8400, 6), [2, 2, 1, 1], 1),
+        "stack images": case("stack", [ones(3, 64, 64)] * 8, 0),
+        "stack pairs": case("stack", [ones(8, 200, 32)] * 2, 3),
+        "stack 64 small": case("stack", [ones(9, 2)] * 64, 1),
+        "repeat a batch": case("repeat", ones(1, 100, 256), [4, 1, 1]),
+        "repeat heads": case("repeat", ones(4, 1, 100, 64), [1, 4, 1, 1]),
+        "repeat a pixel": case("repeat", byte(3), [480, 640]),
+        "reflect audio": case("reflection_pad1d", ones(1, 1, 160_000), [200, 200]),
+        "reflect an image": case("reflection_pad2d", ones(1, 64, 56, 56), [1] * 4),
+        "reflect small planes": case("reflection_pad2d", ones(1, 512, 4, 4), [1] * 4),
+        "replicate an image": case("replication_pad2d", byte(3, 480, 640), [4] * 4),
+        "replicate far": case("replication_pad1d", ones(256, 4), [100, 100]),
+        "replicate a video": case("replication_pad3d", ones(1, 8, 8, 32, 32), [1, 1, 1, 1, 2, 0]),
+        "tiny split": split(ones(2, 4), [1, 3], 1),
+        "tiny stack": case("stack", [ones(2)] * 2, 0),
+        "tiny repeat": case("repeat", ones(2, 2), [1, 2]),
+        "tiny reflection": case("reflection_pad1d", ones(1, 3), [1, 1]),
+        "tiny replication": case("replication_pad2d", ones(1, 2, 2), [1] * 4),
+    }
+    casts = {
+        "bytes to float": cast(byte(1, 3, 224, 224), torch.float32),
+        "float to half": cast(ones(257, 384), torch.float16),
+        "bfloat16 to float": cast(ones(257, 384, dtype=torch.bfloat16), torch.float32),
+        "mask to float": cast(ones(128, 128, dtype=torch.bool), torch.float32),
+        "image to channels last": cast(byte(1, 3, 224, 224), torch.float32, True),
+        "features to channels last": cast(ones(1, 64, 64, 64), torch.float16, True),
+        "a scalar": cast(torch.tensor(1), torch.float32),
+        "tiny cast": cast(ones(1, 2, dtype=torch.int64), torch.float32),
+    }
+    return {"indexed": indexed, "parts": in_parts, "casts": casts}
 
 
 def exported_model(name):
@@ -106,7 +168,8 @@ def time_both(methods, inputs, budget):
     return time_in_turns(calls, budget).values()
 
 
-def main(model: str | None = None, threads: int = 1) -> None:
+def main(model: str | None = None, threads: int = 1, group: list[str] | None = None, seconds: float = 0.3) -> None:
+    """The groups are strided, rows, indexed, parts and casts. Each case is timed for `seconds`."""
     _unsafe_reset_threadpool(threads)
     if model:
         data, image = exported_model(model)
@@ -115,15 +178,15 @@ def main(model: str | None = None, threads: int = 1) -> None:
         portable, ours = time_both(methods, inputs, 20)
         print(f"{model}: {portable * 1e3:.0f} ms with the portable kernels, {ours * 1e3:.0f} ms with restride's")
         return
-    groups = cases()
-    calls = [call for group in groups for call in group.values()]
-    repeats = [max(1, 200_000 // (call.result.nbytes + 200)) for call in calls]
+    groups = [calls for name, calls in cases().items() if not group or name in group]
+    calls = [call for named in groups for call in named.values()]
+    repeats = [max(1, 200_000 // (sum(result.nbytes for result in call.results) + 200)) for call in calls]
     methods, _programs = both_ways(program_bytes(calls, slack=0, repeats=repeats), list(map(str, range(len(calls)))))
     pending = zip(methods, repeats)
-    for group in groups:
+    for named in groups:
         table, gains = Table("case", "portable us", "restride us", "speed-up", box=None), []
-        for (name, call), (pair, count) in zip(group.items(), pending):
-            portable, ours = (seconds / count * 1e6 for seconds in time_both(pair, call.inputs, 0.3))
+        for (name, call), (pair, count) in zip(named.items(), pending):
+            portable, ours = (taken / count * 1e6 for taken in time_both(pair, call.inputs, seconds))
             gains.append(portable / ours)
             table.add_row(name, f"{portable:.3f}", f"{ours:.3f}", f"{gains[-1]:.2f}")
         Console().print(table, f"geometric mean {statistics.geometric_mean(gains):.1f}, least {min(gains):.2f}\n")

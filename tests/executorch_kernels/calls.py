@@ -5,6 +5,7 @@ from random import Random
 
 import torch
 from executorch_kernels.programs import Case
+from torch.utils._pytree import tree_map
 
 from support.guarded import guarded_bytes
 
@@ -24,6 +25,14 @@ NAMES = {
     "pixel_shuffle": "out",
     "pixel_unshuffle": "out",
 }
+EDGE_PADS = [f"{edge}_pad{dims}d" for edge in ("reflection", "replication") for dims in (1, 2, 3)]
+# The operators that read through an index, or whose result has several parts.
+GATHERING = {
+    "index": "Tensor_out",
+    **dict.fromkeys(["embedding", "gather", "index_select", "split_with_sizes_copy", "repeat", "stack"], "out"),
+    **dict.fromkeys(EDGE_PADS, "out"),
+}
+NUMBERS = [*DTYPES, torch.int8, torch.int16, torch.int32, torch.float16, torch.float64]
 
 
 def noise(shape, dtype, channels_last=False, seed=0):
@@ -43,21 +52,35 @@ def in_format(tensor, channels_last):
     return tensor.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
 
 
-def case(name, *arguments, channels_last=False):
-    operator = f"aten::{name}.{NAMES[name]}"
-    boxed = (*arguments, False) if name == "expand_copy" else arguments
+def torchs(name, source, *arguments):
+    operator = getattr(torch.ops.aten, name)
+    if name in (*EDGE_PADS, "gather"):
+        # torch pads only some dtypes, and its gather can change the bits of a NaN. So it moves the elements' positions.
+        return source.flatten()[operator(torch.arange(source.numel()).view(source.shape), *arguments)]
+    return operator(source, *arguments)
+
+
+def case(name, *arguments, channels_last=False, rank=None):
+    """`rank` is the result's, for a call that may fail and whose result has another rank than its input."""
+    operator = f"aten::{name}.{(NAMES | GATHERING)[name]}"
+    boxed = (*arguments, *{"expand_copy": [False], "gather": [False], "embedding": [-1, False, False]}.get(name, []))
     try:
-        return Case(operator, boxed, in_format(getattr(torch.ops.aten, name)(*arguments), channels_last))
+        result = torchs(name, *arguments)
+        return Case(operator, boxed, tree_map(lambda piece: in_format(piece, channels_last), result))
     except (RuntimeError, IndexError, ValueError):
         # An out that is large enough, and of the right rank, so that only the arguments can be at fault.
-        source = arguments[0][0] if name == "cat" else arguments[0]
-        rank = len(arguments[1]) if name == "expand_copy" else max(source.dim() - (name == "select_copy"), 0)
+        source = arguments[0][0] if name in ("cat", "stack") else arguments[0]
+        if name in ("expand_copy", "repeat"):
+            rank = len(arguments[1])
+        elif rank is None:
+            rank = max(source.dim() + {"select_copy": -1, "stack": 1}.get(name, 0), 0)
         side = min(2 * max(source.shape, default=0) + 4, int(1e5 ** (1 / max(rank, 1))))
-        return Case(operator, boxed, torch.empty((side,) * rank, dtype=source.dtype), fails=True)
+        out = torch.empty((side,) * rank, dtype=source.dtype)
+        return Case(operator, boxed, [out] * len(arguments[1]) if name == "split_with_sizes_copy" else out, fails=True)
 
 
-def dim_order_copy(name, source, channels_last):
-    result = in_format(source, channels_last)
+def dim_order_copy(name, source, channels_last, dtype=None):
+    result = in_format(source.to(dtype or source.dtype), channels_last)
     order = [0, 2, 3, 1] if not result.is_contiguous() else list(range(source.dim()))
     return Case(f"dim_order_ops::{name}.out", (source, False, order), result)
 
@@ -150,6 +173,7 @@ def chosen_cases():
         Case("aten::cat.out", ([ramp.float(), ramp.to(torch.uint16)], 0), torch.empty(8, 30), fails=True),
         Case("aten::permute_copy.out", (ramp, [1, 0]), ramp[:2].contiguous(), fails=True),
         case("constant_pad_nd", ramp, [1], 0),
+        case("constant_pad_nd", ramp.to(torch.bfloat16), [1, 1], -1e300),
         case("constant_pad_nd", ramp, [HUGE, HUGE], 0),
         case(
             "expand_copy",

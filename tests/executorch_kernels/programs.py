@@ -7,6 +7,7 @@ import torch
 from executorch.exir import schema
 from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
 from executorch.exir.tensor import scalar_type_enum
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 class Case(NamedTuple):
@@ -14,16 +15,20 @@ class Case(NamedTuple):
 
     operator: str
     arguments: tuple
-    result: torch.Tensor
+    result: torch.Tensor | list[torch.Tensor]
     fails: bool = False
 
     @property
     def inputs(self):
-        return self.arguments[0] if isinstance(self.arguments[0], list) else [self.arguments[0]]
+        return [leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, torch.Tensor)]
+
+    @property
+    def results(self):
+        return tree_leaves(self.result)
 
     def __repr__(self):
-        inputs = [(tuple(x.shape), x.dtype, dim_order(x)) for x in self.inputs]
-        return f"{self.operator} {inputs} {self.arguments[1:]}"
+        arguments = tree_map_only(torch.Tensor, lambda x: f"{tuple(x.shape)} {x.dtype} {dim_order(x)}", self.arguments)
+        return f"{self.operator} {arguments}"
 
 
 def dim_order(tensor):
@@ -32,8 +37,8 @@ def dim_order(tensor):
 
 
 def method(name, case, slack, repeats):
-    """Each tensor may grow by `slack` in every dim, so the kernel has to resize `out`. `out` has a buffer to itself."""
-    values = []
+    """Each tensor may grow by `slack` in every dim, so the kernel has to resize `out`. No buffer is shared."""
+    values, inputs = [], []
 
     def add(value):
         values.append(schema.EValue(value))
@@ -45,20 +50,26 @@ def method(name, case, slack, repeats):
         return add(schema.Tensor(dtype, 0, sizes, dim_order(example), False, 0, 0, allocation, dynamism))
 
     def argument(value):
+        if isinstance(value, torch.Tensor):
+            inputs.append(tensor(value))
+            return inputs[-1]
+        if isinstance(value, list) and case.operator == "aten::index.Tensor_out":
+            return add(schema.OptionalTensorList([-1 if item is None else argument(item) for item in value]))
+        if isinstance(value, list) and value and isinstance(value[0], torch.Tensor):
+            return add(schema.TensorList([argument(item) for item in value]))
         if isinstance(value, list):
             return add(schema.IntList([argument(item) for item in value]))
         kinds = {bool: schema.Bool, int: schema.Int, float: schema.Double}
         return add(schema.Null() if value is None else kinds[type(value)](value))
 
-    inputs = [tensor(example) for example in case.inputs]
-    first = add(schema.TensorList(inputs)) if isinstance(case.arguments[0], list) else inputs[0]
-    arguments = [first, *map(argument, case.arguments[1:])]
-    out = tensor(case.result, schema.AllocationDetails(1, 0, 0))
+    arguments = [argument(value) for value in case.arguments]
+    outputs = [tensor(result, schema.AllocationDetails(at, 0, 0)) for at, result in enumerate(case.results, 1)]
+    out = add(schema.TensorList(outputs)) if isinstance(case.result, list) else outputs[0]
     call = schema.Instruction(schema.KernelCall(0, [*arguments, out, out]))
-    nbytes = math.prod(extent + slack for extent in case.result.shape) * case.result.itemsize
+    buffers = [math.prod(extent + slack for extent in x.shape) * x.itemsize + 16 for x in case.results]
     operator = schema.Operator(*case.operator.split("."))
     chain, metadata = schema.Chain([], [], [call] * repeats, None), schema.ContainerMetadata("", "")
-    return schema.ExecutionPlan(name, metadata, values, inputs, [out], [chain], [operator], [], [0, nbytes + 16])
+    return schema.ExecutionPlan(name, metadata, values, inputs, outputs, [chain], [operator], [], [0, *buffers])
 
 
 def program_bytes(cases, slack=1, repeats=None):

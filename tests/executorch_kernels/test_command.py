@@ -12,7 +12,8 @@ from embedded.machines import run
 from executorch.codegen import gen
 from executorch.exir import schema
 from executorch.exir._serialize._program import PTEFile, deserialize_pte_binary, serialize_pte_binary
-from executorch_kernels.calls import NAMES, case, dim_order_copy, noise, random_cases
+from executorch_kernels.calls import GATHERING, NAMES, case, dim_order_copy, noise, random_cases
+from executorch_kernels.gathering_calls import random_gathering_cases
 from executorch_kernels.programs import Case, program_bytes
 from torchgen.selective_build.selector import SelectiveBuilder
 from typer.testing import CliRunner
@@ -31,20 +32,26 @@ def convert(folder, data, *options):
 
 def test_it_says_what_it_covered_and_left_and_names_stay_text(tmp_path):
     hostile = Case('evil::[bold]x");\n#error \x1b[2J.out', (MATRIX,), MATRIX)
-    cast = Case("dim_order_ops::_to_dim_order_copy.out", (MATRIX, False, [0, 1]), MATRIX.half())
-    pte = deserialize_pte_binary(program_bytes([TRANSPOSE, TRANSPOSE, cast, hostile]))
+    casts = [dim_order_copy("_to_dim_order_copy", MATRIX, False, dtype) for dtype in (torch.half, torch.complex64)]
+    index = torch.tensor([[1, 0]], dtype=torch.int32)
+    embedding = case("embedding", MATRIX, index)
+    narrow_index = embedding._replace(arguments=(MATRIX, index.short(), -1, False, False))
+    pte = deserialize_pte_binary(program_bytes([TRANSPOSE, TRANSPOSE, *casts, embedding, narrow_index, hostile]))
     method, payload = pte.program.execution_plan[0], schema.BackendDelegateDataReference(schema.DataLocation.INLINE, 0)
     method.delegates.append(schema.BackendDelegate("XnnpackBackend", payload, []))
     method.chains[0].instructions.append(schema.Instruction(schema.DelegateCall(0, [])))
     result = convert(tmp_path, bytes(serialize_pte_binary(pte)))
     assert result.exit_code == 0, result.output
     assert re.search(r"aten::permute_copy.out +float32, rank 2 +2", result.output)
-    assert re.search(r"_to_dim_order_copy.out +it casts +1", result.output)
+    assert re.search(r"_to_dim_order_copy.out +float32 to float16, rank 2 +1", result.output)
+    assert re.search(r"_to_dim_order_copy.out +it casts float32 to", result.output)
+    assert re.search(r"embedding.out +float32, rank 2 to rank 3", result.output)
+    assert re.search(r"embedding.out +its index is int16 +1", result.output)
     assert re.search(r"XnnpackBackend +it runs in a delegate +1", result.output)
     assert "[bold]" in result.output and "\x1b" not in result.output
     texts = {path.name: path.read_text() for path in (tmp_path / "build").iterdir()}
     assert not any("evil" in text for text in texts.values())
-    assert texts["restride_keys.inc"].count("RESTRIDE_KERNEL") == 1
+    assert texts["restride_keys.inc"].count("RESTRIDE_KERNEL") == 3
     assert "restride_copy_32_" in texts["restride_copy.c"] and "restride_copy_8_" not in texts["restride_copy.c"]
 
 
@@ -128,6 +135,7 @@ int main() {
 def test_cmake_builds_it_with_what_executorchs_generator_makes_of_functions_yaml(tmp_path):
     cases = [
         *random_cases(1, len(NAMES)),
+        *random_gathering_cases(1, len(GATHERING)),
         *(dim_order_copy(n, MATRIX, False) for n in ("_to_dim_order_copy", "_clone_dim_order")),
     ]
     assert convert(tmp_path, program_bytes([TRANSPOSE, *cases])).exit_code == 0
@@ -144,4 +152,4 @@ def test_cmake_builds_it_with_what_executorchs_generator_makes_of_functions_yaml
     run("cmake", "--build", tmp_path / "out")
     printed = run(tmp_path / "out" / "firmware")
     assert "aten::permute_copy.out v1/6;0,1|6;0,1|6;0,1\n" in printed
-    assert printed.count("generated") == len(NAMES) + 2
+    assert printed.count("generated") == len(NAMES) + len(GATHERING) + 2

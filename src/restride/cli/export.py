@@ -15,7 +15,7 @@ from rich.text import Text
 from restride.arrays.dtypes import to_dtype
 from restride.arrays.operand import MAX_RANK, Description
 from restride.cli.options import one_line_errors, parse_axes
-from restride.export.executorch.pte import KernelCall, read_program, why_left
+from restride.export.executorch.pte import OPERATORS, KernelCall, read_program, why_left
 from restride.layout.core import Layout, row_major
 from restride.layout.expression import Size, evaluate, symbol
 from restride.plan.pattern import ELLIPSIS, check_lengths, parse_pattern, rearrange
@@ -109,10 +109,13 @@ def executorch(
 
 
 def _tensors(call: KernelCall) -> str:
-    """Such as "float32, rank 4 to rank 3"."""
-    orders = dict.fromkeys(tensor.dim_order for tensor in call.tensors)
+    """Such as "float32, rank 4 to rank 3", or "float32, rank 2 to rank 3, by int64"."""
+    tensors = list(call.tensors)
+    index = f", by {tensors.pop(1).dtype.name}" if OPERATORS[call.operator].indexed else ""
+    dtypes = dict.fromkeys(tensor.dtype.name for tensor in tensors)
+    orders = dict.fromkeys(tensor.dim_order for tensor in tensors)
     parts = (f"rank {len(order)}" if list(order) == sorted(order) else f"dim order {order}" for order in orders)
-    return f"{call.tensors[0].dtype.name}, {' to '.join(parts)}"
+    return f"{' to '.join(dtypes)}, {' to '.join(parts)}{index}"
 
 
 def _print_table(title: str, detail: str, rows: Mapping[tuple[str, str], int]) -> None:

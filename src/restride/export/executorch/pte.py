@@ -206,16 +206,21 @@ def _offset(table: Any, field: str) -> int:
 
 _DIM_ORDER_ARGUMENTS = "(Tensor self, *, bool non_blocking=False, int[]? dim_order=None, Tensor(a!) out) -> Tensor(a!)"
 MAX_RANK = 16
-# The types to which a pad's value, or an input of cat, can be converted.
+# The types to which a pad's value can be converted, and between which a kernel casts.
 _NUMBERS = {"uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "bool"}
 
 
 class CoveredOperator(NamedTuple):
-    """`tensors` counts those in a `KernelCall.key`. `arguments` is the signature of an operator that ATen lacks."""
+    """`tensors` counts those in a `KernelCall.key`. `arguments` is the signature of an operator that ATen lacks.
+
+    If `indexed`, the key's second tensor is an index. If `casts`, the input and the result may differ in dtype.
+    """
 
     function: str
     tensors: int = 3
     arguments: str = ""
+    indexed: bool = False
+    casts: bool = False
 
 
 # A program passes `out` twice: as an argument, and as the result. A list of tensors is no part of a key.
@@ -229,10 +234,24 @@ OPERATORS = {
     "aten::flip.out": CoveredOperator("flip_out"),
     "aten::expand_copy.out": CoveredOperator("expand_copy_out"),
     "aten::cat.out": CoveredOperator("cat_out", tensors=2),
+    "aten::stack.out": CoveredOperator("stack_out", tensors=2),
+    "aten::split_with_sizes_copy.out": CoveredOperator("split_with_sizes_copy_out", tensors=1),
+    "aten::repeat.out": CoveredOperator("repeat_out"),
+    "aten::embedding.out": CoveredOperator("embedding_out", tensors=4, indexed=True),
+    "aten::gather.out": CoveredOperator("gather_out", tensors=4, indexed=True),
+    "aten::index_select.out": CoveredOperator("index_select_out", tensors=4, indexed=True),
+    "aten::index.Tensor_out": CoveredOperator("index_Tensor_out"),
+    **{
+        f"aten::{edge}_pad{dims}d.out": CoveredOperator(f"{edge}_pad{dims}d_out")
+        for edge in ("reflection", "replication")
+        for dims in (1, 2, 3)
+    },
     "aten::constant_pad_nd.out": CoveredOperator("constant_pad_nd_out"),
     "aten::pixel_shuffle.out": CoveredOperator("pixel_shuffle_out"),
     "aten::pixel_unshuffle.out": CoveredOperator("pixel_unshuffle_out"),
-    "dim_order_ops::_to_dim_order_copy.out": CoveredOperator("dim_order_copy_out", arguments=_DIM_ORDER_ARGUMENTS),
+    "dim_order_ops::_to_dim_order_copy.out": CoveredOperator(
+        "dim_order_copy_out", arguments=_DIM_ORDER_ARGUMENTS, casts=True
+    ),
     "dim_order_ops::_clone_dim_order.out": CoveredOperator("dim_order_copy_out", arguments=_DIM_ORDER_ARGUMENTS),
 }
 
@@ -244,8 +263,11 @@ def why_left(call: KernelCall) -> str | None:
         return "restride has no such kernel"
     if len(call.tensors) != operator.tensors:
         return "its arguments are not the operator's"
-    if len({tensor.dtype for tensor in call.tensors}) > 1:
-        return "it casts"
+    dtypes = [tensor.dtype.name for tensor in call.tensors]
+    if operator.indexed and (index := dtypes.pop(1)) not in ("int32", "int64"):
+        return f"its index is {index}"
+    if len(set(dtypes)) > 1 and not (operator.casts and _NUMBERS.issuperset(dtypes)):
+        return f"it casts {dtypes[0]} to {dtypes[-1]}"
     dtype = call.tensors[0].dtype
     if not dtype.itemsize or (operator.function == "constant_pad_nd_out" and dtype.name not in _NUMBERS):
         return f"it is on {dtype.name}"

@@ -6,7 +6,7 @@
 cmake_minimum_required(VERSION 3.19)
 project(restride_kernels C CXX)
 
-add_library(restride_kernels STATIC restride_copy.c restride_views.cpp restride_ops.cpp)
+add_library(restride_kernels STATIC restride_copy.c restride_views.cpp restride_ops.cpp restride_indexed.cpp)
 target_include_directories(restride_kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_features(restride_kernels PUBLIC cxx_std_17)
 

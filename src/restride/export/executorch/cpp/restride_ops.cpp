@@ -7,58 +7,17 @@
 #include <algorithm>
 #include <cstring>
 
-#include "restride_views.h"
-
-#define REQUIRE(condition, message) ET_KERNEL_CHECK_MSG(context, condition, InvalidArgument, out, message)
-#define REQUIRE_RANK(tensor) REQUIRE((tensor).dim() <= kMaxRank, "a tensor has too many dims")
-#define REQUIRE_DIM(dim, rank) REQUIRE(wrap(dim, rank), "a dim is out of range")
-#define REQUIRE_RESIZED(view) REQUIRE(resize(out, view), "out cannot take the result's shape")
-#define REQUIRE_ALIKE() \
-  REQUIRE_RANK(in);     \
-  REQUIRE(in.scalar_type() == out.scalar_type(), "out must have the input's dtype")
+#include "restride_checks.h"
 
 namespace restride::native {
 namespace {
 
-constexpr int kMaxRank = RESTRIDE_COPY_MAX_RANK - 2;
 // From this length on, an input's row of cat is worth a call of memcpy.
 constexpr int64_t kLongRowBytes = 256;
 // A padded result of this size is sooner filled whole than edge by edge.
 constexpr int64_t kSmallBytes = 2048;
-
-// Counts a negative index from the end, and says whether it is in range.
-bool wrap(int64_t& index, int64_t extent) {
-  if (index < 0) index += extent;
-  return 0 <= index && index < extent;
-}
-
-bool resize(Tensor& out, const View& like) {
-  executorch::aten::SizesType sizes[RESTRIDE_COPY_MAX_RANK];
-  if (out.dim() != like.rank) return false;
-  const auto before = out.sizes();
-  bool changed = false;
-  int64_t elements = 1;
-  for (int dim = 0; dim < like.rank; dim++) {
-    const int64_t extent = like.dims[dim].extent;
-    if (extent < 0 || extent > INT32_MAX) return false;
-    sizes[dim] = static_cast<executorch::aten::SizesType>(extent);
-    changed |= sizes[dim] != before[dim];
-  }
-  if (!changed) return true;
-  // A count that overflowed could pass for one that fits.
-  for (int dim = 0; dim < like.rank; dim++) {
-    if (sizes[dim] > 1 && elements > (INT64_MAX >> 5) / sizes[dim]) return false;
-    elements *= sizes[dim];
-  }
-  const ArrayRef<executorch::aten::SizesType> shape(sizes, like.rank);
-  return executorch::runtime::resize_tensor(out, shape) == executorch::runtime::Error::Ok;
-}
-
-Tensor& copy_to(Context& context, const View& view, Tensor& out) {
-  REQUIRE_RESIZED(view);
-  copy(context, view, View(out));
-  return out;
-}
+// repeat doubles its first block up to this size, which stays in L1, and then copies that.
+constexpr int64_t kRepeatedBytes = 8 << 10;
 
 // Splits (..., C * r * r, H, W) and (..., C, H * r, W * r) into the same dims: (..., C, r, r, H, W).
 void match_pixels(View& deep, View& wide, int64_t factor) {
@@ -116,9 +75,14 @@ bool store_scalar(Context& context, const Scalar& value, ScalarType dtype, void*
   return fits;
 }
 
-// The dtypes between which `copy` casts.
-bool is_number(ScalarType dtype) {
-  return executorch::runtime::isRealHBBF16Type(dtype);
+// Whether `copy` can fill a tensor of one dtype from a tensor of the other.
+bool converts(ScalarType from, ScalarType to) {
+  return from == to || (executorch::runtime::isRealHBBF16Type(from) && executorch::runtime::isRealHBBF16Type(to));
+}
+
+// The same, for a join, which only promotes.
+bool promotes(ScalarType from, ScalarType to) {
+  return from == to || (converts(from, to) && executorch::runtime::canCast(from, to));
 }
 
 // Whether an input of cat agrees with the result in all but `joined`.
@@ -130,18 +94,158 @@ bool joins(const Tensor& input, const View& result, int64_t joined) {
   return true;
 }
 
-// Whether each input is rows of out's dtype, which memcpy can take in turn.
-bool lie_alike(ArrayRef<Tensor> inputs, const Tensor& out) {
-  const auto order = out.dim_order();
-  for (const Tensor& input : inputs) {
-    if (input.numel() == 0) continue;
-    if (input.scalar_type() != out.scalar_type()) return false;
-    const auto own = input.dim_order();
+// Whether each part has the dtype and dim order of the whole, so that its rows are runs of the whole's bytes.
+bool lie_alike(ArrayRef<Tensor> parts, const Tensor& whole) {
+  const auto order = whole.dim_order();
+  for (const Tensor& part : parts) {
+    if (part.numel() == 0) continue;
+    if (part.scalar_type() != whole.scalar_type()) return false;
+    const auto own = part.dim_order();
     for (size_t at = 0; at < order.size(); at++) {
       if (own[at] != order[at]) return false;
     }
   }
   return true;
+}
+
+enum class Direction { kJoin, kSplit };
+
+// Each row of `whole` is a row of each part in turn, and `row_bytes` gives a part's share. The rows are taken a few at
+// a time, so that a cache line which two parts share is fetched once.
+template <Direction direction, typename RowBytes>
+void interleave_rows(const View& whole, int64_t dim, ArrayRef<Tensor> parts, RowBytes row_bytes) {
+  const int64_t pitch = whole.dims[dim].extent * whole.dims[dim].stride;
+  int64_t rows = 1;
+  for (int at = 0; at < whole.rank; at++) {
+    if (at != dim && whole.dims[at].stride >= pitch) rows *= whole.dims[at].extent;
+  }
+  const int64_t turn = rows * pitch <= kTurnBytes ? rows : std::max(kFewRows, kTurnBytes / pitch);
+  for (int64_t first = 0; first < rows; first += turn) {
+    const int64_t count = std::min(turn, rows - first);
+    char* shared = whole.data + first * pitch;
+    for (const Tensor& part : parts) {
+      const int64_t length = row_bytes(part);
+      char* const own = part.mutable_data_ptr<char>() + first * length;
+      with_run_copier(length, [=](auto copy_row) {
+        for (int64_t row = 0; row < count; row++) {
+          if (direction == Direction::kJoin) copy_row(shared + row * pitch, own + row * length);
+          if (direction == Direction::kSplit) copy_row(own + row * length, shared + row * pitch);
+        }
+      });
+      shared += length;
+    }
+  }
+}
+
+// A tensor's dim that lies `at` places from the outermost in memory.
+int dim_in_memory(const Tensor& tensor, int at) {
+  return tensor.dim_order().data() ? tensor.dim_order()[at] : at;
+}
+
+enum class Edge { kReflect, kReplicate };
+
+// A dim of a padded result. The input's `extent` items begin `before` into it.
+struct PaddedDim {
+  int64_t before, extent, padded, source, destination;
+};
+
+// The dims are in the result's order in memory, and the innermost steps through the runs that `copy_run` copies.
+template <typename CopyRun>
+void pad_dims(const char* from, char* to, const PaddedDim* dims, int count, Edge edge, CopyRun copy_run) {
+  const int64_t run = copy_run.nbytes;
+  // Outside the input, each step leads one item back into it, or nowhere.
+  const int64_t mirror = edge == Edge::kReflect;
+  const PaddedDim outer = count > 1 ? dims[0] : PaddedDim{0, 1, 1, 0, 0}, row = dims[count - 1];
+  const int64_t start = std::clamp<int64_t>(row.before, 0, row.padded), back = mirror * row.source;
+  const int64_t stop = std::clamp<int64_t>(row.before + row.extent, 0, row.padded);
+  const int64_t last_at = row.before + row.extent - 1, last = (row.extent - 1) * row.source;
+  const bool whole = row.source == run && stop - start > kFewRows;
+  for (int64_t step = 0; step < outer.padded; step++, to += outer.destination) {
+    const int64_t item = step - outer.before, nearest = std::clamp<int64_t>(item, 0, outer.extent - 1);
+    const char* const read = from + (nearest + mirror * (nearest - item)) * outer.source;
+    if (count > 2) {
+      pad_dims(read, to, dims + 1, count - 1, edge, copy_run);
+      continue;
+    }
+    for (int64_t at = 0; at < start; at++) copy_run(to + at * run, read + (row.before - at) * back);
+    if (whole) {
+      std::memcpy(to + start * run, read + (start - row.before) * run, (stop - start) * run);
+    } else {
+      for (int64_t at = start; at < stop; at++) copy_run(to + at * run, read + (at - row.before) * row.source);
+    }
+    for (int64_t at = stop; at < row.padded; at++) copy_run(to + at * run, read + (last - (at - last_at) * back));
+  }
+}
+
+// Pads the last `padded` dims with the input's own elements. A negative size cuts.
+Tensor& pad_with_edges(Context& context, const Tensor& in, Integers pad, int padded, Edge edge, Tensor& out) {
+  REQUIRE_ALIKE();
+  View shape(in);
+  const int rank = shape.rank;
+  REQUIRE(pad.size() == 2 * static_cast<size_t>(padded), "pad must have two sizes for each padded dim");
+  REQUIRE(rank == padded + 1 || rank == padded + 2, "the input must have one or two dims before the padded ones");
+  for (int at = 0; at < padded; at++) {
+    const int64_t before = pad[2 * at], after = pad[2 * at + 1];
+    int64_t& extent = shape.dims[rank - 1 - at].extent;
+    REQUIRE(std::min(before, after) >= -INT32_MAX && std::max(before, after) <= INT32_MAX, "a size is out of range");
+    REQUIRE(edge != Edge::kReflect || std::max(before, after) < extent, "a reflection must be shorter than its dim");
+    extent += before + after;
+  }
+  REQUIRE_RESIZED(shape);
+  if (out.numel() == 0) return out;
+  REQUIRE(in.numel() > 0, "an empty input has no edge to pad with");
+
+  // From the innermost dim outwards. Those that are not padded, and lie alike on both sides, make one run of bytes.
+  PaddedDim dims[kMaxRank];
+  int first = kMaxRank;
+  int64_t run = shape.itemsize, stride = run;
+  for (int at = rank - 1; at >= 0; at--) {
+    const int dim = dim_in_memory(out, at);
+    const int64_t before = dim < rank - padded ? 0 : pad[2 * (rank - 1 - dim)], extent = in.sizes()[dim];
+    const PaddedDim own = {before, extent, shape.dims[dim].extent, shape.dims[dim].stride, stride};
+    stride *= own.padded;
+    const bool kept = before == 0 && own.padded == extent;
+    if (kept && first == kMaxRank && own.source == run) {
+      run = stride;
+    } else if (!kept || extent > 1) {
+      dims[--first] = own;
+    }
+  }
+  if (first == kMaxRank) dims[--first] = {0, 1, 1, run, run};
+  with_element_copier(run, [&](auto copy_run) {
+    pad_dims(shape.data, out.mutable_data_ptr<char>(), dims + first, kMaxRank - first, edge, copy_run);
+  });
+  return out;
+}
+
+// The macros return `out`, and the operator itself returns nothing.
+ArrayRef<Tensor> split(Context& context, const Tensor& in, Integers sizes, int64_t dim, ArrayRef<Tensor> out) {
+  REQUIRE_RANK(in);
+  const View source(in);
+  REQUIRE_DIM(dim, source.rank);
+  REQUIRE(sizes.size() == out.size(), "there must be a size for each output");
+  View piece(source);
+  int64_t left = source.dims[dim].extent;
+  for (size_t at = 0; at < sizes.size(); at++) {
+    REQUIRE(0 <= sizes[at] && sizes[at] <= left, "the sizes must add up to the dim's, and none be negative");
+    REQUIRE(converts(source.dtype, out[at].scalar_type()), "the input cannot be cast to an output's dtype");
+    left -= piece.dims[dim].extent = sizes[at];
+    REQUIRE(resize(out[at], piece), "an output cannot take its piece's shape");
+  }
+  REQUIRE(left == 0, "the sizes must add up to the dim's");
+  if (in.numel() == 0) return out;
+
+  const int64_t step = source.dims[dim].stride;
+  if (lie_alike(out, in)) {
+    interleave_rows<Direction::kSplit>(source, dim, out, [=](const Tensor& part) { return part.sizes()[dim] * step; });
+    return out;
+  }
+  for (const Tensor& part : out) {
+    piece.dims[dim].extent = part.size(dim);
+    copy(context, piece, View(part));
+    piece.data += part.size(dim) * step;
+  }
+  return out;
 }
 
 }  // namespace
@@ -241,14 +345,11 @@ Tensor& expand_copy_out(Context& context, const Tensor& in, Integers sizes, bool
 
 Tensor& cat_out(Context& context, ArrayRef<Tensor> inputs, int64_t dim, Tensor& out) {
   REQUIRE(!inputs.empty(), "there must be an input");
-  // torch passes over an input of shape (0,). The portable kernel accepts an empty input of any shape, and so does this.
+  // torch passes over an input of shape (0,). Like the portable kernel, this accepts an empty input of any shape.
   const Tensor* model = nullptr;
   for (const Tensor& input : inputs) {
     REQUIRE_RANK(input);
-    const bool castable = input.scalar_type() == out.scalar_type() ||
-                          (is_number(input.scalar_type()) && is_number(out.scalar_type()) &&
-                           executorch::runtime::canCast(input.scalar_type(), out.scalar_type()));
-    REQUIRE(castable, "an input cannot be cast to out's dtype");
+    REQUIRE(promotes(input.scalar_type(), out.scalar_type()), "an input cannot be cast to out's dtype");
     const bool shapeless = input.dim() == 1 && input.numel() == 0;
     if (!shapeless && (!model || (model->numel() == 0 && input.numel() > 0))) model = &input;
   }
@@ -295,14 +396,133 @@ Tensor& cat_out(Context& context, ArrayRef<Tensor> inputs, int64_t dim, Tensor& 
   return out;
 }
 
+Tensor& stack_out(Context& context, ArrayRef<Tensor> inputs, int64_t dim, Tensor& out) {
+  REQUIRE(!inputs.empty(), "there must be an input");
+  REQUIRE(inputs[0].dim() < kMaxRank, "the result has too many dims");
+  View shape(inputs[0]);
+  bool alike = in_c_order(out);
+  for (const Tensor& input : inputs) {
+    REQUIRE(promotes(input.scalar_type(), out.scalar_type()), "an input cannot be cast to out's dtype");
+    REQUIRE(joins(input, shape, -1), "the inputs must have one shape");
+    alike &= input.scalar_type() == out.scalar_type() && in_c_order(input);
+  }
+  REQUIRE_DIM(dim, shape.rank + 1);
+  shape.insert(dim, {static_cast<int64_t>(inputs.size()), 0});
+  REQUIRE_RESIZED(shape);
+  if (out.numel() == 0) return out;
+
+  View result(out);
+  const int64_t step = result.dims[dim].stride;
+  if (alike) {
+    interleave_rows<Direction::kJoin>(result, dim, inputs, [=](const Tensor&) { return step; });
+    return out;
+  }
+  result.remove(dim);
+  for (const Tensor& input : inputs) {
+    copy(context, View(input), result);
+    result.data += step;
+  }
+  return out;
+}
+
+void split_with_sizes_copy_out(Context& context, const Tensor& in, Integers sizes, int64_t dim, ArrayRef<Tensor> out) {
+  split(context, in, sizes, dim, out);
+}
+
+Tensor& repeat_out(Context& context, const Tensor& in, Integers repeats, Tensor& out) {
+  REQUIRE_ALIKE();
+  View source(in);
+  const int64_t rank = repeats.size();
+  REQUIRE(source.rank <= rank && rank <= kMaxRank, "repeats has the wrong length");
+  while (source.rank < rank) source.insert(0, {1, 0});
+  View shape(source);
+  for (int dim = 0; dim < shape.rank; dim++) {
+    REQUIRE(0 <= repeats[dim] && repeats[dim] <= INT32_MAX, "a count is out of range");
+    shape.dims[dim].extent *= repeats[dim];
+  }
+  REQUIRE_RESIZED(shape);
+  if (out.numel() == 0) return out;
+
+  // Each dim becomes two: the repeats, and the input's own. The repeats that lie outside all of the input in memory are
+  // copies of the result's first block, so they are left for last.
+  View result(out);
+  View::Dim read[2 * kMaxRank], written[2 * kMaxRank];
+  int count = 0;
+  int64_t block = result.itemsize;
+  const auto add = [&](int64_t extent, int64_t from_stride, int64_t to_stride) {
+    if (extent == 1) return;
+    read[count] = {extent, from_stride};
+    written[count++] = {extent, to_stride};
+    block *= extent;
+  };
+  for (int at = 0; at < result.rank; at++) {
+    const int dim = dim_in_memory(out, at);
+    const View::Dim own = source.dims[dim];
+    if (count > 0) add(repeats[dim], 0, own.extent * result.dims[dim].stride);
+    add(own.extent, own.stride, result.dims[dim].stride);
+  }
+  // A few rows go one by one. More are a strided copy, but for the outer dims that a view has no room for.
+  const bool packed = count > 0 && read[count - 1].stride == result.itemsize;
+  const bool by_rows = packed && block <= kFewRows * read[count - 1].extent * result.itemsize;
+  const int outer = by_rows ? count - 1 : std::max(count - RESTRIDE_COPY_MAX_RANK, 0);
+  source.rank = result.rank = count - outer;
+  char *const input = source.data, *const start = result.data;
+  for (int dim = 0; dim < result.rank; dim++) {
+    source.dims[dim] = read[outer + dim];
+    result.dims[dim] = written[outer + dim];
+  }
+  Cursor in_source(read, outer), in_result(written, outer);
+  do {
+    source.data = input + in_source.offset;
+    result.data = start + in_result.offset;
+    if (by_rows) {
+      std::memcpy(result.data, source.data, result.dims[0].extent * result.itemsize);
+    } else {
+      copy(context, source, result);
+    }
+    in_source.next();
+    in_result.next();
+  } while (in_result.offset != 0);
+
+  const int64_t nbytes = out.numel() * result.itemsize;
+  for (int64_t done = block; done < nbytes;) {
+    if (block < kRepeatedBytes) block = done;
+    const int64_t length = std::min(block, nbytes - done);
+    std::memcpy(start + done, start, length);
+    done += length;
+  }
+  return out;
+}
+
+Tensor& reflection_pad1d_out(Context& context, const Tensor& in, Integers pad, Tensor& out) {
+  return pad_with_edges(context, in, pad, 1, Edge::kReflect, out);
+}
+
+Tensor& reflection_pad2d_out(Context& context, const Tensor& in, Integers pad, Tensor& out) {
+  return pad_with_edges(context, in, pad, 2, Edge::kReflect, out);
+}
+
+Tensor& reflection_pad3d_out(Context& context, const Tensor& in, Integers pad, Tensor& out) {
+  return pad_with_edges(context, in, pad, 3, Edge::kReflect, out);
+}
+
+Tensor& replication_pad1d_out(Context& context, const Tensor& in, Integers pad, Tensor& out) {
+  return pad_with_edges(context, in, pad, 1, Edge::kReplicate, out);
+}
+
+Tensor& replication_pad2d_out(Context& context, const Tensor& in, Integers pad, Tensor& out) {
+  return pad_with_edges(context, in, pad, 2, Edge::kReplicate, out);
+}
+
+Tensor& replication_pad3d_out(Context& context, const Tensor& in, Integers pad, Tensor& out) {
+  return pad_with_edges(context, in, pad, 3, Edge::kReplicate, out);
+}
+
 Tensor& constant_pad_nd_out(Context& context, const Tensor& in, Integers pad, const Scalar& value, Tensor& out) {
   REQUIRE_ALIKE();
   const View source(in);
   const int rank = source.rank;
   REQUIRE(pad.size() % 2 == 0 && pad.size() / 2 <= static_cast<size_t>(rank), "pad must have two sizes for each dim");
-  int64_t element = 0;
-  const bool grows = std::any_of(pad.begin(), pad.end(), [](int64_t size) { return size > 0; });
-  REQUIRE(!grows || store_scalar(context, value, out.scalar_type(), &element), "the value does not fit the dtype");
 
   View shape(source);
   int64_t origin[kMaxRank] = {};
@@ -315,6 +535,9 @@ Tensor& constant_pad_nd_out(Context& context, const Tensor& in, Integers pad, co
     shape.dims[dim].extent += before + after;
   }
   REQUIRE_RESIZED(shape);
+  int64_t element = 0;
+  const bool grows = std::any_of(pad.begin(), pad.end(), [](int64_t size) { return size > 0; });
+  REQUIRE(!grows || store_scalar(context, value, out.scalar_type(), &element), "the value does not fit the dtype");
   const View result(out);
   if (result.empty()) return out;
   if (rank == 0) return copy_to(context, source, out);
@@ -369,6 +592,7 @@ Tensor& pixel_unshuffle_out(Context& context, const Tensor& in, int64_t factor, 
 Tensor& dim_order_copy_out(Context& context, const Tensor& in, bool /*non_blocking*/,
                            std::optional<Integers> dim_order, Tensor& out) {
   REQUIRE_RANK(in);
+  REQUIRE(converts(in.scalar_type(), out.scalar_type()), "the input cannot be cast to out's dtype");
   const auto order = out.dim_order(), kept = in.dim_order();
   const bool agrees = dim_order ? std::equal(order.begin(), order.end(), dim_order->begin(), dim_order->end())
                                 : std::equal(order.begin(), order.end(), kept.begin(), kept.end());

@@ -49,6 +49,19 @@ void boxed(executorch::runtime::KernelRuntimeContext& context, executorch::runti
   executorch::extension::WrapUnboxedIntoFunctor<EXECUTORCH_FN_TYPE(function, kProfiledAs)>::call(context, stack);
 }
 
+// ExecuTorch's wrapper takes only a kernel that writes one tensor.
+template <>
+[[maybe_unused]] void boxed<restride::native::split_with_sizes_copy_out>(
+    executorch::runtime::KernelRuntimeContext& context, executorch::runtime::Span<EValue*> stack) {
+  const bool fits = stack.size() == 5 && stack[0]->isTensor() && stack[1]->isIntList() && stack[2]->isInt() &&
+                    stack[3]->isTensorList();
+  ET_KERNEL_CHECK_MSG(context, fits, InvalidProgram, , "wrong arguments");
+  executorch::runtime::internal::EventTracerProfileOpScope profiled(context.internal_event_tracer(), kProfiledAs);
+  restride::native::split_with_sizes_copy_out(context, stack[0]->toTensor(), stack[1]->toIntList(), stack[2]->toInt(),
+                                              stack[3]->toTensorList());
+  executorch::runtime::internal::event_tracer_log_evalue(context.internal_event_tracer(), *stack[3]);
+}
+
 [[maybe_unused]] const bool registered = [] {
 #define RESTRIDE_KERNEL(name, key, function) add(name, key, boxed<restride::native::function>);
 #include "restride_keys.inc"

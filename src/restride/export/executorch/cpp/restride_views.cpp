@@ -11,8 +11,10 @@
 namespace restride {
 namespace {
 
-// A turn and its inputs fit in L2.
-constexpr int64_t kTurnBytes = 64 << 10;
+// A cast takes this many elements at a time, a count for which compilers use vectors at -O2.
+constexpr int kCastLanes = 16;
+// A cast that also reorders takes so many steps of its longer loop at a time that their lines stay in L1.
+constexpr int64_t kCastSteps = 128;
 // The least that a thread is given: enough bytes to repay waking it, and enough steps to fill a tile.
 [[maybe_unused]] constexpr int64_t kThreadBytes = 128 << 10, kThreadSteps = 16;
 
@@ -80,26 +82,72 @@ void share(const char* from, char* to, int64_t itemsize, Loop* loops, int count)
 
 using CastLine = void (*)(const char* from, char* to, const Loop& line);
 
-template <typename From, typename To>
-void cast_line(const char* from, char* to, const Loop& line) {
-  const From* source = reinterpret_cast<const From*>(from);
-  To* destination = reinterpret_cast<To*>(to);
-  const int64_t extent = line.extent, from_step = line.source / int64_t{sizeof(From)};
-  const int64_t to_step = line.destination / int64_t{sizeof(To)};
-  for (int64_t at = 0; at < extent; at++) {
-    destination[at * to_step] = static_cast<To>(source[at * from_step]);
+template <typename To, typename From>
+To convert(From value) {
+  // As torch does, so that a negative number wraps round.
+  if constexpr (std::is_same_v<To, uint8_t> && !std::is_integral_v<From>) {
+    return static_cast<To>(static_cast<int64_t>(value));
+  } else {
+    return static_cast<To>(value);
   }
 }
 
-void cast(CastLine line, const char* from, char* to, const Loop* loops, int count) {
-  if (count <= 1) {
-    line(from, to, count ? loops[0] : Loop{1, 0, 0});
+template <typename From, typename To>
+void cast_line(const char* from, char* to, const Loop& line) {
+  // Compilers make no vectors of bool.
+  using Read = std::conditional_t<std::is_same_v<From, bool>, uint8_t, From>;
+  const int64_t from_step = line.source, to_step = line.destination;
+  int64_t left = line.extent;
+  if (from_step == sizeof(From) && to_step == sizeof(To)) {
+    for (; left >= kCastLanes; left -= kCastLanes, from += kCastLanes * sizeof(From), to += kCastLanes * sizeof(To)) {
+      To lanes[kCastLanes];
+      for (int at = 0; at < kCastLanes; at++) lanes[at] = convert<To>(reinterpret_cast<const Read*>(from)[at]);
+      std::memcpy(to, lanes, sizeof lanes);
+    }
+  }
+  for (int64_t at = 0; at < left; at++) {
+    const To element = convert<To>(*reinterpret_cast<const Read*>(from + at * from_step));
+    std::memcpy(to + at * to_step, &element, sizeof element);
+  }
+}
+
+// Takes the innermost loop `steps` at a time, each for all of the next loop.
+void cast_tiles(CastLine line, const char* from, char* to, const Loop* loops, int count, int64_t steps) {
+  const Loop outer = loops[count - 1];
+  if (count > 2) {
+    for (int64_t at = 0; at < outer.extent; at++) {
+      cast_tiles(line, from + at * outer.source, to + at * outer.destination, loops, count - 1, steps);
+    }
     return;
   }
-  const Loop& outer = loops[count - 1];
-  for (int64_t at = 0; at < outer.extent; at++) {
-    cast(line, from + at * outer.source, to + at * outer.destination, loops, count - 1);
+  for (int64_t done = 0; done < loops[0].extent; done += steps) {
+    const Loop part = {std::min(steps, loops[0].extent - done), loops[0].source, loops[0].destination};
+    for (int64_t at = 0; at < outer.extent; at++) {
+      line(from + done * part.source + at * outer.source, to + done * part.destination + at * outer.destination, part);
+    }
   }
+}
+
+void cast(CastLine line, const View& from, const View& to, Loop* loops, int count) {
+  int merged = 0;
+  for (int at = 1; at < count; at++) {
+    Loop& last = loops[merged];
+    if (loops[at].source == last.extent * last.source && loops[at].destination == last.extent * last.destination) {
+      last.extent *= loops[at].extent;
+    } else {
+      loops[++merged] = loops[at];
+    }
+  }
+  if (merged == 0) return line(from.data, to.data, count ? loops[0] : Loop{1, 0, 0});
+  count = merged + 1;
+  const bool packed = loops[0].source == from.itemsize && loops[0].destination == to.itemsize;
+  const int64_t length = loops[0].extent;
+  if (packed && length >= kCastLanes) return cast_tiles(line, from.data, to.data, loops, count, length);
+  // A tile has the innermost loop of each side, and its lines run along the longer of the two.
+  const auto reads_closer = [](const Loop& one, const Loop& other) { return one.source < other.source; };
+  std::swap(loops[1], *std::min_element(loops + 1, loops + count, reads_closer));
+  if (loops[1].extent > loops[0].extent) std::swap(loops[0], loops[1]);
+  cast_tiles(line, from.data, to.data, loops, count, kCastSteps);
 }
 
 // Null, with a failure in the context, unless both are plain numbers.
@@ -154,7 +202,7 @@ void copy(KernelRuntimeContext& context, const View& from, const View& to) {
     loops[at] = loop;
   }
   if (from.dtype != to.dtype) {
-    if (const CastLine line = find_cast(context, from.dtype, to.dtype)) cast(line, from.data, to.data, loops, count);
+    if (const CastLine line = find_cast(context, from.dtype, to.dtype)) cast(line, from, to, loops, count);
     return;
   }
   int first = 0;

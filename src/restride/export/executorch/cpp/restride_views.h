@@ -4,6 +4,8 @@
 
 #include <executorch/runtime/kernel/kernel_includes.h>
 
+#include <cstring>
+
 #include "restride_copy.h"
 
 namespace restride {
@@ -14,6 +16,8 @@ using executorch::runtime::KernelRuntimeContext;
 
 // Up to this many rows, calls of memcpy take less time than choosing a kernel.
 constexpr int64_t kFewRows = 8;
+// A turn and its inputs fit in L2.
+constexpr int64_t kTurnBytes = 64 << 10;
 
 // Strides are in bytes. They follow the tensor's dim order, so no operator needs to know that.
 struct View {
@@ -54,6 +58,77 @@ struct View {
   // Makes two dims of one. The second has the extent `inner`, which must divide it.
   void split(int dim, int64_t inner);
 };
+
+// Walks the elements of some dims in C order, from the one numbered `position`. After the last comes the first again.
+class Cursor {
+ public:
+  int64_t offset = 0;
+
+  Cursor(const View::Dim* dims, int rank, int64_t position = 0) : dims_(dims), rank_(rank) {
+    for (int dim = rank - 1; dim >= 0; dim--) {
+      at_[dim] = position ? position % dims[dim].extent : 0;
+      if (position) position /= dims[dim].extent;
+      offset += at_[dim] * dims[dim].stride;
+    }
+  }
+
+  void next() {
+    for (int dim = rank_ - 1; dim >= 0; dim--) {
+      offset += dims_[dim].stride;
+      if (++at_[dim] < dims_[dim].extent) return;
+      offset -= at_[dim] * dims_[dim].stride;
+      at_[dim] = 0;
+    }
+  }
+
+ private:
+  const View::Dim* dims_;
+  int rank_;
+  int64_t at_[RESTRIDE_COPY_MAX_RANK];
+};
+
+// A copier is a function (to, from) that copies `nbytes`. Choosing it outside a loop leaves a few moves inside.
+template <int Bytes>
+struct FixedCopier {
+  static constexpr int64_t nbytes = Bytes;
+  void operator()(char* to, const char* from) const { std::memcpy(to, from, Bytes); }
+};
+
+// For `Least` to twice that many bytes, as a head and a tail that may overlap.
+template <int Least>
+struct ShortCopier {
+  int64_t nbytes;
+  void operator()(char* to, const char* from) const {
+    std::memcpy(to, from, Least);
+    std::memcpy(to + nbytes - Least, from + nbytes - Least, Least);
+  }
+};
+
+struct LongCopier {
+  int64_t nbytes;
+  void operator()(char* to, const char* from) const { std::memcpy(to, from, nbytes); }
+};
+
+// Calls `use` with a copier for `nbytes`, which is likely to be the size of an element.
+template <typename Use>
+void with_element_copier(int64_t nbytes, Use use) {
+  if (nbytes == 4) return use(FixedCopier<4>{});
+  if (nbytes == 2) return use(FixedCopier<2>{});
+  if (nbytes == 1) return use(FixedCopier<1>{});
+  if (nbytes == 8) return use(FixedCopier<8>{});
+  use(LongCopier{nbytes});
+}
+
+// The same for a run of any length, at the cost of more code. For an empty run, `use` is not called.
+template <typename Use>
+void with_run_copier(int64_t nbytes, Use use) {
+  if (nbytes == 0) return;
+  if (nbytes > 64 || nbytes == 8 || nbytes <= 4) return with_element_copier(nbytes, use);
+  if (nbytes > 32) return use(ShortCopier<32>{nbytes});
+  if (nbytes > 16) return use(ShortCopier<16>{nbytes});
+  if (nbytes > 8) return use(ShortCopier<8>{nbytes});
+  use(ShortCopier<4>{nbytes});
+}
 
 // The two have the same extents. Casts if their dtypes differ.
 void copy(KernelRuntimeContext& context, const View& from, const View& to);
