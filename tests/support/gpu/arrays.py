@@ -99,7 +99,7 @@ def fake_cupy(driver=None):
             return self.host
 
     def empty(shape, dtype):
-        if (dtype.isbuiltin != 1 or dtype.kind not in "biufc") and dtype.name != "bfloat16":
+        if dtype.kind in "SUMm" or dtype.name.startswith("float8"):
             raise ValueError(f"Unsupported dtype {dtype}")
         memory = guarded_bytes(math.prod(shape) * dtype.itemsize, at_end=False)
         memory[:] = 0xA5

@@ -6,7 +6,8 @@ those out for its tile, into small tables.
 
 The tile crosses shared memory as cells of at least 4 bytes, a row of them for each x. A thread loads a vector from each
 of the 2 or 4 rows whose 16- or 8-bit elements make up one cell, and so packs them in its registers. The cells of a row
-are permuted by an exclusive or that depends on x, which keeps both writing and reading free of bank conflicts.
+are permuted by an exclusive or that depends on x, which keeps both writing and reading free of bank conflicts. Where
+elements move one by one, as with odd extents, rows are padded by a cell instead, so that addresses differ by constants.
 
 Its weak spot is a dim that is fastest on both sides but cannot be one element, such as the 3 bytes of a pixel: that
 goes to x, and the stores then have gaps.
@@ -14,6 +15,7 @@ goes to x, and the stores then have gaps.
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from restride.backends.cuda import registers, tuning
@@ -75,6 +77,10 @@ class TileKernel:
             width, cells = (width, 2 * cells) if cells * self.packed <= width else (2 * width, cells)
         return width, cells * self.packed
 
+    @property
+    def is_padded(self) -> bool:
+        return self.load_lanes == self.store_lanes == 1
+
     def __str__(self) -> str:
         return (
             f"tile: {self.shape[0]} x {self.shape[1]} of {self.element.source_bytes} bytes through shared memory, "
@@ -84,7 +90,7 @@ class TileKernel:
 
     def generate(self, block: Block) -> None:
         (width, height), type = self.shape, integers(self.bits // 8)
-        cells = block.shared("cells", tuning.TILE_BYTES)
+        cells = block.shared("cells", tuning.TILE_BYTES + self.is_padded * width * self.cell_bytes)
         first, step = block.index.resize(self.bits), block.count.resize(self.bits)
         with block.code.loop(block.word("tiles", type), start=first, step=step) as tile:
             across, down = divide(block, tile, "down")
@@ -120,10 +126,10 @@ class TileKernel:
         vector, first_cell, step = self._assign(block, width // self.load_lanes, self.team_rows)
         xs = [vector * self.load_lanes + lane for lane in range(self.load_lanes)]
         start = block.source + x_table(SOURCE, xs[0])
-        own_cells = [first_cell + ahead for ahead in range(0, height // self.packed, step)]
-        ys = [[cell * self.packed + row for row in range(self.packed)] for cell in own_cells]
+        aheads = range(0, height // self.packed, step)
+        ys = [[(first_cell + ahead) * self.packed + row for row in range(self.packed)] for ahead in aheads]
         loaded = {y: registers.load(start + y_table(SOURCE, y), len(xs) * nbytes) for rows in ys for y in rows}
-        for cell, rows in zip(own_cells, ys):
+        for ahead, rows in zip(aheads, ys):
             for lane, x in enumerate(xs):
                 data: list[registers.Byte] = []
                 for y in rows:
@@ -132,7 +138,7 @@ class TileKernel:
                         row = x_table(COEFFICIENT, x) + y_table(COEFFICIENT, y)
                         row += block.word("row", row.type)
                     data += registers.cast(block, loaded[y][lane * nbytes : (lane + 1) * nbytes], conversion, row)
-                registers.store(cells + self._cell_offset(x, cell), data)
+                registers.store(self._cell(cells, x, first_cell, cells_ahead=ahead), data)
 
     def _write(
         self, block: Block, cells: Value, x_table: _Table, y_table: _Table, x_left: Value, y_left: Value
@@ -142,12 +148,17 @@ class TileKernel:
         y, nbytes = vector * self.store_lanes, self.packed * self.element.destination_bytes
         with block.code.when(y.resize(self.bits) < y_left):
             start = block.destination + y_table(DESTINATION, y)
-            for ahead in range(0, width, step):
-                x = first_x + ahead
-                with block.code.when(x.resize(self.bits) < x_left):
-                    offsets = [self._cell_offset(x, vector * per_store + cell) for cell in range(per_store)]
-                    data = [byte for offset in offsets for byte in registers.load(cells + offset, nbytes)]
-                    registers.store(start + x_table(DESTINATION, x), data)
+
+            def store(ahead: int) -> None:
+                places = [self._cell(cells, first_x, vector * per_store, ahead, cell) for cell in range(per_store)]
+                data = [byte for place in places for byte in registers.load(place, nbytes)]
+                registers.store(start + x_table(DESTINATION, first_x + ahead), data)
+
+            # A test for each store would cost as much as a store of one element, so whole tiles go without.
+            for is_whole in block.code.cases(x_left >= width) if self.is_padded else [False]:
+                for ahead in range(0, width, step):
+                    with nullcontext() if is_whole else block.code.when((first_x + ahead).resize(self.bits) < x_left):
+                        store(ahead)
 
     def _assign(self, block: Block, vectors: int, team_rows: int) -> tuple[Value, Value, int]:
         """Spread the threads over rows of `vectors`. Gives this one's vector, its first row, and the rows' step."""
@@ -157,10 +168,13 @@ class TileKernel:
         vector = team % abreast * team_vectors + member % team_vectors
         return vector, team // abreast * team_rows + member // team_vectors, tuning.THREADS // vectors
 
-    def _cell_offset(self, x: Value, cell: Value) -> Value:
-        rows = self.team_rows
+    def _cell(self, cells: Value, x: Value, cell: Value, x_ahead: int = 0, cells_ahead: int = 0) -> Value:
+        rows, pitch = self.team_rows, self.shape[1] // self.packed + self.is_padded
+        if self.is_padded:
+            return cells + (x * pitch + cell) * self.cell_bytes + (x_ahead * pitch + cells_ahead) * self.cell_bytes
+        x, cell = x + x_ahead, cell + cells_ahead
         twist = x // self.load_lanes % (self.team // rows) * rows + x % rows
-        return (x * (self.shape[1] // self.packed) + cell.binary("xor", twist)) * self.cell_bytes
+        return cells + (x * pitch + cell.binary("xor", twist)) * self.cell_bytes
 
 
 def fit_tile(problem: Problem) -> Launch:
