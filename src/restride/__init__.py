@@ -6,10 +6,10 @@ from restride import layout
 from restride.backends.cpu.threads import get_num_threads, set_num_threads
 from restride.layout import Layout
 from restride.locks import import_late as _import_late
-from restride.ops.assembly import cat, collate, copyto, copyto_many, pad, roll, stack
+from restride.ops.assembly import cat, collate, copyto, copyto_many, im2col, pad, roll, split_copy, stack
 from restride.ops.compiled import Kernel, compile
 from restride.ops.explain import cache_info, explain
-from restride.ops.indexed import index_copyto, index_select
+from restride.ops.indexed import gather, index_copyto, index_select, repeat_interleave
 from restride.ops.tensor import Tensor, from_dlpack, view
 from restride.ops.views import (
     contiguous,
@@ -49,7 +49,9 @@ __all__ = [
     "explain",
     "flip",
     "from_dlpack",
+    "gather",
     "get_num_threads",
+    "im2col",
     "index_copyto",
     "index_select",
     "layout",
@@ -62,11 +64,13 @@ __all__ = [
     "quantize",
     "rearrange",
     "repeat",
+    "repeat_interleave",
     "roll",
     "rules",
     "select_copy",
     "set_num_threads",
     "slice_copy",
+    "split_copy",
     "stack",
     "transpose_copy",
     "unfold_copy",

@@ -124,7 +124,7 @@ ROW, BYTES = np.ones(3), np.ones(3, np.uint8)
         (ValueError, "a pair for each", lambda: restride.pad(ROW, (1, 1, 1, 1))),
         (ValueError, "at most 2", lambda: restride.pad(ROW, (3, 0), "reflect")),
         (ValueError, "at most 0", lambda: restride.pad(ROW[:0], (1, 0), "replicate")),
-        (ValueError, "mode='edge'", lambda: restride.pad(ROW, (1, 1), "edge")),
+        (ValueError, "mode='mean'", lambda: restride.pad(ROW, (1, 1), "mean")),
         (ValueError, "no effect", lambda: restride.pad(ROW, (1, 1), "reflect", 3)),
         (ValueError, "does not fit", lambda: restride.pad(BYTES, (1, 1), value=256)),
         (ValueError, "does not fit", lambda: restride.pad(BYTES, (0, 0), value=float("nan"))),

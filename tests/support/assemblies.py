@@ -30,6 +30,17 @@ def _pad(random, shape):
     return [shape], lambda x, **options: restride.pad(x[0], pad, mode, **options), lambda x: torch_pad(x[0], pad, mode)
 
 
+def _numpy_pad(random, shape):
+    mode = random.choice(["edge", "wrap", "symmetric", "reflect"])
+    chosen = random.sample(range(len(shape)), min(len(shape), 2))
+    pad = [[random.randint(0, min(3 * n, 12)) * (dim in chosen) for _ in range(2)] for dim, n in enumerate(shape)]
+    return (
+        [shape],
+        lambda x, **options: restride.pad(x[0], pad, mode, **options),
+        lambda x: torch.from_numpy(np.pad(x[0].numpy(), pad, mode)) if shape else x[0],
+    )
+
+
 def _roll(random, shape):
     dims = [random.randrange(-len(shape), len(shape)) for _ in range(random.randint(0, 3) if shape else 0)]
     shifts = [random.randint(-300, 300) for _ in dims or [0]]
@@ -70,7 +81,7 @@ def _collate(random, shape):
     return shapes, lambda x, **options: restride.collate(x, pattern, size=size, **options), reference
 
 
-KINDS = {"pad": _pad, "roll": _roll, "pattern": _pattern_on_a_list, "collate": _collate}
+KINDS = {"pad": _pad, "numpy_pad": _numpy_pad, "roll": _roll, "pattern": _pattern_on_a_list, "collate": _collate}
 
 
 def random_assembly(random, kind, size=4000):

@@ -31,6 +31,13 @@ def constant_pad(input, pad, value=0, **options):
     return restride.pad(input, pad, value=value, **options)
 
 
+def split(input, sizes, dim=0, out=None):
+    """The pieces are joined again, so that there is one result to compare."""
+    pieces = restride.split_copy(input, sizes, dim, out=None if out is None else out.split(sizes, dim))
+    assert [piece.shape for piece in pieces] == [piece.shape for piece in input.split(sizes, dim)]
+    return torch.cat(pieces, dim)
+
+
 def tile(input, repeats, **options):
     """`Tensor.repeat`, as a pattern."""
     added = len(repeats) - input.ndim
@@ -45,7 +52,9 @@ OPERATIONS = {
     **{name + ending: getattr(restride, f"{name}_copy") for name in VIEWS for ending in ("", "_copy")},
     **{name: getattr(restride, name) for name in ("contiguous", "flip", "cat", "stack")},
     **{f"nn.functional.{name}": getattr(restride, name) for name in ("pixel_shuffle", "pixel_unshuffle")},
-    **{name: getattr(restride, name) for name in ("index_select", "roll")},
+    **{name: getattr(restride, name) for name in ("index_select", "roll", "gather", "repeat_interleave")},
+    **dict.fromkeys(("split", "split_with_sizes", "split_with_sizes_copy"), split),
+    "nn.functional.unfold": restride.im2col,
     "nn.functional.pad": restride.pad,
     "constant_pad_nd": constant_pad,  # codespell:ignore
     "index_copy": index_copy,
@@ -57,7 +66,9 @@ OPERATIONS = {
 
 
 # torch 2.13's narrow_copy raises in its backward pass if a negative start and the length add up to 0.
-REFERENCES = {"narrow_copy": torch.narrow}
+REFERENCES = {"narrow_copy": torch.narrow} | {
+    name: lambda input, sizes, dim=0: input.clone() for name, ours in OPERATIONS.items() if ours is split
+}
 
 
 def deliberate_difference(name, sample):
@@ -65,7 +76,8 @@ def deliberate_difference(name, sample):
     if any(torch.is_tensor(given) and given.dtype == torch.bool for given in sample.args) and name == "narrow":
         return "differ: a bool counts as an integer, as in Python"
     if "out" in sample.kwargs and any(
-        given.untyped_storage() is sample.kwargs["out"].untyped_storage() for given in tree_leaves(sample.input)
+        torch.is_tensor(given) and given.untyped_storage() is sample.kwargs["out"].untyped_storage()
+        for given in tree_leaves([sample.input, sample.args])
     ):
         return "differ: out may overlap an input"
     return None

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from numpy import asarray, ndarray
 
@@ -10,11 +10,22 @@ from restride.ops.arguments import array_tuple, integer, integers, pattern_lengt
 from restride.ops.routes import dtype_of
 from restride.ops.tensor import Tensor, unwrapped
 from restride.ops.torch.tracing import is_compiling, is_traced, must_record
-from restride.plan.assembly import PAD_MODES, Placement, collated, padded, rolled, rolled_in_memory
+from restride.plan.assembly import (
+    NUMPY_PAD_MODES,
+    PAD_MODES,
+    Placement,
+    collated,
+    padded,
+    rolled,
+    rolled_in_memory,
+    unfolded,
+)
 from restride.runtime import context as native
-from restride.runtime.context import JOIN, PAIRS, PLACEMENT, shared
-from restride.runtime.dispatch import ArrayT, assemble_now, assign_declined, join_declined
+from restride.runtime.context import JOIN, PAIRS, PLACEMENT, SPLIT, shared
+from restride.runtime.dispatch import ArrayT, assemble_now, assign_declined, join_declined, split_declined
 from restride.runtime.swizzled import assign_swizzled
+
+_MODES = PAD_MODES + NUMPY_PAD_MODES
 
 
 def copyto(dst: Any, src: Any, *, non_blocking: bool = False) -> None:
@@ -91,7 +102,7 @@ def _join(tensors: Sequence[ArrayT], dim: int, new_dim: bool, out: ArrayT | None
 
 def pad(
     input: ArrayT,
-    pad: Sequence[int],
+    pad: Sequence[int] | Sequence[Sequence[int]],
     mode: str = "constant",
     value: Any = None,
     *,
@@ -102,12 +113,14 @@ def pad(
 ) -> ArrayT:
     """Pad as `torch.nn.functional.pad` does: `pad` has a pair for the last dim, then one for the dim before it.
 
+    Or, as for `np.pad`, it is a sequence of pairs, one for each dim from the first.
+
     >>> restride.pad(np.arange(4), (2, -1), "reflect").tolist()
     [2, 1, 0, 1, 2]
     """
-    if mode not in PAD_MODES:
-        if not isinstance(mode, str) or mode.strip().lower() not in PAD_MODES:
-            raise ValueError(f"mode={mode!r} is unknown: expected one of {', '.join(PAD_MODES)}")
+    if mode not in _MODES:
+        if not isinstance(mode, str) or mode.strip().lower() not in _MODES:
+            raise ValueError(f"mode={mode!r} is unknown: expected one of {', '.join(_MODES)}")
         mode = mode.strip().lower()
     if mode != "constant" and value is not None and value != 0:
         raise ValueError(f"value={value!r} has no effect with mode={mode!r}: expected mode='constant', or no value")
@@ -117,7 +130,88 @@ def pad(
         result = native.run_parts(shared, PLACEMENT, (input,), out, padded, (pad, mode), dtype, None, None, value)
         if result is not None:
             return result  # type: ignore[no-any-return]
-    return assemble((input,), padded, (integers(pad, "pad"), mode), out, dtype, scale, bias, value)
+    return assemble((input,), padded, (_widths(pad), mode), out, dtype, scale, bias, value)
+
+
+def _widths(pad: Any) -> tuple[Any, ...]:
+    if isinstance(pad, ndarray) and pad.ndim == 2:
+        pad = pad.tolist()
+    if (
+        isinstance(pad, (list, tuple))
+        and pad
+        and isinstance(pad[0], (list, tuple, ndarray))
+        and getattr(pad[0], "ndim", 1)
+    ):
+        return tuple([integers(pair, f"pad[{dim}]") for dim, pair in enumerate((*pad,))])
+    return integers(pad, "pad")
+
+
+def im2col(
+    input: ArrayT,
+    kernel_size: int | Sequence[int],
+    dilation: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    stride: int | Sequence[int] = 1,
+    *,
+    out: ArrayT | None = None,
+    dtype: Any = None,
+) -> ArrayT:
+    """Copy each window of `(N, C, H, W)` or `(C, H, W)` to a column, as `torch.nn.functional.unfold` does.
+
+    >>> restride.im2col(np.arange(6).reshape(1, 2, 3), 2).tolist()
+    [[0, 1], [1, 2], [3, 4], [4, 5]]
+    """
+    windows = (
+        _pair(kernel_size, "kernel_size"),
+        _pair(dilation, "dilation"),
+        _pair(padding, "padding"),
+        _pair(stride, "stride"),
+    )
+    if type(input) is ndarray or not is_compiling():
+        result = native.run_parts(shared, PLACEMENT, (input,), out, unfolded, windows, dtype)
+        if result is not None:
+            return result  # type: ignore[no-any-return]
+    return assemble((input,), unfolded, windows, out, dtype)
+
+
+def _pair(given: Any, name: str) -> tuple[int, ...]:
+    if type(given) is int:
+        return given, given
+    if type(given) is tuple and len(given) == 2 and type(given[0]) is int and type(given[1]) is int:
+        return given
+    values = _one_or_more(given, name)
+    return values * 2 if len(values) == 1 else values
+
+
+def split_copy(
+    input: ArrayT,
+    split_size_or_sections: int | Sequence[int],
+    dim: int = 0,
+    *,
+    out: Sequence[ArrayT] | None = None,
+    dtype: Any = None,
+) -> tuple[ArrayT, ...]:
+    """Copy `input` into pieces along `dim`: of one size, of which the last may be smaller, or of the sizes listed.
+
+    >>> restride.split_copy(np.arange(5), 2)
+    (array([0, 1]), array([2, 3]), array([4]))
+    """
+    sizes: Any = (*split_size_or_sections,) if type(split_size_or_sections) is list else split_size_or_sections
+    outs = None if out is None else array_tuple(out, "out")
+    if type(input) is ndarray or not is_compiling():
+        pieces: list[ArrayT] = []
+        if native.run_parts(shared, SPLIT, (input,), outs, pieces, (sizes, dim), dtype):
+            return outs or tuple(pieces)
+    name, dim = "split_size_or_sections", integer(dim, "dim")
+    if isinstance(sizes, tuple):
+        sizes = tuple([integer(size, name) for size in sizes])
+    else:
+        sizes = integers(sizes, name) if _is_sequence(sizes) else integer(sizes, name)
+    if type(input) is not ndarray and must_record(input, ()):
+        from restride.ops.torch import calls
+
+        return calls.split(cast(Any, input), sizes, dim, outs, dtype)
+    return split_declined(input, sizes, dim, outs, dtype)
 
 
 def roll(
@@ -203,10 +297,12 @@ def assemble(
 
 
 def _one_or_more(given: Any, name: str) -> tuple[int, ...]:
+    return integers(given, name) if _is_sequence(given) else (integer(given, name),)
+
+
+def _is_sequence(given: Any) -> bool:
     # Test for an int first: Dynamo takes a symbolic size for one, and fails on `getattr` of it.
-    if not isinstance(given, int) and (isinstance(given, (tuple, list, range)) or getattr(given, "ndim", 0) > 0):
-        return integers(given, name)
-    return (integer(given, name),)
+    return not isinstance(given, int) and (isinstance(given, (tuple, list, range)) or getattr(given, "ndim", 0) > 0)
 
 
 def _is_flat(array: Any) -> bool:

@@ -135,9 +135,11 @@ def diagonal_copy(
     return materialize(input, _DIAGONAL, (offset, dim1, dim2), out, dtype)
 
 
-def flip(input: ArrayT, dims: Sequence[int], *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:
+def flip(input: ArrayT, dims: int | Sequence[int], *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:
     """Copy `input` reversed along each of `dims`."""
-    return materialize(input, _FLIP, ((*dims,) if type(dims) is list else dims,), out, dtype)
+    if type(dims) is not tuple:
+        dims = (*dims,) if type(dims) is list else (dims,) if isinstance(dims, (int, np.integer)) else dims  # type: ignore[assignment]
+    return materialize(input, _FLIP, (dims,), out, dtype)
 
 
 def pixel_shuffle(input: ArrayT, upscale_factor: int, *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:

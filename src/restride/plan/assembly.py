@@ -7,7 +7,7 @@ integers and torch's symbols.
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from restride.layout.expression import product
 from restride.plan import pattern as patterns
@@ -15,6 +15,7 @@ from restride.plan.view import Axis, View
 
 MAX_PARTS = 4096
 PAD_MODES = ("constant", "reflect", "replicate", "circular")
+NUMPY_PAD_MODES = ("edge", "wrap", "symmetric")
 
 
 class Part(NamedTuple):
@@ -45,17 +46,63 @@ class _Band(NamedTuple):
     step: int = 1
 
 
-def padded(view: View, position: int, count: int, within: Any, pad: Sequence[int], mode: str) -> Assembly:
-    if len(pad) % 2 or len(pad) > 2 * view.rank:
-        raise ValueError(f"pad={tuple(pad)} has {len(pad)} entries: expected a pair for each of up to {view.rank} dims")
-    pairs = [(0, 0)] * (view.rank - len(pad) // 2) + list(zip(pad[::2], pad[1::2]))[::-1]
-    extents: Any = view.extents
-    bands = [_pad_dim(dim, extent, *pair, mode) for dim, (extent, pair) in enumerate(zip(extents, pairs))]
+def padded(view: View, position: int, count: int, within: Any, pad: Sequence[Any], mode: str) -> Assembly:
+    pairs, extents = pad_pairs(pad, view.rank), cast(Any, view.extents)
+    if mode in NUMPY_PAD_MODES and len(pad) == 2 and view.rank > 1 and not _is_nested(pad):
+        raise ValueError(
+            f"pad={tuple(pad)} with mode={mode!r} is ambiguous, since NumPy pads every dim by it and torch the last: "
+            "expected a pair for each dim, such as ((0, 0), (1, 2))"
+        )
+    # torch refuses to reflect more than once, and NumPy goes on.
+    is_periodic = mode in ("wrap", "symmetric") or (mode == "reflect" and _is_nested(pad))
+    pad_dim, mode = _repeat_dim if is_periodic else _pad_dim, "replicate" if mode == "edge" else mode
+    bands = [pad_dim(dim, extent, *pair, mode) for dim, (extent, pair) in enumerate(zip(extents, pairs))]
     shape = tuple(extent + before + after for extent, (before, after) in zip(extents, pairs))
     parts = _crossed(view, shape, bands)
     if mode == "constant":
         parts += _fills_around(View.whole(shape), [body[:2] for (body,) in bands])
     return Assembly(shape, parts)
+
+
+def pad_pairs(pad: Sequence[Any], rank: int) -> list[Any]:
+    """The widths before and after each dim, from torch's flat `pad` or from NumPy's pairs."""
+    if _is_nested(pad):
+        if len(pad) != rank or not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pad):
+            raise ValueError(f"pad={tuple(pad)} does not fit: expected a pair for each of the {rank} dims")
+        if any(width < 0 for pair in pad for width in pair):
+            raise ValueError(f"pad={tuple(pad)} has a negative width: expected 0 or more (only a flat pad crops)")
+        return list(pad)
+    if len(pad) % 2 or len(pad) > 2 * rank:
+        raise ValueError(f"pad={tuple(pad)} has {len(pad)} entries: expected a pair for each of up to {rank} dims")
+    return [(0, 0)] * (rank - len(pad) // 2) + list(zip(pad[::2], pad[1::2]))[::-1]
+
+
+def _is_nested(pad: Sequence[Any]) -> bool:
+    return any(isinstance(entry, tuple) for entry in pad)
+
+
+def _repeat_dim(dim: int, extent: Any, before: Any, after: Any, mode: str) -> list[_Band]:
+    """NumPy's modes that lay copies of the dim side by side, as many as it takes. Two mirror every other copy."""
+    if before < 0 or after < 0:
+        raise ValueError(f"pads of {before} and {after} crop dim {dim}: expected 0 or more with mode={mode!r}")
+    if extent <= 1:
+        return _pad_dim(dim, extent, before, after, "replicate")
+    # A reflection leaves out the element at the mirror.
+    skipped = int(mode == "reflect")
+    period, bands = extent - skipped, [_Band(before, extent, 0)]
+    _limit_parts((before + after) // period)
+    for width, is_before in ((before, True), (after, False)):
+        done, is_mirrored = 0, mode != "wrap"
+        while done < width:
+            length = min(period, width - done)
+            if is_before:
+                start = skipped + length - 1 if is_mirrored else period - length
+            else:
+                start = period - 1 if is_mirrored else skipped
+            place = before - done - length if is_before else before + extent + done
+            bands.append(_Band(place, length, start, -1 if is_mirrored else 1))
+            done, is_mirrored = done + length, mode != "wrap" and not is_mirrored
+    return bands
 
 
 def _pad_dim(dim: int, extent: Any, before: Any, after: Any, mode: str) -> list[_Band]:
@@ -124,6 +171,63 @@ def rolled_in_memory(view: View, position: int, count: int, within: Any, shift: 
 
 def _roll_dim(extent: Any, shift: Any) -> list[_Band]:
     return [_Band(shift, extent - shift, 0), *([_Band(0, shift, extent - shift)] if shift else [])]
+
+
+def unfolded(view: View, position: int, count: int, within: Any, *windows: Sequence[Any]) -> Assembly:
+    """`im2col`. `windows` has the kernel's size, the dilation, the padding and the stride, for height and for width."""
+    extents: Any = view.extents
+    if view.rank not in (3, 4) or 0 in extents[-3:]:
+        raise ValueError("input is no image: expected (channels, height, width), none of them 0, or a batch of such")
+    for name, values, least in zip(("kernel_size", "dilation", "padding", "stride"), windows, (1, 1, 0, 1)):
+        if len(values) != 2 or values[0] < least or values[1] < least:
+            raise ValueError(f"{name}={tuple(values)} does not fit: expected one or two integers of {least} or more")
+    shape, channel, dims = unfolded_shape(extents, *windows), view.rank - 3, list(zip(extents[-2:], *windows))
+    counts = [_count_windows(*dim) for dim in dims]
+    if counts[0] < 1 or counts[1] < 1:
+        raise ValueError(f"kernel_size={tuple(windows[0])}, dilated, does not fit the padded input: expected less")
+    # The axes end in: channel, the kernel's row and column, and the window's row and column.
+    whole = View.whole(shape).split(channel + 1, counts).split(channel, (extents[channel], *windows[0]))
+    rows, columns = bands = [_window_bands(*dim) for dim in dims]
+    _limit_parts(len(rows) * len(columns))
+    parts = []
+    for box in itertools.product(*bands):
+        source, block = view, whole
+        for at, (first, length, first_tap, taps) in reversed(list(enumerate(box))):
+            (_, _, dilation, padding, stride), axis = dims[at], view.axes[channel + 1 + at]
+            axes = axis.scaled(taps, dilation), axis.scaled(length, stride)
+            source = source.replace(channel + 1 + at, axes, first * stride + first_tap * dilation - padding)
+            block = block.window(channel + 3 + at, first, length)
+        body = [*((0, extent) for extent in extents[: channel + 1]), *(band[2:] for band in box)]
+        parts += _fills_around(block, body)
+        if all(taps > 0 for *_, taps in box):
+            block = block.window(channel + 1, *box[0][2:]).window(channel + 2, *box[1][2:])
+            parts.append(Part(source.permute([*range(channel + 1), *(channel + at for at in (1, 3, 2, 4))]), block))
+    return Assembly(shape, parts)
+
+
+def unfolded_shape(shape: Sequence[Any], *windows: Sequence[Any]) -> tuple[Any, ...]:
+    rows, columns = (_count_windows(*dim) for dim in zip(shape[-2:], *windows))
+    return *shape[:-3], shape[-3] * windows[0][0] * windows[0][1], rows * columns
+
+
+def _count_windows(extent: Any, size: Any, dilation: Any, padding: Any, stride: Any) -> Any:
+    return (extent + 2 * padding - dilation * (size - 1) - 1) // stride + 1
+
+
+def _window_bands(extent: Any, size: Any, dilation: Any, padding: Any, stride: Any) -> list[tuple[Any, Any, Any, Any]]:
+    """Runs of windows that have the same taps inside the input: the first window and their number, and so for taps."""
+    bands: list[tuple[Any, Any, Any, Any]] = []
+    window, count = 0, _count_windows(extent, size, dilation, padding, stride)
+    while window < count:
+        start = window * stride - padding
+        first, end = (min(max(-((start - edge) // dilation), 0), size) for edge in (0, extent))
+        # The run ends where the tap before `first` enters the input, or the one before `end` leaves it.
+        taps = [(tap - 1, edge) for tap, edge in ((first, 0), (end, extent)) if tap > 0]
+        stop = min([count, *(-((tap * dilation - padding - edge) // stride) for tap, edge in taps)])
+        bands.append((window, stop - window, first, end - first))
+        _limit_parts(len(bands))
+        window = stop
+    return bands
 
 
 def stacked(
@@ -196,7 +300,9 @@ def _fills_around(whole: View, body: Sequence[tuple[Any, Any]]) -> list[Part]:
 
 
 # A custom op of torch cannot take a function, so it takes a placement's name. Exported programs store these names.
-PLACEMENTS: dict[str, Placement] = {placement.__name__: placement for placement in (padded, rolled, stacked, collated)}
+PLACEMENTS: dict[str, Placement] = {
+    placement.__name__: placement for placement in (padded, rolled, unfolded, stacked, collated)
+}
 
 
 def place_all(placement: Placement, arguments: Sequence[Any], shapes: Sequence[Sequence[Any]]) -> list[Assembly]:

@@ -90,6 +90,29 @@ def flip(view: View, dims: Sequence[int]) -> View:
     return view
 
 
+def repeat_interleave(view: View, repeats: int, dim: int | None) -> View:
+    if repeats < 0:
+        raise ValueError(f"repeats={repeats} is negative: expected 0 or more")
+    if dim is None:
+        return view.with_axes([*view.axes, Axis(repeats)]).merge([view.rank + 1])
+    dim = view.wrap(dim)
+    return view.replace(dim, [view.axes[dim], Axis(repeats)]).merge([1 + (at == dim) for at in range(view.rank)])
+
+
+def split_sizes(shape: Sequence[int], sizes: int | Sequence[int], dim: int) -> list[int]:
+    """The extents along `dim` of the pieces of `split_copy`."""
+    extent = shape[View.whole(shape).wrap(dim)]
+    if isinstance(sizes, Sequence):
+        if any(size < 0 for size in sizes) or sum(sizes) != extent:
+            raise ValueError(
+                f"the sections {tuple(sizes)} do not make dim {dim}: expected sizes that add up to {extent}"
+            )
+        return list(sizes)
+    if sizes < 0 or (sizes == 0 and extent != 0):
+        raise ValueError(f"split_size={sizes} is not positive: expected 1 or more")
+    return [min(sizes, extent - start) for start in range(0, extent, sizes)] if extent else [0]
+
+
 def pixel_shuffle(view: View, upscale_factor: int) -> View:
     batch = _image_batch_rank(view, "upscale_factor", upscale_factor)
     view, channels = _divide(view, batch, upscale_factor**2, f"the square of upscale_factor={upscale_factor}")

@@ -54,6 +54,36 @@ def select_shape(shape: Sequence[Any], dim: int | tuple[int, ...], count: Any) -
     return copied if shape else ()
 
 
+def with_index_dims(shape: Sequence[Any], place: int, index_shape: Sequence[Any]) -> tuple[Any, ...]:
+    """`shape`, with the dims of an index that has several in place of the dim of items."""
+    return (*shape[:place], *index_shape, *shape[place + 1 :]) if len(index_shape) > 1 else tuple(shape)
+
+
+def masked_dims(shape: Sequence[Any], dim: int | tuple[int, ...], mask_shape: Sequence[Any]) -> tuple[int, ...]:
+    """The dims that a mask covers. One with several dims starts at `dim`, as in NumPy."""
+    extents, dims = Indexed.of(shape, dim)
+    if not isinstance(dim, tuple):
+        dims = tuple(range(dims[0], min(dims[0] + max(len(mask_shape), 1), len(extents))))
+    wanted = tuple([extents[each] for each in dims])
+    if tuple(mask_shape) != wanted and tuple(mask_shape) != (Indexed(extents, dims).extent,):
+        raise IndexError(f"the mask has shape {tuple(mask_shape)}: expected {wanted}, for dim {dim} of {tuple(shape)}")
+    return dims
+
+
+def gathered_dim(shape: Sequence[Any], dim: int, index_shape: Sequence[Any]) -> int:
+    """`dim` counted from the front, once it is known that `gather` takes an index of this shape."""
+    extents, (dim,) = Indexed.of(shape, dim)
+    entries = tuple(index_shape) or (1,)
+    is_larger = any(at != dim and given > extent for at, (given, extent) in enumerate(zip(entries, extents)))
+    # As in torch, an empty index goes with any input.
+    if (len(entries) != len(extents) or is_larger) and 0 not in entries:
+        raise ValueError(
+            f"index has shape {tuple(index_shape)}: expected as many dims as the input's {tuple(shape)}, and no larger "
+            f"extents except along dim {dim}"
+        )
+    return dim
+
+
 def scatter_source(written: Indexed, shape: Sequence[Any], count: Any, has_index: bool) -> Indexed:
     """How `index_copyto` reads a `src` of `shape`. With a `src_index` (`has_index`), it may have the rank of `dst`."""
     shape = tuple(shape) or (1,)
@@ -155,6 +185,6 @@ def make_gather(
 
 def bad_entry_error(entry: int, extent: int, device: str) -> IndexError:
     return IndexError(
-        f"an earlier index_select or index_copyto on {device} had the entry {entry} in an index on that device, and "
-        f"skipped its item: expected {-extent} to {extent - 1}"
+        f"an earlier gather, index_select or index_copyto on {device} had the entry {entry} in an index on that "
+        f"device, and skipped its item: expected {-extent} to {extent - 1}"
     )

@@ -1,5 +1,6 @@
 """The Python engine for a join or a placement: the checks, with their messages, and a task for each part."""
 
+import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -89,6 +90,30 @@ def run_placement(
     finally:
         settle([result], True, device)
     return whole
+
+
+def run_split(source: Operand, outs: list[Operand] | None, sizes: Any, dim: int, dtype: Any) -> list[Operand]:
+    """Gives `outs`, or new arrays."""
+    shape, _, source_dtype, device = source.description
+    lengths, dtype = changes.split_sizes(shape, sizes, dim), source_dtype if dtype is None else to_dtype(dtype)
+    require_plain_bits(source_dtype, "input")
+    find_conversion(source_dtype, dtype)
+    shapes = [
+        tuple(length if at == dim % len(shape) else extent for at, extent in enumerate(shape)) for length in lengths
+    ]
+    if outs is not None and len(outs) != len(shapes):
+        raise ValueError(f"out has {len(outs)} arrays: expected {len(shapes)}, one for each piece")
+    for position, out in enumerate(outs or ()):
+        check_destination(out.description, f"out[{position}]", shapes[position], dtype, device)
+        source = _apart_from(out, source)
+    pieces = outs or [_open_result(source, None, each, dtype) for each in shapes]
+    tasks = [
+        Task(Request(changes.narrow, (dim, start, length), source.description, piece.description, dtype), source, piece)
+        for piece, start, length in zip(pieces, itertools.accumulate(lengths, initial=0), lengths)
+    ]
+    if tasks:
+        run_anywhere(tasks, known_apart=outs is None)
+    return pieces
 
 
 def _open_result(first: Operand, destination: Operand | None, shape: tuple[int, ...], dtype: np.dtype) -> Operand:

@@ -27,7 +27,9 @@ _CUDA_QUEUE = "restride.backends.cuda.queue"
     JOIN,  # the inputs, an array or None, None, (dim, whether that is a new dim)
     PLACEMENT,  # the inputs, an array or None, a placement, its arguments
     INDEXED,  # the source, an array or None, None, (dims, the source's index, the destination's, the ignored entry)
-) = range(5)
+    GATHER,  # the input, an array or None, None, (dim, the index)
+    SPLIT,  # (the input,), a tuple of arrays or None, a list that gets the new pieces, (a size or a tuple of them, dim)
+) = range(7)
 
 
 class Context:

@@ -18,10 +18,11 @@ from restride.plan.assembly import Placement
 from restride.plan.changes import broadcast_to, unchanged
 from restride.plan.conversion import promote
 from restride.runtime import context as native
-from restride.runtime.assembly import check_inputs, run_join, run_placement
+from restride.runtime.assembly import check_inputs, run_join, run_placement, run_split
 from restride.runtime.coefficients import fill_bytes, read_coefficients, require_in_range, shapes_of, without_repeats
-from restride.runtime.context import INDEXED, JOIN, PAIRS, PLACEMENT, VIEW, Context
+from restride.runtime.context import GATHER, INDEXED, JOIN, PAIRS, PLACEMENT, SPLIT, VIEW, Context
 from restride.runtime.execute import Task, allocate_and_run, prepared
+from restride.runtime.gather import run_gather
 from restride.runtime.host_device import map_to, run_anywhere
 from restride.runtime.indexed import Dims, read_index, run_scatter, run_selection
 from restride.runtime.indexed_transfer import find_route
@@ -153,6 +154,28 @@ def assemble_now(
     return _hand_over(result or run_placement(sources, destination, *options), sources[0], out)
 
 
+def split_declined(input: Any, sizes: Any, dim: int, outs: tuple[Any, ...] | None, dtype: Any) -> tuple[Any, ...]:
+    """`split_copy`, after the builtin has declined it, perhaps only because it had not been loaded."""
+    source, made = arrays.operand(input), list[Any]()
+    is_native = source.description.device.startswith(("cpu", "cuda"))
+    if is_native and native.load_parts(SPLIT)(native.shared, SPLIT, (input,), outs, made, (sizes, dim), dtype):
+        return outs or tuple(made)
+    given = None if outs is None else [arrays.operand(out, f"out[{at}]", write=True) for at, out in enumerate(outs)]
+    pieces = run_split(source, given, sizes, dim, dtype)
+    return tuple([_hand_over(piece, source, out) for piece, out in zip(pieces, outs or [None] * len(pieces))])
+
+
+def gather_now(input: Any, dim: int, index: Any, out: Any, dtype: Any) -> Any:
+    made = native.run_parts(native.shared, GATHER, input, out, None, (dim, index), dtype)
+    if made is not None:
+        return made
+    source, destination = arrays.operand(input), _describe_out(out)
+    route = find_route(source, destination or source)
+    entries = read_index(index, "index", route)
+    result = _retry(native.shared, GATHER, [source], destination, None, (dim, _index_on_host(entries)), dtype)
+    return _hand_over(result or run_gather(source, destination, route, dim, entries, dtype), source, out)
+
+
 def index_select_now(
     input: Any, dim: Dims, index: Any, out: Any = None, dtype: Any = None, scale: Any = None, bias: Any = None
 ) -> Any:
@@ -185,7 +208,12 @@ def index_copyto_now(
     is_scatter = dst is not None and index is not None
     if is_scatter and native.run_parts(context, INDEXED, src, dst, None, arguments, None, scale, bias) is dst:
         return
-    destination, source = arrays.operand(dst, "dst", write=True), arrays.operand(src, "src")
+    destination = arrays.operand(dst, "dst", write=True)
+    source = source_for(src, destination, "src", False) if is_number(src) else arrays.operand(src, "src")
+    if is_number(src) and destination.description.device.startswith("cuda"):
+        # A constant travels among a plain copy's parameters, where an indexed kernel cannot read it.
+        constant, source = source, source.adapter.allocate(source, (), source.description.dtype)
+        run_anywhere([assignment(source, constant)])
     if has_lazy_bit(destination.owner):
         # `written` conjugates or negates all of a tensor, so all of it has to be written.
         if destination.owner is not dst:
@@ -228,7 +256,9 @@ def _retry(
             # The builtin reads torch's and CuPy's arrays itself, so the next such call need not come here.
             native.load_parts(kind)
         return None
-    inputs = sources[0].to_numpy() if kind in (VIEW, INDEXED) else tuple([source.to_numpy() for source in sources])
+    inputs = (
+        sources[0].to_numpy() if kind in (VIEW, INDEXED, GATHER) else tuple([source.to_numpy() for source in sources])
+    )
     outs = tuple([side.to_numpy(write=True) for side in destinations])
     out, results = outs if kind == PAIRS else outs[0] if outs else None, list(destinations)
 

@@ -75,7 +75,7 @@ def run_on_gpu(
         job = _gather(*zip(described, (read.indexed, written.indexed), entries), count=count, affine=affine)
         job = job._replace(clears=written.is_new)
         handles = [operand.handle for operand in pair]
-        _backend_for(device).run(job, handles, indices, table, device, lambda nbytes: _scratch(operands, nbytes))
+        _backend_for(device).run(job, handles, indices, table, device, lambda nbytes: scratch_beside(operands, nbytes))
 
 
 @cached
@@ -118,7 +118,7 @@ def _resolve_on_host(sides: tuple[IndexedArray, IndexedArray], ignored: int | No
     }
 
 
-def _scratch(operands: list[Operand], nbytes: int) -> Operand | None:
+def scratch_beside(operands: list[Operand], nbytes: int) -> Operand | None:
     for like in operands:
         try:
             return like.adapter.allocate(like, (nbytes,), np.dtype(np.uint8))

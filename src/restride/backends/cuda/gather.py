@@ -52,7 +52,7 @@ def run(
     read, written = (handle.address - phase for handle, phase in zip(handles, phases))
     on_host = {name: extra for name, extra in extras.items() if isinstance(extra, np.ndarray)}
     pointers = [*handles, *(extra for name, extra in extras.items() if name not in on_host)]
-    with _uploaded(device, list(on_host.values()), pointers, allocate) as copies:
+    with uploaded(device, list(on_host.values()), pointers, allocate) as copies:
         words = {name: pointer.address for name, pointer in (extras | dict(zip(on_host, copies))).items()}
         words["report"] = report.on_device
         rows = words["table"] if "table" in words else b"" if table is None else table.tobytes()
@@ -65,7 +65,7 @@ def run(
 
 
 @contextmanager
-def _uploaded(
+def uploaded(
     device: str,
     arrays: Sequence[np.ndarray],
     pointers: Sequence[DevicePointer],

@@ -182,7 +182,71 @@ def _index_copyto(draw: _Draw) -> _Lines:
     return f"{len(index)} of dim {dim}", ours, assign if draw.is_numpy else lambda: x.index_copy_(dim, index, source)
 
 
-_OPERATIONS = (_permute, _slice, _flip, _cast, _stack, _cat, _roll, _pad, _repeat, _index_select, _index_copyto)
+def _integers(draw: _Draw, end: int, shape: Sequence[int]) -> Any:
+    return draw.hold(np.random.default_rng(draw.random.getrandbits(32)).integers(0, end, shape))
+
+
+def _gather(draw: _Draw) -> _Lines:
+    x, dim, index = draw.array(), draw.dim, _integers(draw, draw.extent, draw.shape)
+    theirs = (lambda: np.take_along_axis(x, index, dim)) if draw.is_numpy else lambda: x.gather(dim, index)
+    return f"dim {dim}", lambda: restride.gather(x, dim, index), theirs
+
+
+def _embedding(draw: _Draw) -> _Lines:
+    draw.shape = (draw.shape[0], math.prod(draw.shape[1:]))
+    x, index = draw.array(), _integers(draw, draw.shape[0], (2, (draw.shape[0] + 1) // 2))
+    theirs = (lambda: x.take(index, 0)) if draw.is_numpy else lambda: draw.library.embedding(x, index)
+    return f"{tuple(index.shape)}", lambda: restride.index_select(x, 0, index), theirs
+
+
+def _mask(draw: _Draw) -> _Lines:
+    x, dim, mask = draw.array(), draw.dim, _integers(draw, 2, (draw.extent,)) > 0
+    place = (*[slice(None)] * dim, mask)
+    return f"dim {dim}", lambda: restride.index_select(x, dim, mask), lambda: x[place]
+
+
+def _split(draw: _Draw) -> _Lines:
+    x, dim, size = draw.array(), draw.dim, -(-draw.extent // draw.random.choice((2, 3, 4, 8)))
+    starts = range(size, draw.extent, size)
+
+    def theirs() -> Any:
+        if draw.is_numpy:
+            return [piece.copy() for piece in np.split(x, starts, dim)][-1]
+        return draw.library.split_copy(x, size, dim)[-1]
+
+    return f"{size} of dim {dim}", lambda: restride.split_copy(x, size, dim)[-1], theirs
+
+
+def _repeat_interleave(draw: _Draw) -> _Lines:
+    x, dim, is_one = draw.array(), draw.dim, draw.random.random() < 0.5
+    counts = draw.random.randint(2, 4) if is_one else _integers(draw, 4, (draw.extent,))
+    theirs = (lambda: x.repeat(counts, dim)) if draw.is_numpy else lambda: x.repeat_interleave(counts, dim)
+    return f"{counts if is_one else 'each'} dim {dim}", lambda: restride.repeat_interleave(x, counts, dim), theirs
+
+
+def _im2col(draw: _Draw) -> _Lines:
+    size, stride, padding = draw.random.choice((2, 3, 3, 5)), draw.random.randint(1, 2), draw.random.randint(0, 1)
+    # The result is several times the input, and torch takes only floats.
+    elements = math.prod(draw.shape) * np.dtype(draw.dtype).itemsize // 4 * stride**2 // size**2
+    channels, draw.dtype = draw.random.choice((1, 3, 16)), "float32"
+    draw.shape = (channels, *[max(size, math.isqrt(elements // channels))] * 2)
+    x = draw.array()
+
+    def theirs() -> Any:
+        if not draw.is_numpy:
+            return draw.library.nn.functional.unfold(x, size, 1, padding, stride)
+        padded = np.pad(x, ((0, 0), (padding, padding), (padding, padding))) if padding else x
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (size, size), (1, 2))[:, ::stride, ::stride]  # type: ignore[call-overload]
+        return windows.transpose(0, 3, 4, 1, 2).copy().reshape(channels * size**2, -1)
+
+    return f"{size} stride {stride} padding {padding}", lambda: restride.im2col(x, size, 1, padding, stride), theirs
+
+
+# An odd number, so that each meets both libraries.
+_OPERATIONS = (
+    *(_permute, _slice, _flip, _cast, _stack, _cat, _roll, _pad, _repeat, _index_select, _index_copyto),
+    *(_gather, _embedding, _mask, _split, _repeat_interleave, _im2col),
+)
 
 
 def everyday_calls(

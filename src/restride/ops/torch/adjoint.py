@@ -77,10 +77,13 @@ def placement_adjoint(
     match _unbatched(name, arguments):
         case "padded", (pad, "constant"):
             # What a negative pad crops gets no gradient.
-            result = _zeros(grad, shape, grad.dtype) if min(pad, default=0) < 0 else None
+            result = _zeros(grad, shape, grad.dtype) if any(type(width) is int and width < 0 for width in pad) else None
             return assemble_now((grad,), _swapped_parts(placement), swapped_arguments, result)  # type: ignore[no-any-return]
         case ("rolled" | "collated", _) | ("stacked", (*_, 0)):
             return assemble_now((grad,), _swapped_parts(placement), swapped_arguments)  # type: ignore[no-any-return]
+        case "unfolded", windows:
+            columns = grad.reshape(-1, *grad.shape[-2:]).to(working_dtype(grad.dtype))
+            return torch.nn.functional.fold(columns, shape[-2:], *windows).view(shape).to(grad.dtype)
         case "padded", _ if grad.is_cpu and grad.numel() + math.prod(shape) <= _FEW_FOR_A_PAD:
             return _add_back(grad, assemble_now((_numbered(grad, shape),), placement, arguments), shape, grad.dtype)
 

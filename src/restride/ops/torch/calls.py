@@ -15,9 +15,12 @@ from restride import arrays
 from restride.arrays.dtypes import to_dtype, to_torch
 from restride.ops.registry import BROADCAST
 from restride.ops.torch import assembly, indexed, views
+from restride.ops.torch.gather import gather as gather_op
 from restride.ops.torch.registration import is_eager, to_form
 from restride.ops.torch.tracing import needs_gradient
 from restride.plan.assembly import Placement, padded
+from restride.plan.changes import split_sizes, unchanged
+from restride.plan.index import Indexed, masked_dims, select_shape, with_index_dims
 from restride.runtime.coefficients import read_coefficient
 from restride.runtime.dispatch import is_number
 from restride.runtime.indexed import index_array
@@ -84,24 +87,92 @@ def assemble(
     return _store(assembly.assemble(list(inputs), *placing, fill, _dtype(dtype), *coefficients), out)
 
 
+def split(input: Tensor, sizes: Any, dim: int, outs: Sequence[Any] | None, dtype: Any) -> tuple[Any, ...]:
+    """torch's views join the pieces' gradients in one pass, where a `narrow_copy` each would make a whole one each."""
+    lengths = split_sizes(tuple(input.shape), sizes, dim)
+    if outs is not None and len(outs) != len(lengths):
+        raise ValueError(f"out has {len(outs)} arrays: expected {len(lengths)}, one for each piece")
+    for out in outs or ():
+        _refuse_gradients({"input": input, "out": out})
+    pieces = [copy(piece, unchanged, (), None, dtype, None, None) for piece in input.split_with_sizes(lengths, dim)]
+    return tuple(pieces if outs is None else [_store(piece, out) for piece, out in zip(pieces, outs)])
+
+
+def gather(input: Any, dim: int, index: Any, out: Any, dtype: Any) -> Any:
+    if out is not None:
+        _refuse_gradients({"input": input, "out": out})
+    _require_64_bits([dim])
+    return _store(gather_op(input, dim, _index(index, "index"), _dtype(dtype)), out)
+
+
+def repeated_entries(repeats: Any, extent: Any, total: Any) -> Tensor:
+    """The index that does `repeat_interleave` with a count for each of `extent` items."""
+    counts = _index(repeats, "repeats")
+    indexed.require_integers(counts, "repeats")
+    if counts.ndim > 1 or (counts.numel() != extent and counts.numel() != 1):
+        raise ValueError(f"repeats has shape {tuple(counts.shape)}: expected one count, or {extent}")
+    return torch.repeat_interleave(counts.long().expand(extent), output_size=total)
+
+
+def masked_entries(shape: Any, dim: Any, mask: Any) -> tuple[Any, Tensor]:
+    mask = torch.as_tensor(mask)
+    return masked_dims(shape, dim, mask.shape), mask.reshape(-1).nonzero()[:, 0]
+
+
+def _for_flat_items(given: Tensor | None, shape: Sequence[Any], place: int, index: Tensor) -> Tensor | None:
+    """A scale or a bias that broadcasts against `shape`, for the same copy with the index's dims merged into one."""
+    end = place + index.ndim
+    if given is None or index.ndim < 2 or given.ndim <= len(shape) - end:
+        return given
+    views.check_result(torch.float64, torch.float64, shape, given, None)
+    given = given.reshape(*[1] * (len(shape) - given.ndim), *given.shape)
+    return given.expand(*given.shape[:place], *index.shape, *given.shape[end:]).flatten(place, end - 1)
+
+
 def index_select(input: Any, dim: Any, index: Any, out: Any, dtype: Any, scale: Any, bias: Any) -> Any:
+    index = index if type(index) is Tensor else _index(index, "index")
+    if index.ndim > 1:
+        if out is not None:
+            _refuse_gradients({"input": input, "out": out, "scale": scale, "bias": bias})
+        place = Indexed.of(tuple(input.shape), dim).place
+        shape = with_index_dims(select_shape(tuple(input.shape), dim, index.numel()), place, index.shape)
+        scale = _for_flat_items(coefficient(scale, "scale"), shape, place, index)
+        bias = _for_flat_items(coefficient(bias, "bias"), shape, place, index)
+        return _store(index_select(input, dim, index.reshape(-1), None, dtype, scale, bias).view(shape), out)
     if out is not None:
         _refuse_gradients({"input": input, "out": out, "scale": scale, "bias": bias})
-    elif dtype is None and scale is None and bias is None and type(dim) is int:
-        index = index if type(index) is Tensor else _index(index, "index")
-        if is_eager(input, index):
-            return indexed.select_eagerly(input, dim, index)
+    elif dtype is None and scale is None and bias is None and type(dim) is int and is_eager(input, index):
+        return indexed.select_eagerly(input, dim, index)
     coefficients = coefficient(scale, "scale"), coefficient(bias, "bias")
-    return _store(indexed.index_select(input, _dims(dim), _index(index, "index"), _dtype(dtype), *coefficients), out)
+    return _store(indexed.index_select(input, _dims(dim), index, _dtype(dtype), *coefficients), out)
 
 
 def index_copyto(dst: Any, dim: Any, index: Any, src: Any, src_index: Any, ignored: Any, scale: Any, bias: Any) -> None:
+    if is_number(src) or isinstance(src, _SYMBOLS):
+        src = _source(src, dst)
     if not isinstance(src, Tensor):
         raise _not_a_tensor(src, "src")
     _require_64_bits([ignored])
     rows = None if src_index is None else _index(src_index, "src_index")
     scale, bias = coefficient(scale, "scale"), coefficient(bias, "bias")
-    arguments = dst, _dims(dim), _index(index, "index"), src, rows, ignored, scale, bias
+    index, written = _index(index, "index"), Indexed.of(tuple(dst.shape), dim)
+    items = written.copied_shape(index.numel())
+    shape = with_index_dims(items, written.place, index.shape)
+    if rows is None:
+        if src.ndim > len(shape) or not all(
+            given == 1 or given == wanted for given, wanted in zip(src.shape[::-1], shape[::-1])
+        ):
+            raise ValueError(f"src has shape {tuple(src.shape)}: expected {shape}, or one that broadcasts to it")
+        src = _source(src, dst).expand(shape).reshape(items)
+    elif max(index.ndim, rows.ndim) > 1:
+        if rows.shape != index.shape:
+            raise ValueError(f"src_index has shape {tuple(rows.shape)}: expected {tuple(index.shape)}, like index")
+        rows = rows.reshape(-1)
+    scale, bias = (
+        _for_flat_items(scale, shape, written.place, index),
+        _for_flat_items(bias, shape, written.place, index),
+    )
+    arguments = dst, _dims(dim), index.reshape(-1), src, rows, ignored, scale, bias
     if torch._C._are_functorch_transforms_active() or needs_gradient((dst, src, scale, bias)):
         indexed.record_copyto(*arguments)
     else:

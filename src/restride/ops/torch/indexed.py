@@ -26,9 +26,13 @@ from restride.runtime.dispatch import index_copyto_now, index_select_now
 def _count(index: Tensor, name: str = "index") -> Any:
     if index.ndim > 1:
         raise IndexError(f"{name} has shape {tuple(index.shape)}: expected one dim")
+    require_integers(index, name)
+    return index.numel()
+
+
+def require_integers(index: Tensor, name: str) -> None:
     if index.is_floating_point() or index.is_complex() or index.dtype == torch.bool:
         raise TypeError(f"{name} has dtype {index.dtype}: expected integers")
-    return index.numel()
 
 
 def _entries(index: Tensor, like: Tensor) -> Tensor:
@@ -138,12 +142,16 @@ def _select_backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None
 select_eagerly = eager_function("index_select", _select, _select_backward)
 
 
+def summing_dtype(grad: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """In which to add up the gradient of an input of `dtype`. Floats of under 32 bits are added in float32."""
+    return dtype if dtype.is_complex else torch.float64 if dtype.itemsize == 8 or grad.itemsize >= 8 else torch.float32
+
+
 def _input_gradient(
     grad: Tensor, dims: tuple[int, ...], index: Tensor, shape: Sequence[Any], dtype: torch.dtype
 ) -> Tensor:
-    """The gradient of an input of `shape` and `dtype`. Floats of under 32 bits are added up in float32."""
-    wide = dtype if dtype.is_complex else torch.float64 if dtype.itemsize == 8 or grad.itemsize >= 8 else torch.float32
-    items = affine.as_dtype(grad, wide)
+    """The gradient of an input of `shape` and `dtype`."""
+    items = affine.as_dtype(grad, summing_dtype(grad, dtype))
     if len(dims) == 1 and shape:
         total = scatter_add(items, index, shape, dims[0] % len(shape))
     else:

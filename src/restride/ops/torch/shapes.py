@@ -8,7 +8,7 @@ import torch
 
 from restride.layout.standin import Operator, StandIn
 from restride.plan import pattern as patterns
-from restride.plan.assembly import PLACEMENTS, place_all
+from restride.plan.assembly import PLACEMENTS, pad_pairs, place_all, unfolded_shape
 from restride.plan.view import View
 from restride.runtime.request import Change
 
@@ -93,9 +93,9 @@ def _placed_shape(placement: str, arguments: tuple[Any, ...], shapes: Sequence[S
         case "for_each", (inner, inner_arguments):
             return [shape[0], *_placed_shape(inner, inner_arguments, [each[1:] for each in shapes])]
         case "padded", (pad, _):
-            for position, width in enumerate(pad):
-                shape[-1 - position // 2] += width
-            return shape
+            return [extent + before + after for extent, (before, after) in zip(shape, pad_pairs(pad, len(shape)))]
+        case "unfolded", windows:
+            return list(unfolded_shape(shape, *windows))
         case "rolled", _:
             return shape
         case "stacked", (_, text, lengths, repeats):

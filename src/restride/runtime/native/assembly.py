@@ -5,18 +5,21 @@ from typing import Annotated, cast
 from restride.arrays.operand import MAX_RANK
 from restride.backends.cpu.planner.interleave_copies import finish_interleaving, plan_turns, start_grouping
 from restride.backends.cuda.jobs import FILL
-from restride.backends.nest import Element, Nest, add_loop, merge_loops, start_nest
+from restride.backends.nest import Element, Nest, Span, add_loop, merge_loops, start_nest
 from restride.jit import externs as c
 from restride.jit.arena import keep, reserve
 from restride.jit.externs import Object, Tuple
-from restride.jit.native import NULL, address, local, local_words, python_object, sum_overflows
+from restride.jit.native import NULL, address, local, local_words, product_overflows, python_object, sum_overflows
 from restride.jit.structs import WORD, Array, Inline, Struct
 from restride.runtime.coefficients import fill_bytes
-from restride.runtime.native.arrays import DType, Strided, call_with, new_integers, new_tuple
-from restride.runtime.native.call_state import CallState, add_between, read_anywhere
+from restride.runtime.native.arrays import DType, Strided, call_with, new_integers, new_tuple, type_of
+from restride.runtime.native.call_state import CallState, add_between, allocate_beside, read_anywhere
 from restride.runtime.native.checker import (
     add_part,
+    are_equal,
+    check_apart,
     copy_whole,
+    find_span,
     is_empty,
     new_temporary,
     open_result,
@@ -24,7 +27,7 @@ from restride.runtime.native.checker import (
     size_of,
     start_part,
 )
-from restride.runtime.native.recipe_lookup import OutlineAxis, outline_of
+from restride.runtime.native.recipe_lookup import OutlineAxis, integer_of, outline_of
 
 _FILL_BYTES, _EMPTY = python_object("fill_bytes", fill_bytes), python_object("empty_tuple", ())
 # Inputs whose runs in the result are shorter than this share many of its lines.
@@ -36,6 +39,11 @@ class _JoinArguments(Struct):
     dim: Object
     # True for `stack`.
     new_dim: Object
+
+
+class _SplitArguments(Struct):
+    sizes: Object
+    dim: Object
 
 
 class _PlacementArguments(Struct):
@@ -161,6 +169,75 @@ def list_join(state: CallState) -> bool:
     return finish_interleaving(state)
 
 
+def list_split(state: CallState) -> bool:
+    """A part for each piece of `split_copy`. Pieces that share the input's lines take turns, so it is read once."""
+    given, source = cast(_SplitArguments, state.given.arguments.items), cast(Strided, state.sources[0])
+    dim, outs, nest, shape = integer_of(given.dim), state.given.out, local(Nest), local_words(MAX_RANK)
+    dim += source.rank if dim < 0 else 0
+    count = _count_pieces(given.sizes, source.shape[dim]) if 0 <= dim < source.rank else 0
+    if not count or (outs != c.NONE and cast(Tuple, outs).length != count):
+        return False
+    source = _snapshot(state, source) if state.uses_temporary else source
+    dtype = prepare_elements(state, source.dtype, state.given.dtype, 0, NULL) if source else 0
+    state.destinations, state.can_repeat = cast(Array[int], reserve(state, count * WORD) if dtype else 0), False
+    if not state.destinations:
+        return False
+    state.destination_count, start = count if outs != c.NONE else 0, 0
+    c.memcpy(address(shape), address(source.shape), source.rank * WORD)
+    if abs(source.strides[dim]) * source.shape[dim] < min(size_of(source), count * _SHORT_RUN_BYTES):
+        plan_turns(state, size_of(source), count)
+    for position in range(count):
+        size = cast(Tuple, given.sizes).items[position] if type_of(given.sizes) == c.TUPLE else given.sizes
+        shape[dim] = min(integer_of(size), source.shape[dim] - start)
+        piece = _new_piece(state, source, shape, dtype) if outs == c.NONE else _given_piece(state, source, position)
+        if not piece or piece.rank != source.rank or not are_equal(piece.dtype, dtype):
+            return False
+        if c.memcmp(address(piece.shape), address(shape), source.rank * WORD) != 0:
+            return False
+        if not is_empty(piece):
+            start_part(state, nest, source, piece)
+            nest.source += start * source.strides[dim]
+            for other in range(source.rank - 1, -1, -1):
+                add_loop(nest, shape[other], source.strides[other], piece.strides[other], 0)
+            if not add_part(state, nest, source, piece):
+                return False
+        state.destinations[position], start = address(piece), start + shape[dim]
+    return finish_interleaving(state)
+
+
+def _count_pieces(sizes: Object, extent: int) -> int:
+    """0 unless `sizes` is a positive integer, or a tuple of integers that add up to `extent`."""
+    if type_of(sizes) != c.TUPLE:
+        return max(extent - 1, 0) // integer_of(sizes) + 1 if integer_of(sizes) > 0 else 0
+    for position in range(cast(Tuple, sizes).length):
+        size = integer_of(cast(Tuple, sizes).items[position])
+        if not 0 <= size <= extent:
+            return 0
+        extent -= size
+    return 0 if extent else cast(Tuple, sizes).length
+
+
+def _new_piece(state: CallState, source: Strided, shape: Array[int], dtype: Object) -> Strided:
+    nbytes = cast(DType, dtype).itemsize
+    for dim in range(source.rank):
+        if product_overflows(nbytes, max(shape[dim], 1)):
+            return NULL
+        nbytes *= max(shape[dim], 1)
+    piece = allocate_beside(state, source, c.NONE, source.rank, shape, dtype, nbytes)
+    return piece if piece and c.PyList_Append(state.given.operation, piece.object) == 0 else NULL
+
+
+def _given_piece(state: CallState, source: Strided, position: int) -> Strided:
+    """Null if it overlaps any of the input, of which later pieces have yet to be read."""
+    piece = read_anywhere(state, cast(Tuple, state.given.out).items[position], True)
+    if not piece or is_empty(piece) or is_empty(source):
+        return piece
+    read, written = local(Span), local(Span)
+    find_span(source, read)
+    find_span(piece, written)
+    return piece if read.low >= written.high or written.low >= read.high or check_apart(state, source, piece) else NULL
+
+
 def list_placement(state: CallState) -> bool:
     """The parts that the placement `operation`, as in `plan/assembly.py`, gives for each input."""
     count, shape = state.source_count, local_words(MAX_RANK)
@@ -180,7 +257,7 @@ def list_placement(state: CallState) -> bool:
     if not open_result(state, rank, shape, True):
         return False
     result = state.result
-    fill = _find_fill(state, result.dtype)
+    fill = find_fill(state, result.dtype)
     if not fill:
         return False
     if count == 1:
@@ -217,7 +294,7 @@ def _outline_all(state: CallState, outlines: Array[int], within: Object) -> bool
     return True
 
 
-def _find_fill(state: CallState, dtype: Object) -> int:
+def find_fill(state: CallState, dtype: Object) -> int:
     """The address of the constant that fills the gaps of a result of `dtype`."""
     if state.given.value != c.NONE:
         packed = call_with(state, _FILL_BYTES, state.given.value, dtype)

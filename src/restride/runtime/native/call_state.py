@@ -18,7 +18,7 @@ from restride.jit.builtin import WRITEABLE
 from restride.jit.externs import Object, Tuple
 from restride.jit.native import NULL, address, call, place_of, python_object
 from restride.jit.structs import WORD, Array, Inline, Struct
-from restride.runtime.context import INDEXED, PAIRS, VIEW
+from restride.runtime.context import GATHER, INDEXED, PAIRS, VIEW
 from restride.runtime.native.arrays import (
     NumPyArray,
     Strided,
@@ -107,7 +107,7 @@ def open_call(state: CallState, arguments: Array[int], count: int) -> bool:
     for position in range(_ARGUMENTS):
         given[position] = arguments[position] if position < count else c.NONE
     state.kind, state.gpu, state.libraries = c.PyLong_AsSsize_t(state.given.kind), 0, 0
-    if state.kind == VIEW or state.kind == INDEXED:
+    if state.kind == VIEW or state.kind == INDEXED or state.kind == GATHER:
         return _read_inputs(state, cast(Array[int], place_of(state.given.inputs)), 1)
     return _read_inputs(state, cast(Tuple, state.given.inputs).items, cast(Tuple, state.given.inputs).length)
 

@@ -124,6 +124,15 @@ def check_apart(state: CallState, source: Strided, destination: Strided) -> bool
     return not state.found_overlap
 
 
+def is_apart_from_out(state: CallState, array: Strided) -> bool:
+    """Whether an array that is read, or null, shares no memory with `out`."""
+    if not array or is_empty(array):
+        return True
+    span = local(Span)
+    find_span(array, span)
+    return span.low >= state.out_span.high or state.out_span.low >= span.high or check_apart(state, array, state.out)
+
+
 def find_span(array: Strided, span: Span) -> bool:
     """Find the bytes that an array spans. It is not empty. False if its dims interleave, and so might collide."""
     nest = local(Nest)

@@ -21,28 +21,29 @@ from restride.backends.cpu.planner.schedule import add_copy
 from restride.backends.cpu.pool import count_threads
 from restride.backends.cuda import tuning
 from restride.backends.cuda.jobs import ITEMS, UPLOAD, add_job
-from restride.backends.nest import Element, Nest, Span, add_loop, merge_loops, start_nest
+from restride.backends.nest import Element, Nest, add_loop, merge_loops, start_nest
 from restride.jit import externs as c
 from restride.jit.arena import reserve
 from restride.jit.externs import Object
 from restride.jit.native import NULL, address, divide_up, local, local_words, python_object
 from restride.jit.structs import WORD, Array, Struct
-from restride.runtime.native.arrays import Strided, type_of
+from restride.runtime.native.arrays import Strided, describe, type_of
+from restride.runtime.native.assembly import find_fill
 from restride.runtime.native.call_state import CallState, add_between, allocate_beside, read_anywhere
 from restride.runtime.native.checker import (
     are_equal,
-    check_apart,
-    find_span,
+    is_apart_from_out,
     is_empty,
     open_result,
     prepare_elements,
     start_part,
     write_into,
 )
+from restride.runtime.native.recipe_lookup import integer_of
 
 OPTIMISED = (find_offsets, find_progression, is_in_range, mark_overwritten)
 
-_INT32, _INT64 = (python_object(name, np.dtype(name)) for name in ("int32", "int64"))
+INT32, INT64 = (python_object(name, np.dtype(name)) for name in ("int32", "int64"))
 
 
 class _IndexedArguments(Struct):
@@ -69,6 +70,12 @@ def list_indexed(state: CallState) -> bool:
     # A temporary for all of `out` would be far larger than a few items, so Python scatters from an overlap.
     if not indexed or (scatters and state.uses_temporary):
         return False
+    if state.given.value != c.NONE:
+        # The source is a number, and the input only stands in for it.
+        fill, state.can_repeat = 0 if state.gpu else find_fill(state, indexed.dtype), False
+        source = describe(state, c.NONE, fill, indexed.dtype, 0, NULL, NULL, 1) if fill else NULL
+        if not source:
+            return False
     indexing.count, indexing.ignores = -1, given.ignored != c.NONE
     indices.source = _read_index(state, indexing, indexing.source, given.source_index)
     if not indices.source and given.source_index != c.NONE:
@@ -76,7 +83,7 @@ def list_indexed(state: CallState) -> bool:
     indices.destination = _read_index(state, indexing, indexing.destination, given.destination_index)
     if not indices.destination and scatters:
         return False
-    indexing.ignored = _integer(given.ignored) if indexing.ignores else 0
+    indexing.ignored = integer_of(given.ignored) if indexing.ignores else 0
     # The copy has a dim for the items, at `place`, and the `kept` dims of the indexed array.
     kept, shape, dims = local_words(MAX_RANK), local_words(MAX_RANK), local_words(MAX_RANK)
     dim_count = _read_dims(given.dims, indexed.rank, dims) if indexing.ignored != -1 << 63 else 0
@@ -87,16 +94,35 @@ def list_indexed(state: CallState) -> bool:
         shape[dim], place = indexed.shape[kept[dim]], dim if kept[dim] == dims[0] else place
     shape[place] = indexing.count
 
+    # An index of several dims has them all in the result, or in a source that has no index of its own.
+    index, full = indices.destination if scatters else indices.source, local_words(MAX_RANK)
+    added = max(index.rank - 1, 0)
+    if rank + added > MAX_RANK or (added and (state.given.scale != c.NONE or state.given.bias != c.NONE)):
+        return False
+    for dim in range(rank + added):
+        is_items = added and place <= dim <= place + added
+        full[dim] = index.shape[dim - place] if is_items else shape[dim - added if dim > place else dim]
+    if scatters and not indices.source:
+        source = _merge_dims(state, _broadcast(state, source, rank + added, full), place, added)
+    elif scatters and not _have_one_shape(indices.source, index):
+        return False
+    if not source:
+        return False
+
     if not scatters:
-        is_open = open_result(state, rank, shape, True)
+        is_open = open_result(state, rank + added, full, True)
     else:
         is_open = prepare_elements(state, source.dtype, indexed.dtype, rank, shape) != 0
         is_open = is_open and write_into(state, indexed, True)
     if not is_open:
         return False
-    result = state.result
-    if result == state.out and not (
-        _is_apart(state, source) and _is_apart(state, indices.source) and _is_apart(state, indices.destination)
+    result = state.result if scatters else _merge_dims(state, state.result, place, added)
+    if not result:
+        return False
+    if state.result == state.out and not (
+        is_apart_from_out(state, source)
+        and is_apart_from_out(state, indices.source)
+        and is_apart_from_out(state, indices.destination)
     ):
         return False
     source_merges = not scatters or (indexing.source.entries != 0 and source.rank == result.rank)
@@ -109,7 +135,7 @@ def list_indexed(state: CallState) -> bool:
 
     nest, row_steps, is_hollow = local(Nest), state.factors.row_steps, is_empty(source) or is_empty(result)
     start_part(state, nest, source, result)
-    indexing.row_step = row_steps[place]
+    indexing.row_step, nest.origin = row_steps[place], state.sources[0]
     for dim in range(rank - 1, -1, -1):
         read_dim, written_dim = kept[dim] if source_merges else dim, kept[dim] if scatters else dim
         if source.shape[read_dim] != shape[dim] and (dim != place or not indexing.source.entries):
@@ -126,13 +152,43 @@ def list_indexed(state: CallState) -> bool:
     return (not state.out or is_in_range(indexing)) and _add_on_cpu(state, indexing, nest)
 
 
-def _is_apart(state: CallState, array: Strided) -> bool:
-    """Whether an array that is read, or null, shares no memory with `out`."""
-    if not array or is_empty(array):
-        return True
-    span = local(Span)
-    find_span(array, span)
-    return span.low >= state.out_span.high or state.out_span.low >= span.high or check_apart(state, array, state.out)
+def _have_one_shape(first: Strided, second: Strided) -> bool:
+    """For two indices with as many entries."""
+    if first.rank != second.rank:
+        return max(first.rank, second.rank) == 1
+    return c.memcmp(address(first.shape), address(second.shape), first.rank * WORD) == 0
+
+
+def _broadcast(state: CallState, array: Strided, rank: int, shape: Array[int]) -> Strided:
+    """A view of `shape`, by NumPy's rules. Null if there is none."""
+    strides, added = local_words(MAX_RANK), rank - array.rank
+    if added < 0:
+        return NULL
+    for dim in range(rank):
+        extent = array.shape[dim - added] if dim >= added else 1
+        if extent != shape[dim] and extent != 1:
+            return NULL
+        strides[dim] = 0 if extent != shape[dim] or dim < added else array.strides[dim - added]
+    return describe(state, array.object, array.data, array.dtype, rank, shape, strides, 1)
+
+
+def _merge_dims(state: CallState, array: Strided, first: int, added: int) -> Strided:
+    """A view in which `added` more dims are merged into `first`. Null if they need several strides, and for null."""
+    if not (array and added):
+        return array
+    view = describe(state, array.object, array.data, array.dtype, array.rank, array.shape, array.strides, 1)
+    if not view:
+        return NULL
+    extent, stride = 1, 0
+    for dim in range(first + added, first - 1, -1):
+        stride = array.strides[dim] if extent == 1 else stride
+        if array.shape[dim] > 1 and extent and array.strides[dim] != stride * extent:
+            return NULL
+        extent *= array.shape[dim]
+    view.rank, view.shape[first], view.strides[first] = array.rank - added, extent, stride
+    for dim in range(first + 1, view.rank):
+        view.shape[dim], view.strides[dim] = array.shape[dim + added], array.strides[dim + added]
+    return view
 
 
 def _add_on_cpu(state: CallState, indexing: Indexing, nest: Nest) -> bool:
@@ -170,28 +226,20 @@ def _add_as_slice(indexing: Indexing, nest: Nest) -> bool:
     return True
 
 
-def _integer(item: Object) -> int:
-    """The value of `item`, or -2**63 if it is not an `int` that fits in 64 bits."""
-    number = c.PyLong_AsSsize_t(item) if type_of(item) == c.INT else -1 << 63
-    if number == -1 and c.PyErr_Occurred():
-        c.PyErr_Clear()
-        return -1 << 63
-    return number
-
-
 def _read_index(state: CallState, indexing: Indexing, index: Index, item: Object) -> Strided:
     """Fill in `index` from `item`. Null for None, and for an index that is declined."""
     index.entries = index.step = index.has_stray_entry = 0
     if item == c.NONE:
         return NULL
     array = read_anywhere(state, item, False)
-    if not array or array.rank > 1:
+    flat = _merge_dims(state, array, 0, max(array.rank - 1, 0)) if array else NULL
+    if not flat:
         return NULL
-    index.is_wide, count = are_equal(array.dtype, _INT64), array.shape[0] if array.rank else 1
-    if not (index.is_wide or are_equal(array.dtype, _INT32)) or (indexing.count >= 0 and count != indexing.count):
+    index.is_wide, count = are_equal(array.dtype, INT64), flat.shape[0] if flat.rank else 1
+    if not (index.is_wide or are_equal(array.dtype, INT32)) or (indexing.count >= 0 and count != indexing.count):
         return NULL
     # An empty tensor has no address.
-    index.entries, index.step, indexing.count = array.data if count else 1, array.strides[0] if array.rank else 0, count
+    index.entries, index.step, indexing.count = array.data if count else 1, flat.strides[0] if flat.rank else 0, count
     return array
 
 
@@ -199,7 +247,7 @@ def _read_dims(given: Object, rank: int, dims: Array[int]) -> int:
     """Fill in `dims` from an integer or a tuple. Gives their number, or 0 if one is out of range or repeated."""
     count, seen = c.PyTuple_Size(given) if type_of(given) == c.TUPLE else 1, 0
     for position in range(count):
-        dim = _integer(c.PyTuple_GetItem(given, position) if type_of(given) == c.TUPLE else given)
+        dim = integer_of(c.PyTuple_GetItem(given, position) if type_of(given) == c.TUPLE else given)
         dim += rank if dim < 0 else 0
         if not 0 <= dim < rank or seen >> dim & 1:
             return 0
@@ -292,7 +340,7 @@ def _upload(state: CallState, indexing: Indexing, index: Index, like: Strided) -
     packed = reserve(state, nbytes) if nbytes <= tuning.MAX_UPLOAD_LAUNCHES * tuning.UPLOAD_BYTES else 0
     if not packed:
         return False
-    scratch = allocate_beside(state, like, c.NONE, 1, shape, _INT64, nbytes)
+    scratch = allocate_beside(state, like, c.NONE, 1, shape, INT64, nbytes)
     if not scratch:
         return False
     pack_entries(index, indexing.count, is_wide, packed)

@@ -96,6 +96,15 @@ def _take_apart(batch: Batch, call: _RecipeCall, items: Object, depth: int) -> b
     return True
 
 
+def integer_of(item: Object) -> int:
+    """The value of `item`, or -2**63 if it is not an `int` that fits in 64 bits."""
+    number = c.PyLong_AsSsize_t(item) if type_of(item) == c.INT else -1 << 63
+    if number == -1 and c.PyErr_Occurred():
+        c.PyErr_Clear()
+        return -1 << 63
+    return number
+
+
 def _add_digits(batch: Batch, call: _RecipeCall) -> bool:
     number = keep(batch, c.PyLong_FromSsize_t(call.digits))
     call.key[call.key_length] = number

@@ -20,7 +20,7 @@ from restride.jit.externs import Object
 from restride.jit.native import NULL, address, call, local, python_object, symbol
 from restride.jit.structs import WORD, Array, Inline, Struct
 from restride.locks import import_late
-from restride.runtime.context import INDEXED, JOIN, PAIRS, PLACEMENT, VIEW
+from restride.runtime.context import GATHER, INDEXED, JOIN, PAIRS, PLACEMENT, SPLIT, VIEW
 from restride.runtime.native import checker
 from restride.runtime.native.arrays import Strided, mark_written, new_integers, new_tuple
 from restride.runtime.native.call_state import (
@@ -44,6 +44,8 @@ _LATE_LISTERS = {
     JOIN: ("assembly", "list_join"),
     PLACEMENT: ("assembly", "list_placement"),
     INDEXED: ("indexed", "list_indexed"),
+    GATHER: ("gather", "list_gather"),
+    SPLIT: ("assembly", "list_split"),
 }
 
 

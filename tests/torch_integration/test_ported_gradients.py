@@ -1,0 +1,55 @@
+"""Gradients, `vmap` and `torch.compile` for the operations of `support/ported.py`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import restride
+
+INDEX, MASK, COUNTS = torch.tensor([[2, 0], [3, 1]]), torch.tensor([True, False, True]), torch.tensor([2, 0, 1])
+ELEMENTS = torch.arange(40).view(2, 5, 4) % 3
+
+
+def written(write):
+    def call(x):
+        write(result := x * 2, x)
+        return result
+
+    return call
+
+
+PAIRS = {
+    "gather": (lambda x: restride.gather(x, 1, ELEMENTS), lambda x: x.gather(1, ELEMENTS)),
+    "embedding": (lambda x: restride.index_select(x, 2, INDEX), lambda x: x[:, :, INDEX]),
+    "mask": (lambda x: restride.index_select(x, 1, MASK), lambda x: x[:, MASK]),
+    "broadcast": (
+        written(lambda y, x: restride.index_copyto(y, 2, INDEX, x[0, 0, :2])),
+        lambda x: x[0, 0, [1, 1, 0, 0]].expand(2, 3, 4),
+    ),
+    "fill": (
+        written(lambda y, x: restride.index_copyto(y, 1, MASK, 5)),
+        lambda x: torch.where(MASK[:, None], 5, x * 2),
+    ),
+    "split": (lambda x: restride.split_copy(x, 3, 2)[1], lambda x: x[..., 3:]),
+    "one_count": (lambda x: restride.repeat_interleave(x, 2), lambda x: x.repeat_interleave(2)),
+    "counts": (lambda x: restride.repeat_interleave(x, COUNTS, 1), lambda x: x.repeat_interleave(COUNTS, 1)),
+    "im2col": (lambda x: restride.im2col(x, (2, 3), padding=1), lambda x: F.unfold(x, (2, 3), padding=1)),
+    "flip": (lambda x: restride.flip(x, 1), lambda x: x.flip(1)),
+    "pad": (lambda x: restride.pad(x, ((0, 0), (0, 0), (2, 1)), "symmetric"), lambda x: x[..., [1, 0, 0, 1, 2, 3, 3]]),
+    "zeros": (lambda x: restride.pad(x, [[0, 0], [1, 0], [2, 1]]), lambda x: F.pad(x, (2, 1, 1, 0))),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_as_in_torch(name):
+    (ours, theirs), x = PAIRS[name], torch.randn(2, 3, 4, dtype=torch.float64, requires_grad=True)
+    expected = theirs(x)
+    weights = torch.randn_like(expected)
+    gradient = torch.autograd.grad(expected, x, weights)
+    torch.compiler.reset()
+    for call in (ours, torch.compile(ours, backend="aot_eager", fullgraph=True)):
+        torch.testing.assert_close(result := call(x), expected)
+        torch.testing.assert_close(torch.autograd.grad(result, x, weights), gradient)
+    batch = torch.stack([x, -x]).detach()
+    torch.testing.assert_close(torch.vmap(ours)(batch), torch.stack([theirs(item) for item in batch]))
+    torch.testing.assert_close(*(torch.func.jvp(call, (batch[0],), (batch[1],)) for call in (ours, theirs)))
