@@ -17,6 +17,7 @@ ROWS = [line.split("|")[1:-1] for line in (ROOT / "docs/idioms.md").read_text().
 def result_of(cell, convert, names):
     x = np.arange(4 * 6 * 3, dtype=np.float32).reshape(4, 6, 3)
     arrays = {"x": x, "y": np.zeros_like(x), "i": np.array([2, 0, 3, 1])}
+    arrays |= {"ids": np.array([[3, 0], [1, 1]]), "j": x.astype(np.int64) * 5 % 6, "m": np.arange(4) != 1}
     scope = {
         "s": 0.5,
         "b": 2,

@@ -150,6 +150,10 @@ def repeat_interleave(
     is_one = isinstance(repeats, (int, np.integer)) or type(repeats).__name__ == "SymInt"
     if is_one and output_size is None:
         return materialize(input, _REPEAT_INTERLEAVE, (repeats, dim), out, dtype)
+    if type(dim) is int and output_size is None and (type(input) is ndarray or not is_compiling()):
+        result = native.run_parts(shared, INDEXED, input, out, True, (dim, repeats, None, None), dtype)
+        if result is not None:
+            return result  # type: ignore[no-any-return]
     shape, total = _shape(input), integer_or_none(output_size, "output_size")
     dims = tuple(range(len(shape) or 1)) if dim is None else View.whole(shape).wrap(integer(dim, "dim"))
     extent = shape[dims] if isinstance(dims, int) else math.prod(shape)
@@ -158,12 +162,17 @@ def repeat_interleave(
 
         entries = calls.repeated_entries(repeats, extent, total)
         return index_select(input if shape else cast(Any, input)[None], dims, entries, out=out, dtype=dtype)
-    counts = repeats if is_one else _counts(repeats, extent)
+    counts: Any = repeats if is_one else _counts(repeats, extent)
     is_one = not isinstance(counts, ndarray)
     if total is not None and total != (found := counts * extent if is_one else counts.sum()):
         raise ValueError(f"output_size={total} is not what the repeats add up to: expected {found}")
     if is_one:
         return materialize(input, _REPEAT_INTERLEAVE, (counts, dim), out, dtype)
+    if (
+        not must_record(input, ())
+        and (made := native.run_parts(shared, INDEXED, input, out, True, (dims, counts, None, None), dtype)) is not None
+    ):
+        return made  # type: ignore[no-any-return]
     try:
         entries = np.arange(extent, dtype=np.int32 if extent < 1 << 31 else np.int64).repeat(counts)
     except ValueError:
@@ -212,10 +221,7 @@ def _masked(array: Any, dims: int | tuple[int, ...], mask: Any) -> tuple[Any, An
     values, shape = _values(mask, "index"), _shape(array)
     if values.dtype.kind != "b":
         raise TypeError("index has both bools and numbers: expected a mask, or integers")
-    # The usual mask needs no more checks, which would take longer than a small copy.
-    if not (isinstance(dims, int) and -len(shape) <= dims < len(shape) and values.shape == (shape[dims],)):
-        dims = masked_dims(shape, dims, values.shape)
-    return dims, values.ravel().nonzero()[0]
+    return masked_dims(shape, dims, values.shape), values.ravel().nonzero()[0]
 
 
 def _shape(array: Any) -> tuple[int, ...]:

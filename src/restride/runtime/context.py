@@ -26,6 +26,7 @@ _CUDA_QUEUE = "restride.backends.cuda.queue"
     PAIRS,  # the sources, a tuple of destinations, None, None or (the most threads,)
     JOIN,  # the inputs, an array or None, None, (dim, whether that is a new dim)
     PLACEMENT,  # the inputs, an array or None, a placement, its arguments
+    # In place of the operation, True says that the source's index holds a count for each item.
     INDEXED,  # the source, an array or None, None, (dims, the source's index, the destination's, the ignored entry)
     GATHER,  # the input, an array or None, None, (dim, the index)
     SPLIT,  # (the input,), a tuple of arrays or None, a list that gets the new pieces, (a size or a tuple of them, dim)

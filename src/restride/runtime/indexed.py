@@ -148,7 +148,9 @@ def _as_items(source: Operand, shape: tuple[int, ...], place: int, count: int) -
 def _strided(array: Operand) -> Operand:
     """A C-ordered copy on the same device, which is not a texture."""
     shape, _, dtype, _ = array.description
-    copy = array.adapter.allocate(array.adapter.constant(array, np.zeros((), dtype)), shape, dtype)
+    # A new array is stored as its model is, and a constant is never a texture.
+    model = array.adapter.constant(array, np.zeros((), dtype))
+    copy = model.adapter.allocate(model, shape, dtype)
     copy_between(array, copy)
     return copy
 

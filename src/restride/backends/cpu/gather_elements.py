@@ -7,7 +7,7 @@ moves whole.
 
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
 from restride.backends.cpu.batch import Batch, Schedule, append_scheduled
 from restride.backends.cpu.copy_driver import block_origin, driving
@@ -19,7 +19,7 @@ from restride.jit import cache, compiler
 from restride.jit import externs as c
 from restride.jit.arena import keep, reserve
 from restride.jit.casts import convert
-from restride.jit.code import POINTER, Code, Value, integers
+from restride.jit.code import POINTER, Code, Value, Variable, integers
 from restride.jit.native import (
     address,
     divide_up,
@@ -33,7 +33,7 @@ from restride.jit.structs import WORD, Array, Inline, Struct
 from restride.jit.target import Target
 from restride.plan.conversion import Conversion
 
-_BOX_LOOPS = 4
+_BOX_LOOPS, _UNROLLED = 4, 4
 # A box's loops may run in any order, so its entries and its part of the result must stay in L1.
 _BOX_BYTES = 32 << 10
 # A shorter loop gives up the innermost place to the box's longest.
@@ -78,18 +78,40 @@ class ElementDriver:
             places = [
                 pointer(start) + at for start, at in zip((copy.source, copy.destination, copy.coefficient), origin)
             ]
-            for loop in [Loop.load(box.loops + at * Loop.NBYTES) for at in reversed(range(_BOX_LOOPS))]:
+            inner, *outer = (Loop.load(box.loops + at * Loop.NBYTES) for at in range(_BOX_LOOPS))
+            for loop in reversed(outer):
                 step = loops.enter_context(code.loop(loop.extent))
-                strides = loop.source, loop.destination, loop.coefficient
-                places = [place + step * stride for place, stride in zip(places, strides)]
-            source, destination, index = places
-            entry = index.load(integers(self.entry_bytes)).resize(64, signed=True)
-            entry = (entry < 0).select(entry + box.extent, entry)
-            for is_inside in code.cases(entry.compare("ult", "", box.extent)):
-                if not is_inside:
+                places = [place + step * stride for place, stride in zip(places, _strides(loop))]
+            cursors, left = list(map(Variable, places)), Variable(inner.extent)
+
+            def entry_at(step: int) -> Value:
+                place = cursors[2].get() + inner.coefficient * step
+                return place.load(integers(self.entry_bytes)).resize(64, signed=True)
+
+            def move(entry: Value, step: int) -> None:
+                if self.chunk:
+                    start = cursors[0].get() + inner.source * step + entry * box.stride
+                    self._move(start, cursors[1].get() + inner.destination * step, box.width, target)
+
+            def advance(steps: int) -> None:
+                for cursor, stride in zip(cursors, _strides(inner)):
+                    cursor.set(cursor.get() + stride * steps)
+
+            # The usual entry takes one comparison. The second loop takes over at one that is negative or too large.
+            with code.forever() as done:
+                done.when(left.get() < _UNROLLED)
+                for position in range(_UNROLLED):
+                    done.when((entry := entry_at(position)).compare("uge", "", box.extent))
+                    move(entry, position)
+                advance(_UNROLLED)
+                left.set(left.get() - _UNROLLED)
+            with code.loop(left.get()):
+                entry = entry_at(0)
+                entry = (entry < 0).select(entry + box.extent, entry)
+                with code.when(entry.compare("uge", "", box.extent)):
                     pointer(box.flag).store(code.word(1))
-                elif self.chunk:
-                    self._move(source + entry * box.stride, destination, box.width, target)
+                move(entry.intrinsic("umin", box.extent - 1), 0)
+                advance(1)
 
     def _move(self, start: Value, end: Value, width: Value, target: Target) -> None:
         if self.conversion:
@@ -98,6 +120,10 @@ class ElementDriver:
             start.code.call("memcpy", POINTER, end, start, width)
         else:
             move_bytes(start, end, width, self.chunk, self.exact)
+
+
+def _strides(loop: Any) -> tuple[Value, Value, Value]:
+    return loop.source, loop.destination, loop.coefficient
 
 
 def _load(key: tuple[Target, int]) -> int:
@@ -118,7 +144,10 @@ _TARGET = python_object("target", "target")
 
 
 def add_elements(batch: Batch, nest: Nest, index: Index, only_checks: bool) -> bool:
-    """Add a normalised nest, whose `coefficient` is the index's address. A bad entry sets `index.has_stray_entry`."""
+    """Add a normalised nest, whose `coefficient` is the index's address. The gathered dim is not empty.
+
+    An entry that is out of range sets `index.has_stray_entry`.
+    """
     element, row = nest.element, nest.loops[0]
     is_row = not (row.coefficient or element.conversion) and row.source == row.destination == element.source_size
     width, rank = element.source_size * (row.extent if is_row else 1), nest.rank - is_row

@@ -44,6 +44,8 @@ def list_gather(state: CallState) -> bool:
     result, nest = state.result, local(Nest)
     if is_empty(result):
         return True
+    if not index.extent:
+        return False
     if result == state.out and not (is_apart_from_out(state, source) and is_apart_from_out(state, entries)):
         return False
     start_part(state, nest, source, result)

@@ -19,6 +19,7 @@ from restride.backends.cpu.indexing import (
 )
 from restride.backends.cpu.planner.schedule import add_copy
 from restride.backends.cpu.pool import count_threads
+from restride.backends.cpu.repeated_positions import ENTRY_BYTES, SPARE_ENTRIES, Counts, sum_counts, write_positions
 from restride.backends.cuda import tuning
 from restride.backends.cuda.jobs import ITEMS, UPLOAD, add_job
 from restride.backends.nest import Element, Nest, add_loop, merge_loops, start_nest
@@ -41,9 +42,11 @@ from restride.runtime.native.checker import (
 )
 from restride.runtime.native.recipe_lookup import integer_of
 
-OPTIMISED = (find_offsets, find_progression, is_in_range, mark_overwritten)
+OPTIMISED = (find_offsets, find_progression, is_in_range, mark_overwritten, sum_counts, write_positions)
 
-INT32, INT64 = (python_object(name, np.dtype(name)) for name in ("int32", "int64"))
+INT32, INT64, _BOOL = (python_object(name, np.dtype(name)) for name in ("int32", "int64", "bool"))
+# More than any memory holds, and few enough that their bytes cannot overflow.
+_MAX_ENTRIES = 1 << 48
 
 
 class _IndexedArguments(Struct):
@@ -77,17 +80,25 @@ def list_indexed(state: CallState) -> bool:
         if not source:
             return False
     indexing.count, indexing.ignores = -1, given.ignored != c.NONE
-    indices.source = _read_index(state, indexing, indexing.source, given.source_index)
+    dims = local_words(MAX_RANK)
+    dim_count = _read_dims(given.dims, indexed.rank, dims)
+    if not dim_count:
+        return False
+    # A mask may stand for the index of the indexed array, unless an entry is to be ignored.
+    places = 1
+    for position in range(dim_count):
+        places *= indexed.shape[dims[position]]
+    places = -1 if indexing.ignores else places
+    indices.source = _read_index(state, indexing, indexing.source, given.source_index, -1 if scatters else places)
     if not indices.source and given.source_index != c.NONE:
         return False
-    indices.destination = _read_index(state, indexing, indexing.destination, given.destination_index)
+    indices.destination = _read_index(state, indexing, indexing.destination, given.destination_index, places)
     if not indices.destination and scatters:
         return False
     indexing.ignored = integer_of(given.ignored) if indexing.ignores else 0
     # The copy has a dim for the items, at `place`, and the `kept` dims of the indexed array.
-    kept, shape, dims = local_words(MAX_RANK), local_words(MAX_RANK), local_words(MAX_RANK)
-    dim_count = _read_dims(given.dims, indexed.rank, dims) if indexing.ignored != -1 << 63 else 0
-    if not dim_count or indexing.count < 0:
+    kept, shape = local_words(MAX_RANK), local_words(MAX_RANK)
+    if indexing.ignored == -1 << 63 or indexing.count < 0:
         return False
     rank, place = _keep_others(indexed.rank, dims, dim_count, kept), 0
     for dim in range(rank):
@@ -226,12 +237,18 @@ def _add_as_slice(indexing: Indexing, nest: Nest) -> bool:
     return True
 
 
-def _read_index(state: CallState, indexing: Indexing, index: Index, item: Object) -> Strided:
-    """Fill in `index` from `item`. Null for None, and for an index that is declined."""
+def _read_index(state: CallState, indexing: Indexing, index: Index, item: Object, places: int) -> Strided:
+    """Fill in `index` from `item`. Null for None, and for an index that is declined.
+
+    A mask, or counts, must have one entry for each of `places`.
+    """
     index.entries = index.step = index.has_stray_entry = 0
     if item == c.NONE:
         return NULL
-    array = read_anywhere(state, item, False)
+    array, has_counts = read_anywhere(state, item, False), state.given.operation == c.TRUE
+    if array and (has_counts or array.dtype == _BOOL):
+        is_taken = array.rank == 1 and array.shape[0] == places and array.dtype == (INT64 if has_counts else _BOOL)
+        array = _repeat_positions(state, array, not has_counts) if is_taken and not array.gpu else NULL
     flat = _merge_dims(state, array, 0, max(array.rank - 1, 0)) if array else NULL
     if not flat:
         return NULL
@@ -241,6 +258,16 @@ def _read_index(state: CallState, indexing: Indexing, index: Index, item: Object
     # An empty tensor has no address.
     index.entries, index.step, indexing.count = array.data if count else 1, flat.strides[0] if flat.rank else 0, count
     return array
+
+
+def _repeat_positions(state: CallState, array: Strided, is_mask: bool) -> Strided:
+    counts, shape, strides = local(Counts), local_words(1), local_words(1)
+    counts.data, counts.step, counts.length, counts.is_mask = array.data, array.strides[0], array.shape[0], is_mask
+    shape[0], strides[0], state.can_repeat = sum_counts(counts), ENTRY_BYTES, False
+    entries = reserve(state, (shape[0] + SPARE_ENTRIES) * ENTRY_BYTES) if 0 <= shape[0] < _MAX_ENTRIES else 0
+    if not entries or not write_positions(counts, entries, shape[0]):
+        return NULL
+    return describe(state, array.object, entries, INT32, 1, shape, strides, 1)
 
 
 def _read_dims(given: Object, rank: int, dims: Array[int]) -> int:
