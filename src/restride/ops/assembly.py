@@ -136,12 +136,7 @@ def pad(
 def _widths(pad: Any) -> tuple[Any, ...]:
     if isinstance(pad, ndarray) and pad.ndim == 2:
         pad = pad.tolist()
-    if (
-        isinstance(pad, (list, tuple))
-        and pad
-        and isinstance(pad[0], (list, tuple, ndarray))
-        and getattr(pad[0], "ndim", 1)
-    ):
+    if isinstance(pad, (list, tuple)) and pad and _is_sequence(pad[0]):
         return tuple([integers(pair, f"pad[{dim}]") for dim, pair in enumerate((*pad,))])
     return integers(pad, "pad")
 

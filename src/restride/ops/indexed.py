@@ -160,7 +160,7 @@ def repeat_interleave(
     if not is_one and (is_traced(input) or is_traced(repeats)):
         from restride.ops.torch import calls
 
-        entries = calls.repeated_entries(repeats, extent, total)
+        entries: Any = calls.repeated_entries(repeats, extent, total)
         return index_select(input if shape else cast(Any, input)[None], dims, entries, out=out, dtype=dtype)
     counts: Any = repeats if is_one else _counts(repeats, extent)
     is_one = not isinstance(counts, ndarray)

@@ -138,7 +138,7 @@ def diagonal_copy(
 def flip(input: ArrayT, dims: int | Sequence[int], *, out: ArrayT | None = None, dtype: Any = None) -> ArrayT:
     """Copy `input` reversed along each of `dims`."""
     if type(dims) is not tuple:
-        dims = (*dims,) if type(dims) is list else (dims,) if isinstance(dims, (int, np.integer)) else dims  # type: ignore[assignment]
+        dims = (*dims,) if type(dims) is list else (dims,) if isinstance(dims, (int, np.integer)) else dims
     return materialize(input, _FLIP, (dims,), out, dtype)
 
 

@@ -56,7 +56,7 @@ def padded(view: View, position: int, count: int, within: Any, pad: Sequence[Any
     # torch refuses to reflect more than once, and NumPy goes on.
     is_periodic = mode in ("wrap", "symmetric") or (mode == "reflect" and _is_nested(pad))
     pad_dim, mode = _repeat_dim if is_periodic else _pad_dim, "replicate" if mode == "edge" else mode
-    bands = [pad_dim(dim, extent, *pair, mode) for dim, (extent, pair) in enumerate(zip(extents, pairs))]
+    bands = [pad_dim(dim, extent, pair[0], pair[1], mode) for dim, (extent, pair) in enumerate(zip(extents, pairs))]
     shape = tuple(extent + before + after for extent, (before, after) in zip(extents, pairs))
     parts = _crossed(view, shape, bands)
     if mode == "constant":

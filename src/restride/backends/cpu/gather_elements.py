@@ -85,7 +85,7 @@ class ElementDriver:
             cursors, left = list(map(Variable, places)), Variable(inner.extent)
 
             def entry_at(step: int) -> Value:
-                place = cursors[2].get() + inner.coefficient * step
+                place: Value = cursors[2].get() + inner.coefficient * step
                 return place.load(integers(self.entry_bytes)).resize(64, signed=True)
 
             def move(entry: Value, step: int) -> None:

@@ -72,7 +72,7 @@ def run(
     report.raise_any(device)
     if not is_on_host and alignment_of(entry_bytes, index.address, *(loop.strides[2] for loop in loops)) < entry_bytes:
         raise ValueError(f"an index on {device} is misaligned: expected each entry at a multiple of its size")
-    conversion = find_conversion(*dtypes)
+    conversion = find_conversion(dtypes[SOURCE], dtypes[DESTINATION])
     sizes = [dtype.itemsize for dtype in (conversion or dtypes)[:2]]
     # A conversion may be narrower than the dtypes, such as that of each half of a complex number.
     halves = Loop(dtypes[SOURCE].itemsize // sizes[SOURCE], (*sizes, 0))

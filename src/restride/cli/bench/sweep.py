@@ -236,7 +236,7 @@ def _im2col(draw: _Draw) -> _Lines:
         if not draw.is_numpy:
             return draw.library.nn.functional.unfold(x, size, 1, padding, stride)
         padded = np.pad(x, ((0, 0), (padding, padding), (padding, padding))) if padding else x
-        windows = np.lib.stride_tricks.sliding_window_view(padded, (size, size), (1, 2))[:, ::stride, ::stride]  # type: ignore[call-overload]
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (size, size), (1, 2))[:, ::stride, ::stride]
         return windows.transpose(0, 3, 4, 1, 2).copy().reshape(channels * size**2, -1)
 
     return f"{size} stride {stride} padding {padding}", lambda: restride.im2col(x, size, 1, padding, stride), theirs
