@@ -163,7 +163,8 @@ def index_copyto(dst: Any, dim: Any, index: Any, src: Any, src_index: Any, ignor
             given == 1 or given == wanted for given, wanted in zip(src.shape[::-1], shape[::-1])
         ):
             raise ValueError(f"src has shape {tuple(src.shape)}: expected {shape}, or one that broadcasts to it")
-        src = _source(src, dst).expand(shape).reshape(items)
+        if index.ndim > 1 or tuple(src.shape) != shape:
+            src = _source(src, dst).expand(shape).reshape(items)
     elif max(index.ndim, rows.ndim) > 1:
         if rows.shape != index.shape:
             raise ValueError(f"src_index has shape {tuple(rows.shape)}: expected {tuple(index.shape)}, like index")
@@ -172,7 +173,7 @@ def index_copyto(dst: Any, dim: Any, index: Any, src: Any, src_index: Any, ignor
         _for_flat_items(scale, shape, written.place, index),
         _for_flat_items(bias, shape, written.place, index),
     )
-    arguments = dst, _dims(dim), index.reshape(-1), src, rows, ignored, scale, bias
+    arguments = dst, _dims(dim), index.reshape(-1) if index.ndim > 1 else index, src, rows, ignored, scale, bias
     if torch._C._are_functorch_transforms_active() or needs_gradient((dst, src, scale, bias)):
         indexed.record_copyto(*arguments)
     else:
