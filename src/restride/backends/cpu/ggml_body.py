@@ -244,7 +244,8 @@ class _Dequantizer(_Writer):
             else:
                 parts.append(_shift(packed.as_units(2), low_bit - shift).as_units(1) & (1 << width) - 1 << low_bit)
             low_bit += width
-        return functools.reduce(Value.__or__, parts)
+        joined: Value = functools.reduce(Value.__or__, parts)
+        return joined
 
     def _store(self, place: Value, decoded: Value) -> None:
         dtype = self._body.dtype
