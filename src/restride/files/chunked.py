@@ -5,6 +5,7 @@ import math
 import zlib
 from abc import abstractmethod
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -98,6 +99,10 @@ def _pieces(box: Box, chunks: Sequence[int]) -> list[tuple[_Cut, ...]]:
     return list(itertools.product(*map(_cuts, box, chunks)))
 
 
+def _in_box(piece: Sequence[_Cut]) -> tuple[slice | EllipsisType, ...]:
+    return (*[cut.in_box for cut in piece], ...)
+
+
 def _cuts(indices: range, size: int) -> list[_Cut]:
     cuts = []
     for corner in range(indices.start - indices.start % size, indices.stop, size):
@@ -128,7 +133,7 @@ def encode(
     padding = np.zeros((), tile.dtype) if fill is None else fill
 
     def encode_one(piece: Sequence[_Cut]) -> np.ndarray | None:
-        chunk = _padded(tile[(*[cut.in_box for cut in piece], ...)], chunks, padding)
+        chunk = _padded(tile[_in_box(piece)], chunks, padding)
         if fill is not None and _is_filled(chunk, fill):
             return None
         return encoded(chunk if stored_dtype is None else chunk.astype(stored_dtype, copy=False), codecs)
@@ -180,7 +185,7 @@ class Chunked(Lazy):
             return np.broadcast_to(self.fill, extents_of(part)) if found is None else found
 
         def place(piece: Sequence[_Cut]) -> None:
-            _copy(tile[tuple([cut.in_box for cut in piece])], read_part(piece))
+            _copy(tile[_in_box(piece)], read_part(piece))
 
         if len(pieces := _pieces(box, self.chunk_shape)) == 1:
             return read_part(pieces[0])
