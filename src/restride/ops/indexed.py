@@ -95,7 +95,7 @@ def index_copyto(
         if type(src) not in _NUMBERS:
             if native.run_parts(shared, INDEXED, src, dst, None, arguments) is not None:
                 return
-        elif native.run_parts(shared, INDEXED, dst, dst, None, arguments, None, None, None, src) is not None:
+        elif native.run_parts(shared, INDEXED, index, dst, None, arguments, None, None, None, src) is not None:
             return
     dims, ignored = dim if type(dim) is int else _dims(dim), integer_or_none(ignore_index, "ignore_index")
     if _is_mask(index):

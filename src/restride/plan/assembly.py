@@ -274,7 +274,7 @@ def _crossed(view: View, shape: Sequence[Any], bands: list[list[_Band]]) -> list
 
 def _limit_parts(count: int) -> None:
     if count > MAX_PARTS:
-        raise ValueError(f"the result would have over {MAX_PARTS} parts: expected fewer dims to be padded or rolled")
+        raise ValueError(f"the result would have over {MAX_PARTS} parts: expected narrower pads, or fewer dims")
 
 
 def _part(source: View, shape: Sequence[Any], box: Sequence[_Band]) -> Part:

@@ -74,8 +74,8 @@ def list_indexed(state: CallState) -> bool:
     if not indexed or (scatters and state.uses_temporary):
         return False
     if state.given.value != c.NONE:
-        # The source is a number, and the input only stands in for it.
-        fill, state.can_repeat = 0 if state.gpu else find_fill(state, indexed.dtype), False
+        # The source is a number, and the index stands in for it as the input.
+        fill = 0 if state.gpu else find_fill(state, indexed.dtype)
         source = describe(state, c.NONE, fill, indexed.dtype, 0, NULL, NULL, 1) if fill else NULL
         if not source:
             return False
@@ -146,7 +146,7 @@ def list_indexed(state: CallState) -> bool:
 
     nest, row_steps, is_hollow = local(Nest), state.factors.row_steps, is_empty(source) or is_empty(result)
     start_part(state, nest, source, result)
-    indexing.row_step, nest.origin = row_steps[place], state.sources[0]
+    indexing.row_step, nest.origin = row_steps[place], state.sources[0] if state.given.value == c.NONE else 0
     for dim in range(rank - 1, -1, -1):
         read_dim, written_dim = kept[dim] if source_merges else dim, kept[dim] if scatters else dim
         if source.shape[read_dim] != shape[dim] and (dim != place or not indexing.source.entries):
