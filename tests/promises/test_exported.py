@@ -20,6 +20,7 @@ def test_programs_saved_by_the_released_version_and_by_this_one(tmp_path):
             called = {node.target.name() for node in program.graph.nodes if "restride." in str(node.target)}
             # These came after the release.
             called |= {f"restride::{verb}_{kind}" for verb in ("quantize", "dequantize") for kind in ("ggml", "paired")}
+            called.add("restride::gather")
             print(called == {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("restride::")})
     """
     assert run_python(source, tmp_path / "expected.pt", exported.PATH, tmp_path / "today.pt2").split() == ["True"] * 2

@@ -204,8 +204,9 @@ def _values(given: Any, name: str) -> ndarray:
 def _is_mask(index: Any) -> bool:
     while isinstance(index, (list, tuple)) and index:
         index = index[0]
-        if type(index) is bool:
-            return True
+        # Dynamo takes a symbolic size for an int, and fails on `getattr` of it.
+        if isinstance(index, int):
+            return type(index) is bool
     torch = sys.modules.get("torch")
     if torch and isinstance(index, torch.Tensor):
         return index.dtype is torch.bool
