@@ -72,7 +72,7 @@ STAGES = [
     ],
     *(
         [Part(f"CUDA times: {suite}", seconds, _bench("cuda", "--quick", "--match", suite))]
-        for suite, seconds in zip(_SUITES, (45, 30, 35, 20))
+        for suite, seconds in zip(_SUITES, (45, 40, 35, 20))
     ),
     [Part("Vulkan times", 60, _bench("vulkan"))],
     [Part("CUDA sweep", 75, _python("-m", "gpu_check.sweep", "cuda"))],

@@ -103,6 +103,12 @@ def split(array: np.ndarray, sizes: list[int]) -> list[np.ndarray]:
 
 
 @cached
+def norm_format(name: str) -> str:
+    """From a name as it may be typed, or that of a torch dtype."""
+    return choice(name.removeprefix("torch."), "quantize", NORM_FORMATS)
+
+
+@cached
 def scale_array(global_scale: float, format: str) -> np.ndarray:
     """A number that is given as `global_scale`, as the builtin takes it."""
     return np.array(given_global_scale(global_scale, format), np.float32)
@@ -139,7 +145,7 @@ class NormArguments(NamedTuple):
         named["weight"] = operand(weight, "weight", allows_cuda=True)
         if bias is not None:
             named["bias"] = operand(bias, "bias", allows_cuda=True)
-        format = None if quantize is None else choice(str(quantize).removeprefix("torch."), "quantize", NORM_FORMATS)
+        format = None if quantize is None else norm_format(str(quantize))
         if scale is not None:
             scale = given_scale(given_global_scale(scale, format or "a result without quantize="), device)
         outs, kinds = _quantized_results(source, format, out) if format else ([result_for(source, shape, out)], [])

@@ -17,6 +17,7 @@ from restride.collectives.arguments import (
     NormArguments,
     is_on_gpu,
     native_dtype,
+    norm_format,
     operand,
     publish,
     rank_in,
@@ -32,7 +33,7 @@ from restride.collectives.host.mailbox import Mailbox, transfer_view
 from restride.collectives.host.send_recv import RECEIVES, SENDS
 from restride.collectives.host.structs import MAX_RANKS
 from restride.collectives.reduction import OPS, require_reducible
-from restride.collectives.signature import ALGORITHMS, NORM_FORMATS, choice
+from restride.collectives.signature import ALGORITHMS, choice
 from restride.formats import PAIRS
 from restride.ops.arguments import integer, integers
 from restride.ops.quantization import listed_outputs
@@ -135,6 +136,7 @@ class Group:
         """
         with self._lock:
             try:
+                quantize = None if quantize is None else norm_format(str(quantize))
                 key = ("norm", eps, algorithm, bias is None, quantize, global_scale is None)
                 if quantize is None:
                     result = self._attempt(key, False, x, out, residual, weight, bias)
@@ -266,15 +268,14 @@ class Group:
         array.adapter.written(array)
 
     def _attempt_quantized(
-        self, key: Any, x: Any, out: Any, residual: Any, weight: Any, bias: Any, format: Any, scale: Any
+        self, key: Any, x: Any, out: Any, residual: Any, weight: Any, bias: Any, format: str, scale: Any
     ) -> Any:
         """Gives None if Python has to check the call."""
-        if type(format) is not str or format not in NORM_FORMATS:
-            return None
         data, *planes = [None] * 3 if out is None else [*listed_outputs(out, format), None][:3]
         if out is not None and any(each is None for each in [data, *planes][: 2 + (format in PAIRS)]):
             return None
-        given, results = scale_array(scale, format) if type(scale) in (float, int) else scale, list[Any]()
+        given = scale_array(float(scale), format) if isinstance(scale, float | int | np.floating) else scale
+        results: list[Any] = []
         self._attempt(key, False, x, data, residual, weight, bias, given, *planes, results)
         return _as_quantized(results) if results else None
 
