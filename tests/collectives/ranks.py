@@ -18,7 +18,14 @@ PATIENCE = 120.0
 _context = multiprocessing.get_context("forkserver")
 # Imported once, in the server that the ranks are forked from.
 _context.set_forkserver_preload(
-    ["pytest", "restride.collectives", "restride.torch.distributed", "torch.distributed.fsdp", "torch._dynamo"]
+    [
+        "pytest",
+        "ml_dtypes",
+        "restride.collectives",
+        "restride.torch.distributed",
+        "torch.distributed.fsdp",
+        "torch._dynamo",
+    ]
 )
 
 
