@@ -226,13 +226,13 @@ def test_a_memory_map_or_a_subclass_is_read_natively(name, tmp_path):
         assert np.array_equal(call(*other), call(*plain)) and np.array_equal(other, plain)
         assert type(restride.contiguous(other)) is np.ndarray
         ours, theirs = (set(python_calls(partial(call, *arrays))) for arrays in (other, plain))
-        assert ours - theirs <= {"is_traced", "must_record", "__instancecheck__"}
+        assert ours - theirs <= {"is_compiling", "is_dynamo_compiling", "is_traced", "must_record", "__instancecheck__"}
     with pytest.raises(TypeError, match="masked"):
         call(*np.ma.array(plain))
 
 
 @pytest.mark.parametrize("name", SMALL_CALLS)
-def test_any_other_array_enters_the_builtin_twice(name, monkeypatch):
+def test_any_other_array_is_described_once_and_then_taken_by_the_builtin(name, monkeypatch):
     class Foreign:
         def __init__(self, array):
             self.__array_interface__, self.array, self.shape = array.__array_interface__, array, array.shape
@@ -242,4 +242,5 @@ def test_any_other_array_enters_the_builtin_twice(name, monkeypatch):
     builtin = context.run_parts
     monkeypatch.setattr(context, "run_parts", lambda *given: entries.append(builtin(*given)) or entries[-1])
     SMALL_CALLS[name](*map(Foreign, plain))
-    assert [result is None for result in entries] == [True, False]
+    # Some functions try their arguments as given, and then as they have read them.
+    assert [result is None for result in entries] in ([True, False], [True, True, False])

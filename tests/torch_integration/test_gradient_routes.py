@@ -13,8 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 import restride
 from restride.ops.torch import adjoint
+from restride.runtime.native.run_parts import add_repeat_cache
 
 from support.assemblies import KINDS, random_assembly
+from support.configure import configured
 from support.operations import NAMES, random_operation, shape_for
 
 
@@ -103,6 +105,8 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_new_shape_is_not_planned_in_python(name):
+    add_repeat_cache()
+
     def files_entered(*shape):
         x, entered = torch.ones(shape, requires_grad=True), []
         sys.setprofile(lambda frame, event, _: event == "call" and entered.append(Path(frame.f_code.co_filename)))
@@ -113,9 +117,10 @@ def test_a_new_shape_is_not_planned_in_python(name):
         return entered
 
     # The first calls trace the recipes, and load the kernels.
-    for _ in range(2):
-        files_entered(3, 5, 6)
-    new = files_entered(4, 5, 6)
+    with configured(tuned={"tiny_nanoseconds": 0}):
+        for _ in range(2):
+            files_entered(3, 5, 6)
+        new = files_entered(4, 5, 6)
     assert len(new) < 120
     assert not [path for path in new if path.name in ("view.py", "_ops.py")]
 
