@@ -116,8 +116,8 @@ def test_a_new_shape_is_not_planned_in_python(name):
             sys.setprofile(None)
         return entered
 
-    # The first calls trace the recipes, and load the kernels.
-    with configured(tuned={"tiny_nanoseconds": 0}):
+    # The first calls trace the recipes, and load the kernel, which here is the generic one at every size.
+    with configured(tuned={"tiny_nanoseconds": 1 << 30}):
         for _ in range(2):
             files_entered(3, 5, 6)
         new = files_entered(4, 5, 6)
