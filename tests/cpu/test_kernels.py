@@ -40,7 +40,7 @@ def test_any_layout_to_any_layout(cpu_level, tuned):
     copies()
 
 
-@pytest.mark.parametrize("tuned", ["direct", "staged", "streamed"])
+@pytest.mark.parametrize("tuned", ["direct", "cached", "staged", "streamed"])
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_each_kernel_kind(cpu_level, tuned, pattern):
     kind, shape, dtype, change = PATTERNS[pattern]

@@ -28,6 +28,7 @@ _SMALL = {
     "specialise_elements": 0,
     "memcpy_bytes": 0,
     "sliced_moves": 0,
+    "cached_bytes": 0,
     "tiny_nanoseconds": 0,
     "piece_bytes": 256,
     "sweep_bytes": 256,
@@ -56,6 +57,7 @@ _SMALL_TILES = {
 TUNINGS = {
     "default": {},
     "direct": {**_SMALL, "run_bytes": 64, "cache_way_bytes": 1 << 40, "far_bytes": 4096, "peeled_bytes": 128},
+    "cached": {**_SMALL, "cached_bytes": 1 << 40, "band_bytes": 64, "band_rows": 40},
     "staged": {**_SMALL, "staged_run_bytes": 128, "cache_way_bytes": 1, "release_gil_bytes": 0},
     "streamed": {**_STREAMED, "line_run_bytes": 1 << 40, "line_tiles": 0},
     "deferred": {**_STREAMED, "compile_nanoseconds": _NEVER},

@@ -18,6 +18,7 @@ PATTERNS = {
     "repeated matrix": ("shuffle", (9, 1, 4, 4), "u4", lambda x: np.broadcast_to(x.swapaxes(2, 3), (9, 7, 4, 4))),
     "fill": ("shuffle", (9, 1), "u2", lambda x: np.broadcast_to(x, (9, 333))),
     **{f"{size}-byte matrix": ("transpose", (301, 139), f"V{size}", np.transpose) for size in (1, 2, 3, 4, 6, 8, 16)},
+    **{f"{size}-byte lines": ("transpose", (512, 37), f"V{size}", np.transpose) for size in (1, 4, 16)},
     "few columns": ("transpose", (233, 11), "u1", np.transpose),
     "few rows": ("transpose", (11, 233), "u1", np.transpose),
     "stepped matrix": ("transpose", (151, 171), "u4", lambda x: x[::2, ::-2].T),

@@ -46,6 +46,7 @@ class Key(Struct):
     rows: int
     columns: int
     # A shuffle's vectors, and how many indices of its long dim one iteration takes: 0 if there is no such dim.
+    # A transposition that has `vector_bytes` is the `Strips` kernel.
     vector_bytes: int
     indices: int
     # The short dims that a shuffle compiles in. The first `inner` lie inside the long dim in the destination.
@@ -129,6 +130,10 @@ def take_whole(draft: Draft, group: DimGroup, dim: int) -> None:
     if group:
         group.dims[group.count] = dim
         group.count += 1
+
+
+def is_cached(draft: Draft) -> bool:
+    return draft.all_elements * max(draft.source_size, draft.destination_size) < draft.tuning.cached_bytes
 
 
 def written_bytes(draft: Draft, nbytes: int) -> int:

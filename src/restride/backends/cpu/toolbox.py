@@ -10,6 +10,7 @@ from restride.backends.cpu.flush import Flush
 from restride.backends.cpu.kernels.moves import Generic, Plain, Rows, StreamedRows
 from restride.backends.cpu.kernels.shuffle import Shuffle, make_shuffle
 from restride.backends.cpu.kernels.stores import Arguments, Hints, Stores
+from restride.backends.cpu.kernels.strips import Strips
 from restride.backends.cpu.kernels.transpose import Interleave, Transpose
 from restride.backends.cpu.tuning import LINE, Tuning, tuning_for
 from restride.backends.cpu.vectors import previous_power_of_two
@@ -19,7 +20,7 @@ from restride.jit import cache, compiler
 from restride.jit.code import I64, POINTER, VOID, Code
 from restride.jit.target import Target, host_target
 
-AnyKernel: TypeAlias = Shuffle | Transpose | Interleave | Rows | StreamedRows | Plain | Generic
+AnyKernel: TypeAlias = Shuffle | Transpose | Strips | Interleave | Rows | StreamedRows | Plain | Generic
 
 # Code is never unloaded.
 _kernels: dict[tuple[AnyKernel, Hints, Target], int] = {}
@@ -52,7 +53,7 @@ class Toolbox(Cache):
             return None
         # Code is never unloaded, so past `max_kernels` a new pattern takes the nearest loaded kernel.
         is_full = (
-            isinstance(kernel, Shuffle | Transpose | Interleave)
+            isinstance(kernel, Shuffle | Transpose | Strips | Interleave)
             and len(_kernels) >= Tuning.unpack(self.tuning).max_kernels
         )
         if not is_full and self._drivers is None:
@@ -82,6 +83,8 @@ def read_key(key: draft.Key) -> tuple[AnyKernel, Hints, Flush | None]:
             kernel = Interleave(key.width, key.rows, key.vector_bytes)
         case draft.SHUFFLE:
             kernel = make_shuffle(key, stores)
+        case draft.TRANSPOSE if key.vector_bytes:
+            kernel = Strips(key.width, key.rows, key.vector_bytes)
         case draft.TRANSPOSE:
             kernel = Transpose(key.width, key.step, key.rows, key.columns, min(key.stores, draft.STAGED))
         case draft.ROWS:
@@ -102,7 +105,7 @@ def kernel_for_any_strides(width: int) -> AnyKernel:
 def _nearest_loaded(best: AnyKernel, hints: Hints, target: Target) -> int:
     ranked = [
         (
-            kernel.rows * kernel.columns if isinstance(kernel, Transpose) else 0,
+            kernel.rows * kernel.columns if isinstance(kernel, Transpose | Strips) else 0,
             kernel == best,
             its_hints == hints,
             address,
@@ -116,8 +119,8 @@ def _nearest_loaded(best: AnyKernel, hints: Hints, target: Target) -> int:
 def _has_smaller_tiles(kernel: AnyKernel, best: AnyKernel) -> bool:
     """Whether `kernel` is the transposition `best` with tiles no larger, and so can stand in for it."""
     return (
-        isinstance(best, Transpose)
-        and isinstance(kernel, Transpose)
+        isinstance(best, Transpose | Strips)
+        and isinstance(kernel, Transpose | Strips)
         and (kernel.width, kernel.step) == (best.width, best.step)
         and draft.LINES not in (kernel.stores, best.stores)
         and kernel.rows <= best.rows

@@ -133,7 +133,7 @@ class Transpose:
                     return Value(code, integers(1, max(LANE, self.columns * self.padded)), "poison")
                 (offset,) = rows.row(row_in[row] if isinstance(row, int) else row)
                 # Short rows share their lines, so every third is enough to ask for.
-                if self.columns >= self.side or not isinstance(row, int) or row % 3 == 0:
+                if given.hints.level and (self.columns >= self.side or not isinstance(row, int) or row % 3 == 0):
                     for line in range(0, self.columns * self.step, LINE if self.step > 0 else -LINE):
                         (later_corner + offset + line).prefetch(level=given.hints.level)
                 if len(column_in) > self.columns:
@@ -149,7 +149,7 @@ class Transpose:
                 place = written + columns.row(column)[0]
                 if self.stores == DIRECT and given.hints.writes_ahead:
                     (place + given.write_ahead).prefetch(level=2)
-                elif self.stores == DIRECT:
+                elif self.stores == DIRECT and given.hints.level:
                     # Stores miss one at a time, and these are too scattered for the hardware to see them coming.
                     (place + LINE).prefetch(write=True)
                 if self.stores == LINES:

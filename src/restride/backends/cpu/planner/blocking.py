@@ -15,6 +15,7 @@ from restride.backends.cpu.draft import (
     Draft,
     box_size,
     group_size,
+    is_cached,
     written_bytes,
 )
 from restride.backends.cpu.tuning import LINE
@@ -29,6 +30,7 @@ _MAX_SWEEP = 1 << 11
 _LEAST_SHARE_BYTES = 4 * LINE
 # Aligning a run's stores takes one more step, which a run shorter than this would not repay.
 _ALIGNED_RUN_BYTES = 16 * LINE
+_LEAST_ALIGNED_STRIPS = 8
 # How far along its streams a shuffle prefetches, into L1 and into L2.
 _NEAR_BYTES, _FAR_BYTES = 1024, 8192
 # A tile's rows end in the lines of the next piece, unless they are aligned.
@@ -154,6 +156,12 @@ def choose_hints(draft: Draft) -> None:
     key, tuning = draft.key, draft.tuning
     is_far = draft.all_elements * max(draft.source_size, draft.destination_size) >= tuning.far_bytes
     draft.lookahead, draft.ahead = 1, 0
+    if key.kind == TRANSPOSE and is_cached(draft):
+        tile_bytes, first = key.rows * draft.width, draft.writes.dims[0]
+        is_long = group_size(draft, draft.reads) >= _LEAST_ALIGNED_STRIPS * key.rows
+        key.aligns = key.vector_bytes and is_long and draft.loops[first].destination % tile_bytes == 0
+        key.level = key.writes_ahead = 0
+        return
     if has_long_streams(draft):
         # The hardware prefetcher brings long streams into L2, unless ordinary stores keep it busy.
         is_far &= key.stores != LINES

@@ -15,6 +15,7 @@ from restride.backends.cpu.draft import (
     TRANSPOSE,
     DimGroup,
     Draft,
+    is_cached,
     start_fit,
     take_whole,
     written_bytes,
@@ -93,6 +94,8 @@ def fit_transpose(draft: Draft) -> bool:
         else:
             break
 
+    if _fit_strips(draft, step, rows, columns):
+        return True
     is_near = draft.all_elements * draft.source_size < draft.tuning.far_bytes
     # Rows that share sets of L1 do not stay there until the next tile takes the rest of their lines.
     share_sets = (draft.loops[first].source | draft.loops[nearest].destination) % (4 * LINE) == 0
@@ -108,6 +111,26 @@ def fit_transpose(draft: Draft) -> bool:
     draft.key.step = step
     draft.key.rows = _cut_group(draft, draft.reads, rows, wanted_rows, tallest, LANE // padded)
     draft.key.columns = _cut_group(draft, draft.writes, columns, wanted_columns, widest, LANE // padded)
+    return True
+
+
+def _fit_strips(draft: Draft, step: int, rows: int, columns: int) -> bool:
+    """For a transposition whose groups have been taken whole, with this many elements each."""
+    width, tuning, key = draft.width, draft.tuning, draft.key
+    side, vector_bytes = LANE // width, min(tuning.vector_bytes, floor_power_of_two(rows * width))
+    if key.stores != DIRECT or not is_cached(draft) or step != width or lowest_bit(width) != width:
+        return False
+    # Narrower elements take more rows than there are registers for their addresses. Only bytes gain in spite of that.
+    if vector_bytes < LANE or columns < side or not (width >= 4 or (width == 1 and vector_bytes < LINE)):
+        return False
+    # Where the result's rows share sets of L1, a line does not stay there until the next strip fills it.
+    share_sets = draft.loops[draft.writes.dims[0]].destination % (8 * LINE) == 0
+    tile_bytes = LINE if (share_sets or width == LANE) and rows * width >= LINE else vector_bytes
+    wanted_rows = max(tuning.run_bytes // width, min(tuning.band_rows, 4 * tuning.run_bytes // width))
+    key.step, key.columns = step, side
+    key.rows = _cut_group(draft, draft.reads, rows, wanted_rows, tile_bytes // width, side)
+    key.vector_bytes = min(vector_bytes, key.rows * width)
+    _cut_group(draft, draft.writes, columns, (tuning.band_bytes >> share_sets) // width, side, side)
     return True
 
 

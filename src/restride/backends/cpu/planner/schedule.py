@@ -313,7 +313,8 @@ def _spreads_over_l1(draft: Draft) -> bool:
     way, in_one_set = draft.tuning.cache_way_bytes, 1
     for dim in range(draft.run_rank, draft.rank):
         in_one_set *= max(1, draft.piece[dim] * min(lowest_bit(draft.loops[dim].destination), way) // way)
-    return draft.key.kind != TRANSPOSE or in_one_set <= L1_WAYS
+    fills_lines = draft.key.vector_bytes and draft.width >= 4 and draft.key.rows * draft.width == LINE
+    return draft.key.kind != TRANSPOSE or fills_lines or in_one_set <= L1_WAYS
 
 
 def _streamed_run_length(draft: Draft) -> int:
@@ -354,7 +355,11 @@ def add_copy(batch: Batch, nest: Nest) -> bool:
         across = dim if nest.loops[dim].source == size else across
     is_transposition = across and nest.loops[0].destination == written_size and lowest_bit(size) == size <= LANE
     # The arrays of a group do not share one misalignment.
-    if is_transposition and nbytes >= tuning.far_bytes and not (batch.group and batch.group.count > 1):
+    if (
+        is_transposition
+        and nbytes >= max(tuning.far_bytes, tuning.cached_bytes)
+        and not (batch.group and batch.group.count > 1)
+    ):
         # Or-ed together, the pitches have a low bit set if any of them has.
         source_pitches, destination_pitches = 0, 0
         for dim in range(nest.rank):
