@@ -92,7 +92,7 @@ def index_copyto(
         type(dst) is ndarray or (dst is not None and not is_compiling())
     ):
         arguments = dim, src_index, index, ignore_index
-        if type(src) not in _NUMBERS:
+        if type(src) is ndarray or type(src) not in _NUMBERS:
             if native.run_parts(shared, INDEXED, src, dst, None, arguments) is not None:
                 return
         elif native.run_parts(shared, INDEXED, index, dst, None, arguments, None, None, None, src) is not None:

@@ -25,6 +25,8 @@ from restride.plan.conversion import Conversion
 
 # How many elements the gather kernel moves in one iteration, and how many lines of the next row it asks for.
 _UNROLLED, _PREFETCHED = 8, 2
+# It moves elements of this many bytes or more in a loop, and so one kernel serves them all.
+LOOPED_BYTES = 2 * LINE
 
 
 def generate_driver(code: Code, flush: Flush | None, target: Target) -> None:
@@ -154,7 +156,7 @@ class IndexedDriver:
 
 @dataclass(frozen=True)
 class GatherDriver:
-    """Moves elements of `chunk` bytes, or if not `exact`, of any width between that and twice that."""
+    """Moves elements of `chunk` bytes, or if not `exact`, of any width between that and twice that, or `LOOPED_BYTES`."""
 
     chunk: int
     exact: bool
@@ -197,6 +199,10 @@ class GatherDriver:
                     move(locate(place), offsets)
 
     def _move(self, start: Value, end: Value, width: Value, table: Value, row: Value, target: Target) -> None:
+        if self.chunk == LOOPED_BYTES:
+            with start.code.overlapping_loop(width, LINE) as at:
+                move_bytes(start + at, end + at, width, LINE, True)
+            return
         if not self.conversion:
             move_bytes(start, end, width, self.chunk, self.exact)
             return

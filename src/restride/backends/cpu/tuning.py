@@ -53,7 +53,7 @@ class Tuning(Struct):
     # Prefetching a large one into L1 makes a transposition take half as long again.
     far_bytes: int = 2 << 20
     far_ahead_bytes: int = 32 << 10
-    # A transposition under this size is taken to lie in the caches, where prefetching only costs instructions.
+    # A copy under this size is taken to lie in the caches, where prefetching only costs instructions.
     cached_bytes: int = 2 << 20
     # The strips kernel takes this many bytes of each source row at a time, and up to this many rows.
     band_bytes: int = 256
@@ -82,7 +82,12 @@ def tuning_for(cpu: str) -> dict[str, int]:
         return {"stream_rows": 128, "memcpy_row_bytes": 512}
     if cpu.startswith("znver"):
         # On AMD Zen, short streamed runs cost more than reading many source rows at once does, and L3 is fast.
-        zen = {"least_streamed_run_bytes": 512, "stream_bytes": 12 << 20, "cached_bytes": 5 << 20}
+        zen = {
+            "least_streamed_run_bytes": 512,
+            "stream_bytes": 12 << 20,
+            "cached_bytes": 5 << 20,
+            "memcpy_row_bytes": 512,
+        }
         # Up to Zen 3, lines that are streamed to scattered places take twice as long as runs of 512 bytes.
         return zen | {"line_tiles": 0 if cpu <= "znver3" else 256}
     return {}

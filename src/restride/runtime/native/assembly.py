@@ -260,9 +260,10 @@ def list_placement(state: CallState) -> bool:
     fill = find_fill(state, result.dtype)
     if not fill:
         return False
-    if count == 1:
+    # The edges of a padded row are a small part of it, so fetching their lines again costs little within the caches.
+    if count == 1 and size_of(result) >= state.tuning.cached_bytes:
         plan_turns(state, size_of(result), count)
-    elif not start_grouping(state):
+    if count > 1 and not start_grouping(state):
         return False
     for position in range(count):
         source = cast(Strided, state.sources[position])

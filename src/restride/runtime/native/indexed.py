@@ -208,8 +208,12 @@ def _add_on_cpu(state: CallState, indexing: Indexing, nest: Nest) -> bool:
         state.can_repeat = False
     else:
         indexing.find_offsets, indexing.overwritten, state.indexing = address(find_offsets), NULL, indexing
-    state.most_threads = count_threads(state) if add_copy(state, nest) else 0
+    if not add_copy(state, nest):
+        return False
+    if not indexing.destination.entries:
+        return True
     # A later call may have more threads, and must then find the items that are overwritten.
+    state.most_threads = count_threads(state)
     state.can_repeat &= state.work < 2 * state.tuning.thread_bytes
     return state.most_threads > 0 and _drop_overwritten(state, state.most_threads)
 
@@ -308,7 +312,7 @@ def _drop_overwritten(state: CallState, thread_count: int) -> bool:
     """The last of a repeated entry must win, where threads or streaming could reorder the items."""
     indexing, stores = state.indexing, state.draft.key.stores
     is_in_order = thread_count == 1 and stores != LINES and stores != STREAMED
-    if not indexing or not indexing.destination.entries or is_in_order:
+    if not indexing or is_in_order:
         return True
     state.can_repeat = False
     return find_overwritten(state, indexing)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from restride.backends.cpu.batch import table_at
 from restride.backends.cpu.kernels.stores import Arguments, Stores
-from restride.backends.cpu.tuning import LINE
+from restride.backends.cpu.tuning import LINE, PAGE
 from restride.backends.cpu.vectors import first_bytes, masked_load, masked_store
 from restride.jit.casts import convert
 from restride.jit.code import POINTER, Value, Variable, integers
@@ -85,9 +85,6 @@ class Rows:
         spacing = stores.written(size)
         lanes = LINE // spacing
 
-        def by_memcpy(start: Value, end: Value, _: Value) -> None:
-            code.call("memcpy", POINTER, end, start, width)
-
         def by_lines(start: Value, end: Value, step: Value) -> None:
             factors = stores.factors(given, step)
             # A row that is not aligned ends in one more line than it has steps.
@@ -101,6 +98,11 @@ class Rows:
                 if not stores.streams:
                     given.prefetch_for_writing(written, LINE)
                 stores.store(written, read.load(integers(size, lanes)), lanes * size, factors, streams, target)
+
+        def by_memcpy(start: Value, end: Value, step: Value) -> None:
+            # On Zen 3 and 4, memcpy is ten times slower if the destination lies just after the source within a page.
+            for is_slow in code.cases((end.address() - start.address() - 1) % PAGE < LINE - 1):
+                by_lines(start, end, step) if is_slow else code.call("memcpy", POINTER, end, start, width)
 
         if stores.conversion or stores.streams:
             _each_element(given, by_lines)

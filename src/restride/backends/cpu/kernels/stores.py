@@ -19,7 +19,7 @@ Factors = tuple[Value, Value] | None
 class Hints(NamedTuple):
     """Choices that change a kernel's speed, and never its result."""
 
-    # The cache into which the source is prefetched, or 0 for none. L1 can wait for too few lines at once to keep memory busy.
+    # The cache into which the source is prefetched, or 0. L1 can wait for too few lines to keep memory busy.
     level: int = 1
     # Whether to take one extra step at the start of a run, so that the later steps store whole lines.
     aligns: bool = False

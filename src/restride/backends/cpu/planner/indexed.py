@@ -1,6 +1,7 @@
 """What the planner decides for a copy through an index: the driver, and how many items a thread takes at a time."""
 
 from restride.backends.cpu.batch import Schedule
+from restride.backends.cpu.copy_driver import LOOPED_BYTES
 from restride.backends.cpu.draft import DIRECT, GATHER, Draft, box_size, start_fit
 from restride.backends.cpu.indexing import MAX_CHUNK
 from restride.backends.cpu.planner.blocking import cover
@@ -15,6 +16,8 @@ _PLACES, _MAX_PLACES, _BLOCK_MOVES = 32, 512, 4096
 # Where neighbouring elements of an item share lines, a chunk's lines must stay in L1 from one element to the next.
 _NEAR_CHUNK = 128
 _MAX_ITEMS_AHEAD = 64
+# From this width on, an element counts as a row.
+_LEAST_ROW_BYTES = 32
 
 
 def fit_gather(draft: Draft) -> bool:
@@ -26,20 +29,27 @@ def fit_gather(draft: Draft) -> bool:
     is_column = draft.rank > draft.folded and (
         _lie_between(source.strides[0], _nearest_source(draft)) or _lie_between(destination.strides[0], row.destination)
     )
-    if draft.width >= _LEAST_ITEM_BYTES or (
-        draft.elements * draft.source_size >= _LEAST_ITEM_BYTES and not (is_column and draft.width < LANE)
-    ):
+    is_small = draft.elements * draft.source_size < _LEAST_ITEM_BYTES or (is_column and draft.width < LANE)
+    if not (is_small or _has_near_rows(draft)):
         return False
     start_fit(draft, GATHER)
     key, chunk = draft.key, floor_power_of_two(draft.width)
-    key.width, key.stores = chunk + (chunk != draft.width), DIRECT
+    key.width, key.stores = min(chunk + (chunk != draft.width), LOOPED_BYTES), DIRECT
     key.scatter = key.varying = key.level = key.aligns = key.writes_ahead = draft.lookahead = draft.ahead = 0
     draft.piece[0] = first.extent if draft.folded else 1
     places = min(max(_PLACES, _BLOCK_MOVES // draft.indexing.count), _MAX_PLACES)
+    if draft.width >= _LEAST_ROW_BYTES:
+        places = divide_up(2 * draft.tuning.piece_bytes, draft.width * min(draft.indexing.count, _PLACES))
     cover(draft, draft.piece, NULL, draft.rank, places * draft.piece[0])
     for dim in range(draft.rank):
         draft.block[dim] = draft.piece[dim]
     return True
+
+
+def _has_near_rows(draft: Draft) -> bool:
+    """Whether the item is made of rows, and so few that they need no prefetching."""
+    is_near = draft.all_elements * draft.source_size < draft.tuning.far_bytes
+    return is_near and _LEAST_ROW_BYTES <= draft.width <= draft.tuning.block_bytes >> 2
 
 
 def _lie_between(item_stride: int, element_stride: int) -> bool:
@@ -71,6 +81,9 @@ def pack_items(schedule: Schedule, draft: Draft) -> None:
 
 def _pack_gather(schedule: Schedule, draft: Draft) -> None:
     indexing, row = draft.indexing, draft.loops[min(draft.folded, draft.rank - 1)]
+    if draft.width >= _LEAST_ROW_BYTES:
+        schedule.pitch = schedule.ahead = 0
+        return
     if draft.rank > draft.folded and min(abs(row.source), row.destination) < LINE:
         schedule.chunk = _NEAR_CHUNK
     elif draft.rank > draft.folded:
@@ -78,6 +91,7 @@ def _pack_gather(schedule: Schedule, draft: Draft) -> None:
     # While the kernel works on one row, it prefetches the next from start to end, `pitch` bytes for each item.
     index = indexing.destination if indexing.destination.entries else indexing.source
     schedule.pitch = index.strides[0] * index.extent // min(indexing.count, schedule.chunk)
+    is_near = draft.elements * index.extent * draft.source_size < draft.tuning.far_bytes
     schedule.ahead = row.destination if indexing.destination.entries else row.source
-    if draft.rank == draft.folded or index.rank > 1 or abs(schedule.pitch) > LANE:
+    if draft.rank == draft.folded or index.rank > 1 or abs(schedule.pitch) > LANE or is_near:
         schedule.pitch = schedule.ahead = 0
