@@ -120,6 +120,14 @@ def merge_loops(nest: Nest) -> None:
     nest.rank = rank
 
 
+def count_moves(nest: Nest) -> int:
+    """The elements of a normalised nest, with a row that is contiguous on both sides as one."""
+    moves, first, element = 1, nest.loops[0], nest.element
+    for dim in range(first.source == element.source_size and first.destination == element.destination_size, nest.rank):
+        moves *= nest.loops[dim].extent
+    return moves
+
+
 def measure(nest: Nest, read: Span, written: Span) -> bool:
     """Find the bytes that each side spans. False if the destination's loops interleave, and so might collide."""
     low, high, length, is_plain = 0, nest.element.source_size, nest.element.destination_size, True

@@ -200,8 +200,13 @@ def _apply(
     scale: Any,
     bias: Any,
 ) -> ArrayT:
-    lengths = pattern_lengths(pattern, axis_lengths) if axis_lengths or type(pattern) is not str else ()
-    if "out" in pattern or "dtype" in pattern or "scale" in pattern or "bias" in pattern:
+    lengths, is_plain = (*axis_lengths.items(),), type(pattern) is str
+    for _, length in lengths:
+        is_plain = is_plain and type(length) is int
+    if not is_plain:
+        lengths = pattern_lengths(pattern, axis_lengths)
+    has_keywords = out is not None or dtype is not None or scale is not None or bias is not None
+    if has_keywords and ("out" in pattern or "dtype" in pattern or "scale" in pattern or "bias" in pattern):
         refuse_ambiguous_keywords(pattern, operation.change.__name__, out=out, dtype=dtype, scale=scale, bias=bias)
     if not isinstance(input, (list, tuple)):
         return materialize(input, operation, (pattern, lengths), out, dtype, scale, bias)

@@ -156,7 +156,7 @@ class IndexedDriver:
 
 @dataclass(frozen=True)
 class GatherDriver:
-    """Moves elements of `chunk` bytes, or if not `exact`, of any width between that and twice that, or `LOOPED_BYTES`."""
+    """Moves elements of `chunk` bytes, or if not `exact`, of under twice that. `LOOPED_BYTES` stands for all longer."""
 
     chunk: int
     exact: bool

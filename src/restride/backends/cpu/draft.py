@@ -133,7 +133,9 @@ def take_whole(draft: Draft, group: DimGroup, dim: int) -> None:
 
 
 def is_cached(draft: Draft) -> bool:
-    return draft.all_elements * max(draft.source_size, draft.destination_size) < draft.tuning.cached_bytes
+    """Copies that take turns make up a result that is not."""
+    nbytes = draft.all_elements * max(draft.source_size, draft.destination_size)
+    return nbytes < draft.tuning.cached_bytes and draft.turns == 1
 
 
 def written_bytes(draft: Draft, nbytes: int) -> int:

@@ -4,6 +4,7 @@ from typing import Annotated, cast
 
 from restride.arrays.operand import MAX_RANK
 from restride.backends.cpu.planner.interleave_copies import finish_interleaving, plan_turns, start_grouping
+from restride.backends.cpu.tuning import LINE
 from restride.backends.cuda.jobs import FILL
 from restride.backends.nest import Element, Nest, Span, add_loop, merge_loops, start_nest
 from restride.jit import externs as c
@@ -150,7 +151,8 @@ def list_join(state: CallState) -> bool:
     result, offset = state.result, 0
     nbytes, row_bytes = size_of(result), abs(result.strides[dim]) * total
     if row_bytes < min(nbytes, count * _SHORT_RUN_BYTES):
-        plan_turns(state, nbytes, count)
+        if nbytes >= state.tuning.cached_bytes or row_bytes < count * 2 * LINE:
+            plan_turns(state, nbytes, count)
         if not start_grouping(state):
             return False
     for position in range(count):

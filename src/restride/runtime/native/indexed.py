@@ -204,7 +204,7 @@ def _merge_dims(state: CallState, array: Strided, first: int, added: int) -> Str
 
 def _add_on_cpu(state: CallState, indexing: Indexing, nest: Nest) -> bool:
     merge_loops(nest)
-    if _count_moves(nest) * indexing.count >= state.tuning.sliced_moves and _add_as_slice(indexing, nest):
+    if count_moves(nest) * indexing.count >= state.tuning.sliced_moves and _add_as_slice(indexing, nest):
         state.can_repeat = False
     else:
         indexing.find_offsets, indexing.overwritten, state.indexing = address(find_offsets), NULL, indexing
@@ -216,14 +216,6 @@ def _add_on_cpu(state: CallState, indexing: Indexing, nest: Nest) -> bool:
     state.most_threads = count_threads(state)
     state.can_repeat &= state.work < 2 * state.tuning.thread_bytes
     return state.most_threads > 0 and _drop_overwritten(state, state.most_threads)
-
-
-def _count_moves(nest: Nest) -> int:
-    """The elements of an item, with a contiguous row as one."""
-    moves, first = 1, nest.loops[0]
-    for dim in range(first.source == nest.element.source_size, nest.rank):
-        moves *= nest.loops[dim].extent
-    return moves
 
 
 def _add_as_slice(indexing: Indexing, nest: Nest) -> bool:

@@ -44,10 +44,11 @@ class Arguments(NamedTuple):
 
     def prefetch(self, place: Value) -> None:
         """Ask for the line that a later piece will load where this one loads `place`."""
-        (place + self.ahead).prefetch(level=self.hints.level)
+        if self.hints.level:
+            (place + self.ahead).prefetch(level=self.hints.level)
 
     def prefetch_for_writing(self, place: Value, nbytes: int) -> None:
-        for offset in range(0, nbytes, LINE):
+        for offset in range(0, nbytes if self.hints.level else 0, LINE):
             if self.hints.writes_ahead:
                 (place + offset + self.write_ahead).prefetch(level=2)
             else:

@@ -176,7 +176,8 @@ def choose_hints(draft: Draft) -> None:
         piece_bytes = box_size(draft.piece, 0, draft.rank) * max(draft.source_size, min(nearest, LINE))
         is_narrow = key.kind == TRANSPOSE and group_size(draft, draft.writes) * draft.width < 4 * LINE
         draft.lookahead = max(tuning.far_ahead_bytes // piece_bytes, _LEAST_TILES_AHEAD if is_narrow else 1)
-    key.level, along = 1 + is_far, max(draft.long, 0)
+    needs_no_prefetch = key.kind == ROWS and not key.indexed and is_cached(draft)
+    key.level, along = 0 if needs_no_prefetch else 1 + is_far, max(draft.long, 0)
     takes_steps = (key.kind == SHUFFLE and draft.long >= 0) or (key.kind == ROWS and key.conversion)
     run_bytes = draft.piece[along] * draft.loops[along].destination
     key.aligns = takes_steps and key.stores == DIRECT and run_bytes >= _ALIGNED_RUN_BYTES

@@ -15,7 +15,7 @@ from restride.backends.cpu.batch import Batch, Claim, Copy, CopyGroup, Schedule
 from restride.backends.cpu.draft import MAX_GROUP, TABLED
 from restride.backends.cpu.planner.schedule import add_copy
 from restride.backends.cpu.tuning import LINE
-from restride.backends.nest import FIRST_LOOP, GEOMETRY, Loop, Nest, add_loop
+from restride.backends.nest import FIRST_LOOP, GEOMETRY, Loop, Nest, add_loop, count_moves
 from restride.jit import externs as c
 from restride.jit.arena import reserve
 from restride.jit.native import NULL, address, call, local
@@ -54,10 +54,7 @@ def add_to_group(batch: Batch, nest: Nest) -> bool:
         return True
     if not _add_group(batch):
         return False
-    elements = 1
-    for dim in range(nest.rank):
-        elements *= nest.loops[dim].extent
-    if elements < batch.tuning.specialise_elements:
+    if count_moves(nest) < batch.tuning.specialise_elements:
         return add_copy(batch, nest)
     c.memcpy(address(first), address(nest), nbytes)
     group.offsets[0], group.count = 0, 1
