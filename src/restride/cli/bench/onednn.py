@@ -12,8 +12,6 @@ import numpy as np
 # From dnnl_types.h and dnnl_common_types.h.
 _CPU, _IN_ORDER, _FROM, _TO, _MAX_DIMS = 1, 1, 1, 17, 12
 _TYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "int32": 4, "int8": 5, "uint8": 6}
-# What moves elements of each width unchanged. Wider ones are one more dim of int32.
-_TYPES_BY_WIDTH = {1: "uint8", 2: "bfloat16", 4: "int32"}
 
 
 class _Argument(ctypes.Structure):
@@ -63,11 +61,13 @@ def reorder(source: np.ndarray, like: np.ndarray, threads: int) -> Callable[[np.
 
 
 def _describe(array: np.ndarray, casts: bool) -> c_void_p:
-    name = array.dtype.name if casts else _TYPES_BY_WIDTH.get(array.itemsize, "int32")
-    unit = array.itemsize if casts else min(array.itemsize, 4)
+    name, unit = array.dtype.name, array.itemsize
+    # An element of another type is one more dim, of integers.
+    if name not in _TYPES and not casts:
+        name, unit = ("uint8", 1) if array.itemsize % 4 else ("int32", 4)
     dims = [(extent, stride // unit) for extent, stride in zip(array.shape, array.strides)]
     dims += [(array.itemsize // unit, 1)] * (unit != array.itemsize)
-    is_plain = array.dtype.isnative and array.itemsize % unit == 0 and unit != 3 and min(array.strides) > 0
+    is_plain = array.dtype.isnative and min(array.strides) > 0
     if name not in _TYPES or len(dims) > _MAX_DIMS or not is_plain:
         raise NotImplementedError
     extents, strides = ((c_int64 * _MAX_DIMS)(*column) for column in zip(*dims))

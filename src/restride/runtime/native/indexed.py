@@ -22,7 +22,7 @@ from restride.backends.cpu.pool import count_threads
 from restride.backends.cpu.repeated_positions import ENTRY_BYTES, SPARE_ENTRIES, Counts, sum_counts, write_positions
 from restride.backends.cuda import tuning
 from restride.backends.cuda.jobs import ITEMS, UPLOAD, add_job
-from restride.backends.nest import Element, Nest, add_loop, merge_loops, start_nest
+from restride.backends.nest import Element, Nest, add_loop, count_moves, merge_loops, start_nest
 from restride.jit import externs as c
 from restride.jit.arena import reserve
 from restride.jit.externs import Object
