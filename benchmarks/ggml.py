@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import gguf
+import ml_dtypes
 import numpy as np
 
 import restride
@@ -23,7 +24,11 @@ def measure(name, values, budget):
     data, _ = restride.quantize(values, name)
     if not np.array_equal(data, reference_quantize(values, name)):
         sys.exit(f"error: restride and ggml differ for {name}")
-    back, narrow, kind = np.empty_like(values), values.astype("bfloat16"), gguf.GGMLQuantizationType[name.upper()]
+    back, narrow, kind = (
+        np.empty_like(values),
+        values.astype(ml_dtypes.bfloat16),
+        gguf.GGMLQuantizationType[name.upper()],
+    )
     forth = {
         "restride": lambda: restride.quantize(values, name, out=(data, None)),
         "with bfloat16": lambda: restride.quantize(narrow, name, out=(data, None)),
