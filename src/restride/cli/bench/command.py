@@ -40,7 +40,7 @@ def copies(
     quick: Quick = False,
     as_json: AsJson = False,
     seed: Annotated[int, typer.Option(help="Draws the random suites.")] = 0,
-    match: Match = "",
+    match: Annotated[str, typer.Option(help="Run only this suite, or the cases whose name contains this.")] = "",
     device: Annotated[Device, typer.Option(case_sensitive=False)] = Device.cpu,
     plot: Annotated[Path | None, typer.Option(help="Also draw the CPU's one-thread figures to this image.")] = None,
 ) -> None:
@@ -59,7 +59,7 @@ def copies(
             "short dims": short_suite(seed, 0 if quick else 30),
             "large": large_suite(seed, 0 if quick else 10),
         }
-        chosen = [(suite, case) for suite, cases in suites.items() for case in cases if match in case.name]
+        chosen = [(suite, case) for suite, cases in suites.items() for case in cases if match == suite or match in case.name]
         if plot:
             importlib.import_module("matplotlib.figure")  # fail before measuring, if it is missing
         cpu, rivals, threads = facts()["cpu"], installed_rivals(), restride.get_num_threads()
