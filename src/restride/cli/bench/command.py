@@ -59,7 +59,9 @@ def copies(
             "short dims": short_suite(seed, 0 if quick else 30),
             "large": large_suite(seed, 0 if quick else 10),
         }
-        chosen = [(suite, case) for suite, cases in suites.items() for case in cases if match == suite or match in case.name]
+        chosen = [
+            (suite, case) for suite, cases in suites.items() for case in cases if match == suite or match in case.name
+        ]
         if plot:
             importlib.import_module("matplotlib.figure")  # fail before measuring, if it is missing
         cpu, rivals, threads = facts()["cpu"], installed_rivals(), restride.get_num_threads()
