@@ -183,8 +183,9 @@ def make_gather(
     return Gather(Transfer(accesses[0], accesses[1], affine), count, (walks[0], walks[1]), row_step)
 
 
-def bad_entry_error(entry: int, extent: int, device: str) -> IndexError:
+def bad_entry_error(entry: int, extent: int, device: str, calls: str) -> IndexError:
+    """`calls` names the functions whose index only that device checks."""
     return IndexError(
-        f"an earlier gather, index_select or index_copyto on {device} had the entry {entry} in an index on that "
-        f"device, and skipped its item: expected {-extent} to {extent - 1}"
+        f"an earlier {calls} on {device} had the entry {entry} in an index on that device, "
+        f"and skipped its item: expected {-extent} to {extent - 1}"
     )

@@ -295,7 +295,7 @@ class BadEntryReport:
     def raise_any(self, device: str) -> None:
         if extent := self._words[1]:
             entry, self._words[1] = self._words[0], 0
-            raise bad_entry_error(entry, extent, device)
+            raise bad_entry_error(entry, extent, device, "gather, index_select or index_copyto")
 
 
 report_of = cached(BadEntryReport)

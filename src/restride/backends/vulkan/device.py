@@ -265,7 +265,7 @@ class IndexErrors:
             extent, entry = _REPORT.unpack(queue.read_buffer(self.buffer))
             if extent:
                 queue.write_buffer(self.buffer, 0, bytes(_REPORT.size))
-                raise bad_entry_error(entry, extent, self._device.name)
+                raise bad_entry_error(entry, extent, self._device.name, "index_select or index_copyto")
 
 
 @cached
