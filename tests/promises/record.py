@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-RELEASE = "f2c9980"
+RELEASE = "6c3ba3b"
 HERE = Path(__file__).resolve().parent
 # It starts processes, which takes too long for CI.
 _SLOW_PROGRAM = "examples/tensor_parallel.py"

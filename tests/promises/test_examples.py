@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from promises.released import RELEASED
 from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
@@ -16,6 +17,7 @@ import restride.vulkan
 from restride.cli import app
 
 from support.cases import ROOT
+from support.checkpoints import assert_same_tensors, llama, load_folder, save_folder
 from support.configure import configured
 from support.tools import require, tool
 
@@ -62,11 +64,12 @@ def test_the_commands_of_the_api_page(line, printed):
 
 
 def test_the_convert_commands():
-    volume, matrix, checkpoint = filter(None, RELEASED["sh"]["docs/files.md"])
+    volume, matrix, cast, checkpoint = filter(None, RELEASED["sh"]["docs/files.md"])
     array = np.arange(24, dtype=np.int16).reshape(4, 3, 2)
     for line, given, expected in (
         (volume, array, array.T.astype(np.float32)),
         (matrix, array[..., 0], array[..., 0].reshape(2, 2, 3).swapaxes(0, 1)),
+        (cast, array, array.astype(np.float16)),
     ):
         np.save("in.npy", given)
         run_command(line)
@@ -74,6 +77,20 @@ def test_the_convert_commands():
     save_file({"h.c_attn.weight": array[0], "other": array[1]}, "model.safetensors")
     run_command(checkpoint)
     np.testing.assert_equal(load_file("out.safetensors"), {"h.c_attn.weight": array[0].T, "other": array[1]})
+
+
+def test_the_checkpoint_commands():
+    quantize, dequantize, cast, transpose = filter(None, RELEASED["sh"]["docs/checkpoints.md"])
+    fused = torch.arange(6, dtype=torch.bfloat16).reshape(2, 3)
+    tensors = llama(hidden=256, inner=384) | {"h.0.c_attn.weight": fused}
+    save_folder("model", tensors)
+    for line in (quantize, dequantize, cast, transpose):
+        run_command(line)
+    name = "model.layers.0.mlp.down_proj.weight"
+    assert load_folder("model-fp8")[f"{name}_scale_inv"].shape == (2, 3)
+    torch.testing.assert_close(load_folder("model-bf16"), tensors, rtol=0.07, atol=1e-3)
+    assert_same_tensors(load_folder("model-half"), {name: tensor.half() for name, tensor in tensors.items()})
+    assert_same_tensors(load_folder("turned"), tensors | {"h.0.c_attn.weight": fused.T})
 
 
 def test_the_export_command_and_its_caller():
