@@ -43,3 +43,24 @@ def test_ml_dtypes_is_imported_only_for_its_types(tmp_path):
         print("ml_dtypes" in sys.modules, restride.contiguous(array, dtype=" BFloat16").dtype)
     """
     assert run_python(source, tmp_path / "array.npy") == "False bfloat16"
+
+
+def test_a_call_that_has_worked_goes_on_working_while_python_exits(tmp_path):
+    """There, first its kernel and then the cache of repeated calls become due, and neither can be compiled."""
+    source = """
+        import os, numpy as np, restride
+
+        class Last:
+            def __init__(self):
+                self.array, self.write = np.arange(90_000, dtype="u4").reshape(300, 300), os.write
+                self.permute, self.expected = restride.permute_copy, self.array.T.tobytes()
+                self.permute(self.array, (1, 0))
+
+            def __del__(self):
+                for _ in range(1100):
+                    result = self.permute(self.array, (1, 0))
+                self.write(1, b"same" if result.tobytes() == self.expected else b"different")
+
+        last = Last()
+    """
+    assert run_python(source, RESTRIDE_CACHE_DIR=tmp_path) == "same"

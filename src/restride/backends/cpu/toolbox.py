@@ -1,5 +1,6 @@
 """The generated code that the native planner may choose from: it asks with a `Key`, and Python compiles."""
 
+import sys
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -39,7 +40,10 @@ class Toolbox(Cache):
 
     __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
 
-    def compile(self, packed: bytes) -> object:
+    def compile(self, packed: bytes, may_defer: bool) -> object:
+        """Nothing can be compiled while Python exits. With `may_defer`, the tools then stay empty."""
+        if may_defer and sys.is_finalizing():
+            return self[packed]
         return self.store(packed, self._find(packed, may_compile=True))
 
     def _find(self, packed: bytes, may_compile: bool) -> bytearray | None:

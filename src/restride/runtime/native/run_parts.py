@@ -4,6 +4,7 @@ It reads the inputs, and calls the lister for that kind of call. A lister works 
 part of the copy to the checker. The builtin then runs all parts in one launch.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any, cast
 
@@ -52,6 +53,7 @@ _LATE_LISTERS = {
 class _Tables(Struct):
     # For each kind of call: the address of its lister, or 0 until that has been compiled.
     listers: Annotated[Array[int], Inline(len(_LATE_LISTERS) + 1)]
+    # Counts towards `_CALLS_BEFORE_REPEAT_CACHE`.
     calls: int
 
 
@@ -71,8 +73,16 @@ def add_repeat_cache() -> None:
     redirect(_builtin(), _library().link_optimised(front, (plan_and_run, run_batch, checker.find_span, new_array)))
 
 
+def _try_repeat_cache() -> None:
+    # Start the count again, so that other threads go on with their calls while this one compiles.
+    _Tables(_TABLES).calls = 0
+    # Nothing can be imported or compiled while Python exits, but a finaliser may still copy.
+    if not sys.is_finalizing():
+        add_repeat_cache()
+
+
 _TABLES = symbol("run_parts", allocate_forever(_Tables.NBYTES))
-_ADD_REPEAT_CACHE = python_object("add_repeat_cache", add_repeat_cache)
+_TRY_REPEAT_CACHE = python_object("try_repeat_cache", _try_repeat_cache)
 
 
 def run_parts(_: Object, arguments: Array[int], count: int) -> Object:
@@ -80,7 +90,7 @@ def run_parts(_: Object, arguments: Array[int], count: int) -> Object:
     state, tables = local(CallState), cast(_Tables, _TABLES)
     tables.calls += 1
     if tables.calls >= _CALLS_BEFORE_REPEAT_CACHE:
-        done = c.PyObject_Vectorcall(_ADD_REPEAT_CACHE, NULL, 0, NULL)
+        done = c.PyObject_Vectorcall(_TRY_REPEAT_CACHE, NULL, 0, NULL)
         if not done:
             return 0
         c.Py_DecRef(done)

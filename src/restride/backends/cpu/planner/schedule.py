@@ -54,7 +54,8 @@ _FEW_ROWS = 16
 _CROWDED_PITCH = 256 << 10
 _KEY_BYTES = Key.FIELDS["short"].offset
 _COMPILE = python_object("compile", "compile")
-# What the generic kernel takes, beyond a nanosecond for each single element.
+# Estimates for a copy by the generic kernel: the time to plan it, for each entry of an index and for each contiguous
+# row, and the speed of memory. An element that moves alone takes 1 ns.
 _PLANNING_NANOSECONDS, _ITEM_NANOSECONDS, _ROW_NANOSECONDS, _BYTES_PER_NANOSECOND = 4000, 10, 4, 4
 
 
@@ -74,7 +75,7 @@ def make_schedule(batch: Batch, nest: Nest, draft: Draft) -> Schedule:
     if not tools and not c.PyErr_Occurred():
         tools = _choose(batch, draft)
     if draft.is_deferred:
-        # Each later copy has to add to what its kernel is owed, so none may share this schedule.
+        # Every later copy must be planned too, so that its time counts towards compiling the missing kernel.
         batch.planned.rank, batch.can_repeat = 0, False
         tools = _choose_generic(batch, draft, nest.table != 0)
     schedule = pack_schedule(batch, draft) if tools else NULL
@@ -234,18 +235,21 @@ def _fit(draft: Draft, stores: int, kernel: int) -> bool:
 
 def _load(batch: Batch, draft: Draft, may_defer: int) -> Tools:
     """The code for the draft's key. Null if the toolbox refuses it, or if it is not yet worth compiling."""
-    given, key_bytes = local_words(2), _KEY_BYTES + draft.key.short_count * ShortDim.NBYTES
+    given, key_bytes = local_words(3), _KEY_BYTES + draft.key.short_count * ShortDim.NBYTES
     given[0], given[1] = batch.toolbox, keep(batch, c.PyBytes_FromStringAndSize(address(draft.key), key_bytes))
     found = keep(batch, c.PyObject_GetItem(batch.toolbox, given[1])) if given[1] else 0
     tools = cast(Tools, c.PyByteArray_AsString(found) if found and found != c.NONE else 0)
     if not tools or tools.driver:
         return tools
     tools.owed_nanoseconds += _PLANNING_NANOSECONDS + draft.generic_nanoseconds
-    if may_defer and tools.owed_nanoseconds < draft.tuning.compile_nanoseconds:
-        draft.is_deferred = True
-        return NULL
-    found = keep(batch, c.PyObject_VectorcallMethod(_COMPILE, given, 2, NULL))
-    return cast(Tools, c.PyByteArray_AsString(found) if found and found != c.NONE else 0)
+    if not may_defer or tools.owed_nanoseconds >= draft.tuning.compile_nanoseconds:
+        given[2] = c.TRUE if may_defer else c.FALSE
+        found = keep(batch, c.PyObject_VectorcallMethod(_COMPILE, given, 3, NULL))
+        tools = cast(Tools, c.PyByteArray_AsString(found) if found and found != c.NONE else 0)
+    if not tools or tools.driver:
+        return tools
+    draft.is_deferred = True
+    return NULL
 
 
 def _cut_and_check(draft: Draft) -> bool:
