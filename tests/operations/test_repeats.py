@@ -158,6 +158,20 @@ def test_torch_still_sees_what_it_has_to():
     assert torch.equal(torch.func.jvp(rolled, (tensor,), (other,))[1], other.roll(1, 0))
 
 
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_the_builtin_declines_a_remembered_call_while_a_graph_is_traced(pre_dispatch):
+    tensor, out, results = torch.ones(3, 2), torch.empty(3, 2), []
+    builtin = context.load_parts(context.PAIRS)
+
+    def copy(tensor):
+        results.append(builtin(context.shared, context.PAIRS, (tensor,), (out,)))
+        return tensor
+
+    remember(lambda: copy(tensor))
+    make_fx(copy, pre_dispatch=pre_dispatch)(tensor)
+    assert results == [True, True, True, None]
+
+
 @pytest.mark.parametrize("dtype", ["i4", "i8"])
 @pytest.mark.parametrize("shape", [(50,), (50, 40), (3, 50)])
 def test_a_selection_finds_a_bad_entry_wherever_it_is(shape, dtype):

@@ -22,8 +22,8 @@ from restride.jit.native import NULL, address, call, local, local_words, macro, 
 from restride.jit.structs import WORD, Array, Inline, Int32, Struct
 from restride.runtime.native.numpy_allocator import NDARRAY, new_array
 
-# One of these is among a thread's dispatch keys under a dispatch mode, `torch.func` and `torch.jit.trace`.
-_RECORDING_KEYS = ("Python", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "Tracer")
+# One of these is among a thread's dispatch keys under a dispatch mode, `make_fx`, `torch.func` and `torch.jit.trace`.
+_RECORDING_KEYS = ("Python", "PreDispatch", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "Tracer")
 _RECORDING_KEY_COUNT = len(_RECORDING_KEYS)
 
 
