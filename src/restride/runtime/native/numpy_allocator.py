@@ -35,6 +35,7 @@ from restride.jit.structs import Array, Inline, Struct
 
 # From here on, changing the allocator costs under a hundredth of the copy.
 _ALIGNED_BYTES = 1 << 20
+# Room for the `_Prefix`, and for moving up to the next line.
 _SLACK = 2 * LINE
 # glibc's malloc reuses smaller blocks itself.
 _LEAST_KEPT_BYTES = 32 << 20
@@ -64,7 +65,7 @@ class _Prefix(Struct):
 
 
 class _Kept(Struct):
-    """Freed blocks, the oldest first. A thread that finds them in use does without."""
+    """Freed blocks, the oldest first. A thread that finds `in_use` set calls malloc or free instead of waiting."""
 
     in_use: int
     count: int
@@ -131,7 +132,7 @@ def _malloc(default: _Handler, nbytes: int) -> int:
     if reused:
         return reused
     start = call(default.malloc, default.context, nbytes + _SLACK)
-    # Under a limit on address space, the kept blocks must not be what makes a result fail.
+    # Kept blocks count towards a limit on address space, so free them and try again.
     if not start and _release_kept(default):
         start = call(default.malloc, default.context, nbytes + _SLACK)
     if not start:

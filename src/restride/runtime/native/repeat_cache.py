@@ -108,16 +108,16 @@ def run_or_repeat(_: Object, arguments: Array[int], count: int) -> Object:
     if not open_call(state, arguments, count):
         return close_arena(state, 0)
     slot = _take_slot(key) if _find_key(state, key) else NULL
-    result, is_wanted = 0, False
+    result, is_second_miss = 0, False
     if slot:
         if slot.hash == key.hash and _has_key(slot.entry, key):
             result = _repeat(state, key, slot.entry)
         else:
-            is_wanted, slot.missed_hash = slot.missed_hash == key.hash, key.hash
+            is_second_miss, slot.missed_hash = slot.missed_hash == key.hash, key.hash
         atomic_store(place_of(slot.in_use), 0)
     if not result and not c.PyErr_Occurred():
         result = plan_and_run(state)
-        if result and is_wanted and state.can_repeat and not _remember(state, key):
+        if result and is_second_miss and state.can_repeat and not _remember(state, key):
             result = 0
     return close_arena(state, result)
 
@@ -144,8 +144,9 @@ def _find_key(state: CallState, key: _CallKey) -> bool:
     key.out = read_anywhere(state, out, True) if given.out != c.NONE else NULL
     if given.out != c.NONE and not key.out:
         return False
-    # A compiled kernel may ask for an alignment.
+    # The input's alignment is in the key because a compiled `Kernel` refuses one that is less than it assumes.
     words[0], words[1], words[2] = given.context, given.operation, lowest_bit(cast(Strided, state.sources[0]).data)
+    # There are at most 8 kinds of call.
     words[3], words[4], key.array_count = given.dtype, count * 8 + state.kind, count
     length = _add_item(state, key, _add_item(state, key, 5, given.value), address(given.arguments))
     for position in range(count):
@@ -157,7 +158,7 @@ def _find_key(state: CallState, key: _CallKey) -> bool:
     mixed = 0
     for position in range(length):
         mixed = (mixed << 7) - mixed + words[position]
-    # An empty slot has the hash 0.
+    # The lowest bit is set, because an empty slot has the hash 0.
     key.length, key.hash = length, mixed * _MIXER | 1
     return True
 
@@ -211,6 +212,7 @@ def _repeat(state: CallState, key: _CallKey, entry: _Entry) -> Object:
         if distance + span.low < entry.written.high and entry.written.low < distance + span.high:
             return 0
     if indexing:
+        # An indexed call has one input, so its arrays are that, any index of the source, and any of the destination.
         if indexing.source.entries:
             indexing.source.entries = cast(Strided, key.arrays[1]).data
         if indexing.destination.entries:
@@ -231,7 +233,7 @@ def _repeat(state: CallState, key: _CallKey, entry: _Entry) -> Object:
     state.count, state.work, state.workspace = entry.count, entry.work, entry.workspace
     is_short = entry.work < entry.tuning.release_gil_bytes
     has_run = run_alone(state) if is_short else run_batch(state, entry.most_threads, True)
-    # The call may yet be planned, which must not add to the entry's copies.
+    # If this fails, the call is planned afresh, and the planner must not append to the entry's list of copies.
     forget_copies(state)
     if not has_run or has_failed_check(indexing) or (key.out and not mark_written(state, result)):
         return 0
@@ -273,7 +275,10 @@ def _remember(state: CallState, key: _CallKey) -> bool:
 
 
 def _entry_bytes(state: CallState, key: _CallKey, itemsize: int) -> int:
-    """Over the limit if a copy cannot be kept."""
+    """The size of the call's entry, or more than `_MAX_ENTRY_BYTES` if it cannot have one.
+
+    Streaming stores need the alignment that the destination had when it was planned, and a constant must fit `fill`.
+    """
     nbytes = _Entry.NBYTES + key.length * WORD + key.array_count * Span.NBYTES + state.count * _KeptCopy.NBYTES
     copy, last = state.first, cast(Schedule, 0)
     while copy:
@@ -285,6 +290,7 @@ def _entry_bytes(state: CallState, key: _CallKey, itemsize: int) -> int:
 
 
 def _objects_in(state: CallState, key: _CallKey, result: Strided) -> Object:
+    """A tuple of the objects whose addresses are in the key."""
     given, kept = state.given, local_words(_KEY_WORDS)
     kept[0], kept[1], kept[2], kept[3], kept[4] = given.context, given.operation, given.dtype, given.value, result.dtype
     # An indexed copy has no string among its arguments, and its index must not stay alive.
