@@ -55,6 +55,17 @@ def test_scales_broadcast_against_the_dims_of_the_index():
         np.testing.assert_array_equal(restride.index_select(X, 1, INDEX, scale=scale), X[:, INDEX] * scale)
 
 
+@pytest.mark.parametrize("convert", [np.array, torch.tensor])
+@pytest.mark.parametrize(
+    ("dtype", "number", "options", "expected"),
+    [("int64", 2.5, {"scale": 4}, 10), ("uint8", 300, {"scale": 0.5}, 150), ("float16", 70000, {"bias": -69999}, 1)],
+)
+def test_a_number_is_scaled_before_it_is_cast(convert, dtype, number, options, expected):
+    dst = convert(np.zeros(2, dtype))
+    restride.index_copyto(dst, 0, [1], number, **options)
+    assert dst.tolist() == [0, expected]
+
+
 def test_out_may_overlap():
     x = np.arange(8)
     restride.gather(x, 0, x[::-1], out=x)
@@ -85,6 +96,8 @@ def test_im2row():
         (ValueError, "not positive", lambda _: restride.split_copy(X, 0)),
         (ValueError, r"out\[1\]", lambda out: restride.split_copy(X, 1, out=[out[:1], out])),
         (ValueError, "0 or more", lambda _: restride.repeat_interleave(X, [1, -1], 0)),
+        (ValueError, "few enough", lambda _: restride.repeat_interleave(X, [1 << 62] * 4, 2)),
+        (IndexError, r"index\[0, 1\]=9", lambda _: restride.index_select(X, 1, [[1, 9]])),
         (ValueError, "one count, or 3", lambda _: restride.repeat_interleave(X, [1, 2], 1)),
         (TypeError, "integer", lambda _: restride.repeat_interleave(X, 2.0)),
         (ValueError, "padded input", lambda _: restride.im2col(X, 4)),

@@ -1,5 +1,6 @@
 """Gradients, `vmap` and `torch.compile` for the operations of `support/ported.py`."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -30,6 +31,18 @@ PAIRS = {
         written(lambda y, x: restride.index_copyto(y, 1, MASK, 5)),
         lambda x: torch.where(MASK[:, None], 5, x * 2),
     ),
+    "numpy_scalar": (
+        written(lambda y, x: restride.index_copyto(y, 1, MASK, np.float32(5))),
+        lambda x: torch.where(MASK[:, None], 5, x * 2),
+    ),
+    "masked_items": (
+        written(lambda y, x: restride.index_copyto(y, 1, MASK, restride.index_select(x, 1, MASK))),
+        lambda x: torch.where(MASK[:, None], x, x * 2),
+    ),
+    "masked_broadcast": (
+        written(lambda y, x: restride.index_copyto(y, 1, MASK, x[:, 1:2])),
+        lambda x: torch.where(MASK[:, None], x[:, 1:2], x * 2),
+    ),
     "split": (lambda x: restride.split_copy(x, 3, 2)[1], lambda x: x[..., 3:]),
     "one_count": (lambda x: restride.repeat_interleave(x, 2), lambda x: x.repeat_interleave(2)),
     "counts": (lambda x: restride.repeat_interleave(x, COUNTS, 1), lambda x: x.repeat_interleave(COUNTS, 1)),
@@ -53,3 +66,27 @@ def test_as_in_torch(name):
     batch = torch.stack([x, -x]).detach()
     torch.testing.assert_close(torch.vmap(ours)(batch), torch.stack([theirs(item) for item in batch]))
     torch.testing.assert_close(*(torch.func.jvp(call, (batch[0],), (batch[1],)) for call in (ours, theirs)))
+
+
+def test_a_graph_checks_src_against_its_mask():
+    class Assign(torch.nn.Module):
+        def forward(self, x, src):
+            restride.index_copyto(result := x.clone(), 0, x > 0, src)
+            return result
+
+    x, src = torch.tensor([1.0, -1, 2]), torch.tensor([7.0, 8])
+    graph = torch.export.export(Assign(), (x, src)).module()
+    assert graph(x, src).tolist() == [7, -1, 8]
+    with pytest.raises(RuntimeError, match="assertion failed"):
+        graph(x.abs(), src)
+
+
+def test_a_traced_number_is_scaled_before_it_is_cast():
+    dst = torch.zeros(2, dtype=torch.uint8)
+    torch.compile(lambda: restride.index_copyto(dst, 0, [1], 300.5, scale=0.25), backend="aot_eager", fullgraph=True)()
+    assert dst.tolist() == [0, 75]
+
+
+def test_a_traced_list_of_bools_and_numbers_is_no_mask():
+    with pytest.raises(TypeError, match="both bools and numbers"):
+        torch.vmap(lambda x: restride.index_select(x, 0, [True, 2, True]))(torch.zeros(2, 3))

@@ -18,11 +18,13 @@ from restride.plan.index import Indexed, masked_dims
 from restride.plan.view import View
 from restride.runtime import context as native
 from restride.runtime.context import GATHER, INDEXED, shared
-from restride.runtime.dispatch import ArrayT, gather_now, index_copyto_now, index_select_now
-from restride.runtime.indexed import index_array, on_host
+from restride.runtime.dispatch import ArrayT, gather_now, index_copyto_now, index_select_now, is_number
+from restride.runtime.indexed import index_array, number_to_scale, on_host
 
 # A range of up to this many entries is written out as an array in a few milliseconds, and then checked as one.
 _SHORT_RANGE = 1 << 16
+# More entries than any memory holds, and few enough that their bytes cannot overflow.
+_MAX_REPEATS = 1 << 56
 _NUMBERS = (int, float, bool, complex)
 _REPEAT_INTERLEAVE = Operation(changes.repeat_interleave, repeats=integer, dim=integer_or_none)
 
@@ -112,6 +114,8 @@ def index_copyto(
 
         calls.index_copyto(dst, dims, index, src, src_index, ignored, scale, bias)
     else:
+        if is_number(src) and (scale is not None or bias is not None):
+            src = number_to_scale(src, arrays.operand(dst, "dst").description.dtype)
         index, src_index = _entries(index, "index"), _entries(src_index, "src_index")
         index_copyto_now(dst, dims, index, src, src_index, ignored, scale, bias, non_blocking)
 
@@ -173,12 +177,10 @@ def repeat_interleave(
         and (made := native.run_parts(shared, INDEXED, input, out, True, (dims, counts, None, None), dtype)) is not None
     ):
         return made  # type: ignore[no-any-return]
-    try:
-        entries = np.arange(extent, dtype=np.int32 if extent < 1 << 31 else np.int64).repeat(counts)
-    except ValueError:
-        raise ValueError(
-            f"repeats has {counts.min()} to {counts.max()}: expected 0 or more, and few enough to hold"
-        ) from None
+    # NumPy's own sum of the counts may wrap around, and it then writes past the end of its result.
+    if counts.size and (counts.min() < 0 or counts.sum(dtype=np.float64) >= _MAX_REPEATS):
+        raise ValueError(f"repeats has {counts.min()} to {counts.max()}: expected 0 or more, and few enough to hold")
+    entries = np.arange(extent, dtype=np.int32 if extent < 1 << 31 else np.int64).repeat(counts)
     return index_select(input, dims, entries, out=out, dtype=dtype)
 
 

@@ -11,10 +11,11 @@ from restride import arrays
 from restride.arrays.dtypes import require_plain_bits, to_dtype
 from restride.arrays.numpy import NUMPY
 from restride.arrays.operand import Operand, dense_strides, require_distinct_elements
-from restride.plan.conversion import find_conversion
+from restride.plan.conversion import Conversion, find_conversion
 from restride.plan.index import Indexed, scatter_source, select_shape, with_index_dims
 from restride.runtime.coefficients import (
     Coefficients,
+    fill_bytes,
     find_affine,
     fit_coefficients,
     read_coefficient,
@@ -49,7 +50,7 @@ def run_selection(
     read, full = read._replace(entries=_flat_index(entries)), with_index_dims(shape, place, index_shape)
     scale, bias = _for_flat_items(scale, bias, full, place, index_shape)
     coefficients = _check_elements(source, "input", dtype, scale, bias, shape)
-    _check_ranges([(read, "index")], None)
+    _check_ranges([(read, "index")], index_shape, None)
     check_size(full, dtype)
     is_new, destination = destination is None, destination or source.adapter.allocate(source, full, dtype)
     check_destination(destination.description, "out", full, dtype, device)
@@ -99,7 +100,7 @@ def run_scatter(
     require_distinct_elements(destination.description, "dst")
     if ignore_index is not None and not -_LIMIT < ignore_index < _LIMIT:
         raise ValueError(f"ignore_index={ignore_index} is too large: expected an integer of 64 bits")
-    _check_ranges([(written, "index"), (read, "src_index")], ignore_index)
+    _check_ranges([(written, "index"), (read, "src_index")], index_shape, ignore_index)
     run_items(route, read, written, ignore_index, coefficients, waits)
 
 
@@ -174,6 +175,12 @@ def _for_flat_items(
     return [flat(scale, "scale"), flat(bias, "bias")]
 
 
+def number_to_scale(number: Any, dtype: np.dtype) -> np.ndarray:
+    """A Python number in the type of the arithmetic for a result of `dtype`, so that it is rounded only after that."""
+    working = Conversion(dtype, dtype).working_dtype
+    return np.ndarray((), working, bytearray(fill_bytes(number, working, "src")))
+
+
 def on_host(given: Any, name: str) -> np.ndarray:
     """The values of a small array, or of a list, wherever they are."""
     if type(given) is np.ndarray or isinstance(given, list | tuple | range):
@@ -232,7 +239,7 @@ def _check_elements(
     return fit_coefficients(coefficients, shape)
 
 
-def _check_ranges(sides: list[tuple[IndexedArray, str]], ignored: int | None) -> None:
+def _check_ranges(sides: list[tuple[IndexedArray, str]], index_shape: tuple[int, ...], ignored: int | None) -> None:
     """Check the indices that are on the CPU. A GPU checks its own as it copies."""
     found = [
         (side.entries.to_numpy().reshape(-1), side.indexed, name)
@@ -245,5 +252,5 @@ def _check_ranges(sides: list[tuple[IndexedArray, str]], ignored: int | None) ->
         is_bad = ((entries < -extent) | (entries >= extent)) & np.logical_not(skipped)
         if is_bad.any():
             at, accepted = is_bad.argmax(), f"expected {-extent} to {extent - 1}" if extent else "it is empty"
-            dim = dims if dims[1:] else dims[0]
-            raise IndexError(f"{name}[{at}]={entries[at]} is out of range for dim {dim} of shape {shape}: {accepted}")
+            dim, place = dims if dims[1:] else dims[0], list(map(int, np.unravel_index(at, index_shape or (1,))))
+            raise IndexError(f"{name}{place}={entries[at]} is out of range for dim {dim} of shape {shape}: {accepted}")

@@ -17,9 +17,10 @@ from restride.ops.registry import BROADCAST
 from restride.ops.torch import assembly, indexed, views
 from restride.ops.torch.gather import gather as gather_op
 from restride.ops.torch.registration import is_eager, to_form
-from restride.ops.torch.tracing import needs_gradient
+from restride.ops.torch.tracing import is_known, needs_gradient
 from restride.plan.assembly import Placement, padded
 from restride.plan.changes import split_sizes, unchanged
+from restride.plan.conversion import Conversion
 from restride.plan.index import Indexed, masked_dims, select_shape, with_index_dims
 from restride.runtime.coefficients import read_coefficient
 from restride.runtime.dispatch import is_number
@@ -116,6 +117,8 @@ def repeated_entries(repeats: Any, extent: Any, total: Any) -> Tensor:
 
 def masked_entries(shape: Any, dim: Any, mask: Any) -> tuple[Any, Tensor]:
     mask = torch.as_tensor(mask)
+    if mask.dtype is not torch.bool:
+        raise TypeError("index has both bools and numbers: expected a mask, or integers")
     return masked_dims(shape, dim, mask.shape), mask.reshape(-1).nonzero()[:, 0]
 
 
@@ -149,6 +152,9 @@ def index_select(input: Any, dim: Any, index: Any, out: Any, dtype: Any, scale: 
 
 def index_copyto(dst: Any, dim: Any, index: Any, src: Any, src_index: Any, ignored: Any, scale: Any, bias: Any) -> None:
     if is_number(src) or isinstance(src, _SYMBOLS):
+        is_scaled = scale is not None or bias is not None
+        src = _source(src, dst.new_empty(0, dtype=getattr(torch, _working_name(dst.dtype))) if is_scaled else dst)
+    elif isinstance(src, (np.ndarray, np.generic)) and src.ndim == 0:
         src = _source(src, dst)
     if not isinstance(src, Tensor):
         raise _not_a_tensor(src, "src")
@@ -159,12 +165,7 @@ def index_copyto(dst: Any, dim: Any, index: Any, src: Any, src_index: Any, ignor
     items = written.copied_shape(index.numel())
     shape = with_index_dims(items, written.place, index.shape)
     if rows is None:
-        if src.ndim > len(shape) or not all(
-            given == 1 or given == wanted for given, wanted in zip(src.shape[::-1], shape[::-1])
-        ):
-            raise ValueError(f"src has shape {tuple(src.shape)}: expected {shape}, or one that broadcasts to it")
-        if index.ndim > 1 or tuple(src.shape) != shape:
-            src = _source(src, dst).expand(shape).reshape(items)
+        src = _as_items(src, dst, shape, items)
     elif max(index.ndim, rows.ndim) > 1:
         if rows.shape != index.shape:
             raise ValueError(f"src_index has shape {tuple(rows.shape)}: expected {tuple(index.shape)}, like index")
@@ -178,6 +179,19 @@ def index_copyto(dst: Any, dim: Any, index: Any, src: Any, src_index: Any, ignor
         indexed.record_copyto(*arguments)
     else:
         indexed.index_copyto(*arguments)
+
+
+def _as_items(src: Tensor, dst: Tensor, shape: tuple[Any, ...], items: tuple[Any, ...]) -> Tensor:
+    """`src` broadcast to `shape`, and then with the index's dims merged, which gives `items`."""
+    pairs = [pair for pair in zip(src.shape[::-1], shape[::-1]) if not is_known(pair[0] == pair[1])]
+    unmatched = [(given, wanted) for given, wanted in pairs if not is_known(given == 1)]
+    if src.ndim > len(shape) or any(is_known(given != wanted) for given, wanted in unmatched):
+        raise ValueError(f"src has shape {tuple(src.shape)}: expected {shape}, or one that broadcasts to it")
+    # What depends on a mask is checked when the graph runs.
+    for given, wanted in unmatched:
+        torch._check(given == wanted)
+    is_ready = len(pairs) == len(unmatched) and src.ndim == len(shape) == len(items)
+    return src if is_ready else _source(src, dst).expand(shape).reshape(items)
 
 
 def _check_list(tensors: Sequence[Any], name: str, out: Any) -> None:
@@ -269,9 +283,13 @@ def _dtype_name(given: Any) -> str:
     return str(to_torch(to_dtype(given))).removeprefix("torch.")
 
 
-# Makes Dynamo call `_dtype_name` instead of tracing it. `torch.compiler.assume_constant_result` sets the same flag, but
+def _working_name(result: torch.dtype) -> str:
+    return Conversion(to_dtype(result), to_dtype(result)).working_dtype.name
+
+
+# Makes Dynamo call these instead of tracing them. `torch.compiler.assume_constant_result` sets the same flag, but
 # imports Dynamo.
-_dtype_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_dtype_name._dynamo_marked_constant = _working_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def coefficient(given: Any, name: str) -> Tensor | None:

@@ -18,7 +18,7 @@ from restride.ops.torch.registration import (
     refusing_meta,
     replace_autograd,
 )
-from restride.ops.torch.tracing import is_compiling
+from restride.ops.torch.tracing import is_known
 from restride.ops.torch.views import check_result, convert
 from restride.plan.index import Indexed, scatter_source, select_shape
 from restride.runtime.dispatch import index_copyto_now, index_select_now
@@ -231,8 +231,7 @@ def _index_copied(
         # A NaN in an item that is skipped must not reach the scale's gradient.
         items = torch.where(is_kept.view(along_items), items, items.new_zeros(()))
     items = convert(items, dst.dtype, scale, bias)
-    # A compiler does not know how many entries a mask gives.
-    if torch.fx.experimental.symbolic_shapes.guard_or_true(count == 0) if is_compiling() else count == 0:
+    if not is_known(count != 0):
         # Add an item that no place takes. The result then still depends on `src`, whose gradient is zero.
         items = torch.cat([items, items.new_zeros(written.copied_shape(1))], written.place)
     # For each place of `dst`, the last item that goes there, or -1. Selecting the places wraps and checks the index.

@@ -25,6 +25,14 @@ def is_traced(tensor: Any) -> bool:
     )
 
 
+def is_known(condition: Any) -> bool:
+    """False also where a tracer cannot tell, as for the number of places that a mask selects."""
+    torch = sys.modules["torch"]
+    if is_compiling() or isinstance(condition, torch.SymBool):
+        return torch.fx.experimental.symbolic_shapes.guard_or_false(condition)  # type: ignore[no-any-return]
+    return condition  # type: ignore[no-any-return]
+
+
 def must_record(tensor: Any, others: Any) -> bool:
     """Whether `tensor` is traced, or is torch's and a gradient is due to it or to one of `others`."""
     torch = sys.modules.get("torch")
