@@ -62,6 +62,7 @@ def test_mean_follows_the_channels():
         (planar, None, {}, expected),
         ([image / np.float32(255) for image in planar], None, {}, expected),
         (IMAGES, "... c -> c ...", {}, expected),
+        (IMAGES, "… C -> (C) …", {}, expected),
         (IMAGES, "h (w p) c -> h c (w p)", {"p": 2}, expected.transpose(1, 2)),
         (IMAGES, PLANAR, {"mean": np.multiply(MEAN, 255), "std": np.multiply(STD, 255), "scale": 1}, expected),
         (IMAGES, "h w k -> k h w", {"mean": np.reshape(MEAN, (3, 1, 1)), "std": np.reshape(STD, (3, 1, 1))}, expected),
@@ -79,6 +80,17 @@ def test_grey_images_and_tokens():
     assert collate_fn(None)([np.array([1, 2], ">i2")]).tolist() == [[1, 2]]
 
 
+def test_an_empty_list_of_tokens_keeps_the_batch_integer():
+    for kind in (list, torch.tensor):
+        tokens = collate_fn(None, value=-1)([[], kind([1, 2])])
+        assert tokens.dtype == torch.int64 and tokens.tolist() == [[-1, -1], [1, 2]]
+
+
+def test_a_bilevel_image_gives_proper_bools():
+    batch = collate_fn(None)([Image.fromarray(np.array([[True, False]]))])
+    assert batch.dtype == torch.bool and batch.view(torch.uint8).tolist() == [[[1, 0]]]
+
+
 PICTURE = Image.fromarray(IMAGES[0])
 
 
@@ -89,6 +101,9 @@ PICTURE = Image.fromarray(IMAGES[0])
         (lambda: collate_fn(PLANAR), ValueError, "the field first"),
         (lambda: collate_fn(0, PLANAR, means=0.5), TypeError, "means= is not a keyword"),
         (lambda: collate_fn(0, PLANAR, out=torch.empty(1)), TypeError, "out= is not a keyword"),
+        (lambda: collate_fn(0, "h w c -> c h"), ValueError, "only on the left"),
+        (lambda: collate_fn(0, dtype="flaot32"), TypeError, "flaot32"),
+        (lambda: collate_fn(None, "... c -> c ...", mean=MEAN)([IMAGES[0], IMAGES[1][..., :1]]), ValueError, "c=3"),
         (lambda: collate_fn(std=[1, 0, 1]), ValueError, "holds a 0"),
         (lambda: collate_fn(mean=float("nan")), ValueError, "finite"),
         (lambda: collate_fn(mean=[0, 0], std=STD), ValueError, "different lengths"),

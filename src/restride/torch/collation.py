@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import re
 import reprlib
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
@@ -13,11 +12,11 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
+from restride.arrays.dtypes import to_dtype
 from restride.backends.cpu.threads import get_num_threads, set_num_threads
 from restride.ops.assembly import collate
+from restride.plan.pattern import ELLIPSIS, parse_pattern
 
-# A dim of one side of a pattern: a group in parentheses, or a name.
-_DIM = re.compile(r"\([^)]*\)|[^\s()]+")
 _CHANNEL_NAMES = "c", "channel", "channels"
 
 
@@ -50,10 +49,14 @@ def collate_fn(
         )
     if isinstance(field, str) and "->" in field:
         raise ValueError(f"field={field!r} is a pattern: expected the field first, as in collate_fn(0, {field!r})")
-    if pattern is not None and not (isinstance(pattern, str) and pattern.count("->") == 1):
+    if not (pattern is None or isinstance(pattern, str)):
         raise ValueError(f"pattern={reprlib.repr(pattern)}: expected text such as 'h w c -> c h w'")
+    # A mistake in either would otherwise show only in a worker, at the first batch.
+    names = [] if pattern is None else parse_pattern(pattern).names
+    if dtype is not None:
+        to_dtype(dtype)
     for name in axis_lengths:
-        if name in ("out", "bias") or name not in re.findall(r"\w+", pattern or ""):
+        if name in ("out", "bias") or name not in names:
             raise TypeError(f"{name}= is not a keyword of collate_fn: expected a length for an axis of the pattern")
     options = {"size": size, "value": value, "dtype": dtype, **axis_lengths}
     if mean is None and std is None and scale is None:
@@ -161,6 +164,9 @@ class _FieldCollator:
         if image_modes & {"P", "PA"} and self.normalization:
             raise ValueError("the images hold indices into a palette: expected colours, as after .convert('RGB')")
         items = list(map(self._as_array, given))
+        # NumPy takes an empty list for float64, which would turn a batch of token ids into floats.
+        if typed := [item for item, original in zip(items, given) if not _is_empty_list(original)]:
+            items = [_empty_like(typed[0]) if _is_empty_list(each) else item for item, each in zip(items, given)]
         coefficients = self.normalization.coefficients(items, self.pattern) if self.normalization else {}
         batch = collate(items, self.pattern, **self.options, **coefficients)
         if isinstance(batch, torch.Tensor):
@@ -177,8 +183,12 @@ class _FieldCollator:
         array = np.asarray(item)
         if array.dtype.kind in "OSU":
             raise TypeError(f"field={self.field!r} holds {reprlib.repr(item)}: expected an array, a tensor or an image")
+        if not _is_pil_image(item):
+            return array
+        # PIL's True is the byte 255, and torch takes only 1 for it.
+        array = array.view(np.uint8) != 0 if array.dtype == bool else array
         # A grey image has no dim for its one channel.
-        lacks_channels = _is_pil_image(item) and array.ndim == 2 and self.pattern and len(_sides(self.pattern)[0]) == 3
+        lacks_channels = array.ndim == 2 and self.pattern and len(parse_pattern(self.pattern).inputs) == 3
         return array[..., None] if lacks_channels else array
 
 
@@ -188,6 +198,16 @@ def _keys(sample: Any) -> list[Any]:
     if isinstance(sample, tuple | list):
         return list(range(len(sample)))
     raise TypeError(f"a sample is of type {type(sample).__name__}: expected a tuple, a list or a dict, or field=None")
+
+
+def _is_empty_list(item: Any) -> bool:
+    return isinstance(item, list | tuple) and not item
+
+
+def _empty_like(model: Any) -> Any:
+    """An array with the dtype and the rank of `model`, and no elements."""
+    shape = (0,) * max(model.ndim, 1)
+    return model.new_empty(shape) if isinstance(model, torch.Tensor) else np.empty(shape, model.dtype)
 
 
 def _is_pil_image(item: Any) -> bool:
@@ -204,10 +224,6 @@ def _finite(given: Any, name: str) -> np.ndarray:
     return numbers
 
 
-def _sides(pattern: str) -> list[list[str]]:
-    return [_DIM.findall(side) for side in pattern.split("->")]
-
-
 def _dims_after_channels(items: list[Any], pattern: str | None, channels: int) -> int:
     """How many dims of a collated item follow the one that has an entry of `mean` for each index."""
     rank = items[0].ndim
@@ -220,19 +236,22 @@ def _dims_after_channels(items: list[Any], pattern: str | None, channels: int) -
             f"mean and std have {channels} channels, which must fit either the first dim of every sample or the last, "
             f"and sample 0 has shape {tuple(items[0].shape)}; a pattern can name the dim, as in 'c h w -> c h w'"
         )
-    before, after = _sides(pattern)
-    name = next((name for name in after if name.lower() in _CHANNEL_NAMES), None)
-    if name is None:
+    before, after = parse_pattern(pattern)
+    dim = next((dim for dim in after if len(dim) == 1 and dim[0].lower() in _CHANNEL_NAMES), None)
+    if dim is None:
         raise ValueError(
             f"mean and std have {channels} channels, but the result of {pattern!r} has no dim c: "
             f"name it so, or give them a shape that broadcasts against the batch, such as ({channels}, 1, 1)"
         )
-    if name in before and "..." not in before:
+    if dim in before:
+        place = before.index(dim)
+        place -= len(before) if ELLIPSIS in before[:place] else 0
         for number, item in enumerate(items):
+            fits = item.ndim >= len(before) - 1 if ELLIPSIS in before else item.ndim == len(before)
             # Padding would otherwise make up the missing channels.
-            if item.ndim == len(before) and item.shape[before.index(name)] != channels:
+            if fits and item.shape[place] != channels:
                 raise ValueError(
-                    f"sample {number} has shape {tuple(item.shape)}: expected {name}={channels}, as mean and std have"
+                    f"sample {number} has shape {tuple(item.shape)}: expected {dim[0]}={channels}, as mean and std have"
                 )
-    following = after[after.index(name) + 1 :]
-    return len(following) + (int(rank) - len(before) if "..." in following else 0)
+    following = after[after.index(dim) + 1 :]
+    return len(following) + (int(rank) - len(before) if ELLIPSIS in following else 0)
