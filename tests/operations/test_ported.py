@@ -66,6 +66,13 @@ def test_a_number_is_scaled_before_it_is_cast(convert, dtype, number, options, e
     assert dst.tolist() == [0, expected]
 
 
+@pytest.mark.parametrize("mode", ["constant", "edge", "wrap", "symmetric", "reflect"])
+@pytest.mark.parametrize("widths", [3, np.int64(0), ((1, 2),), np.array([[4, 0]])])
+def test_one_width_or_pair_pads_every_dim(mode, widths):
+    for x in (X, X[0, 0]):
+        np.testing.assert_array_equal(restride.pad(x, widths, mode), np.pad(x, widths, mode), strict=True)
+
+
 def test_out_may_overlap():
     x = np.arange(8)
     restride.gather(x, 0, x[::-1], out=x)
@@ -103,7 +110,8 @@ def test_im2row():
         (ValueError, "padded input", lambda _: restride.im2col(X, 4)),
         (ValueError, "stride", lambda _: restride.im2col(X, 2, stride=0)),
         (ValueError, "ambiguous", lambda _: restride.pad(X, (1, 2), "edge")),
-        (ValueError, "each of the 3 dims", lambda _: restride.pad(X, ((1, 2),))),
+        (ValueError, "each of the 3 dims", lambda _: restride.pad(X, ((1, 2), (1, 2)))),
+        (ValueError, "dim 1 is empty", lambda _: restride.pad(X[:, :0], 1, "wrap")),
         (ValueError, "negative", lambda _: restride.pad(X[0, 0], ((-1, 2),))),
     ],
 )

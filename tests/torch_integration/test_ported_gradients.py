@@ -49,6 +49,7 @@ PAIRS = {
     "im2col": (lambda x: restride.im2col(x, (2, 3), padding=1), lambda x: F.unfold(x, (2, 3), padding=1)),
     "flip": (lambda x: restride.flip(x, 1), lambda x: x.flip(1)),
     "pad": (lambda x: restride.pad(x, ((0, 0), (0, 0), (2, 1)), "symmetric"), lambda x: x[..., [1, 0, 0, 1, 2, 3, 3]]),
+    "every_side": (lambda x: restride.pad(x, 1), lambda x: F.pad(x, (1,) * 6)),
     "zeros": (lambda x: restride.pad(x, [[0, 0], [1, 0], [2, 1]]), lambda x: F.pad(x, (2, 1, 1, 0))),
 }
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, cast
 
 from numpy import asarray, ndarray
+from numpy import integer as numpy_integer
 
 from restride.ops.arguments import array_tuple, integer, integers, pattern_lengths, refuse_ambiguous_keywords
 from restride.ops.routes import dtype_of
@@ -102,7 +103,7 @@ def _join(tensors: Sequence[ArrayT], dim: int, new_dim: bool, out: ArrayT | None
 
 def pad(
     input: ArrayT,
-    pad: Sequence[int] | Sequence[Sequence[int]],
+    pad: int | Sequence[int] | Sequence[Sequence[int]],
     mode: str = "constant",
     value: Any = None,
     *,
@@ -113,7 +114,7 @@ def pad(
 ) -> ArrayT:
     """Pad as `torch.nn.functional.pad` does: `pad` has a pair for the last dim, then one for the dim before it.
 
-    Or, as for `np.pad`, it is a sequence of pairs, one for each dim from the first.
+    Or, as for `np.pad`, it is a sequence of pairs, one for each dim from the first, or one width for all sides.
 
     >>> restride.pad(np.arange(4), (2, -1), "reflect").tolist()
     [2, 1, 0, 1, 2]
@@ -134,7 +135,9 @@ def pad(
 
 
 def _widths(pad: Any) -> tuple[Any, ...]:
-    if isinstance(pad, ndarray) and pad.ndim == 2:
+    if isinstance(pad, (int, numpy_integer)) or type(pad).__name__ == "SymInt":
+        pad = ((pad, pad),)
+    elif isinstance(pad, ndarray) and pad.ndim == 2:
         pad = pad.tolist()
     if isinstance(pad, (list, tuple)) and pad and _is_sequence(pad[0]):
         return tuple([integers(pair, f"pad[{dim}]") for dim, pair in enumerate((*pad,))])

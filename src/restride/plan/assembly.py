@@ -51,7 +51,7 @@ def padded(view: View, position: int, count: int, within: Any, pad: Sequence[Any
     if mode in NUMPY_PAD_MODES and len(pad) == 2 and view.rank > 1 and not _is_nested(pad):
         raise ValueError(
             f"pad={tuple(pad)} with mode={mode!r} is ambiguous, since NumPy pads every dim by it and torch the last: "
-            "expected a pair for each dim, such as ((0, 0), (1, 2))"
+            f"expected {(tuple(pad),)} for every dim, or a pair for each, such as ((0, 0), (1, 2))"
         )
     # torch refuses to reflect more than once, and NumPy goes on.
     is_periodic = mode in ("wrap", "symmetric") or (mode == "reflect" and _is_nested(pad))
@@ -67,11 +67,11 @@ def padded(view: View, position: int, count: int, within: Any, pad: Sequence[Any
 def pad_pairs(pad: Sequence[Any], rank: int) -> list[Any]:
     """The widths before and after each dim, from torch's flat `pad` or from NumPy's pairs."""
     if _is_nested(pad):
-        if len(pad) != rank or not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pad):
-            raise ValueError(f"pad={tuple(pad)} does not fit: expected a pair for each of the {rank} dims")
+        if len(pad) not in (1, rank) or not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pad):
+            raise ValueError(f"pad={tuple(pad)} does not fit: expected a pair for each of the {rank} dims, or one pair")
         if any(width < 0 for pair in pad for width in pair):
             raise ValueError(f"pad={tuple(pad)} has a negative width: expected 0 or more (only a flat pad crops)")
-        return list(pad)
+        return list(pad) * (rank if len(pad) == 1 else 1)
     if len(pad) % 2 or len(pad) > 2 * rank:
         raise ValueError(f"pad={tuple(pad)} has {len(pad)} entries: expected a pair for each of up to {rank} dims")
     return [(0, 0)] * (rank - len(pad) // 2) + list(zip(pad[::2], pad[1::2]))[::-1]
@@ -85,6 +85,8 @@ def _repeat_dim(dim: int, extent: Any, before: Any, after: Any, mode: str) -> li
     """NumPy's modes that lay copies of the dim side by side, as many as it takes. Two mirror every other copy."""
     if before < 0 or after < 0:
         raise ValueError(f"pads of {before} and {after} crop dim {dim}: expected 0 or more with mode={mode!r}")
+    if extent == 0 and (before > 0 or after > 0):
+        raise ValueError(f"dim {dim} is empty, so mode={mode!r} has nothing to pad it with: expected pads of 0")
     if extent <= 1:
         return _pad_dim(dim, extent, before, after, "replicate")
     # A reflection leaves out the element at the mirror.
