@@ -91,3 +91,23 @@ def test_a_traced_number_is_scaled_before_it_is_cast():
 def test_a_traced_list_of_bools_and_numbers_is_no_mask():
     with pytest.raises(TypeError, match="both bools and numbers"):
         torch.vmap(lambda x: restride.index_select(x, 0, [True, 2, True]))(torch.zeros(2, 3))
+
+
+@pytest.mark.parametrize("index", [np.array([2, 0]), np.array([True, False, True])])
+def test_a_compiled_call_takes_numpy_indices(index):
+    def doubled(x, index):
+        restride.index_copyto(x, 0, index, restride.index_select(x, 0, index) * 2)
+
+    torch.compiler.reset()
+    torch.compile(doubled, backend="aot_eager", fullgraph=True)(x := torch.ones(3), index)
+    assert x.tolist() == [2, 1, 2]
+
+
+def test_a_traced_split_checks_every_out_first():
+    def split(x):
+        outs = [torch.zeros_like(x[:2]), torch.zeros_like(x)]
+        with pytest.raises(ValueError, match="out has shape"):
+            restride.split_copy(x, 2, out=outs)
+        return outs[0]
+
+    assert not torch.vmap(split)(torch.ones(1, 4)).any()

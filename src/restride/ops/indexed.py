@@ -210,8 +210,9 @@ def _is_mask(index: Any) -> bool:
         if isinstance(index, int):
             return type(index) is bool
     torch = sys.modules.get("torch")
-    if torch and isinstance(index, torch.Tensor):
-        return index.dtype is torch.bool
+    # Dynamo cannot read the dtype of a NumPy array.
+    if torch and (isinstance(index, torch.Tensor) or (isinstance(index, ndarray) and is_compiling())):
+        return (torch.as_tensor(index) if isinstance(index, ndarray) else index).dtype is torch.bool
     return isinstance(dtype := getattr(index, "dtype", None), np.dtype) and dtype.kind == "b"
 
 

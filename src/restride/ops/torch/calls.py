@@ -96,6 +96,8 @@ def split(input: Tensor, sizes: Any, dim: int, outs: Sequence[Any] | None, dtype
     for out in outs or ():
         _refuse_gradients({"input": input, "out": out})
     pieces = [copy(piece, unchanged, (), None, dtype, None, None) for piece in input.split_with_sizes(lengths, dim)]
+    for piece, out in zip(pieces, outs or ()):
+        _check_out(piece, out)
     return tuple(pieces if outs is None else [_store(piece, out) for piece, out in zip(pieces, outs)])
 
 
@@ -189,7 +191,7 @@ def _as_items(src: Tensor, dst: Tensor, shape: tuple[Any, ...], items: tuple[Any
         raise ValueError(f"src has shape {tuple(src.shape)}: expected {shape}, or one that broadcasts to it")
     # What depends on a mask is checked when the graph runs.
     for given, wanted in unmatched:
-        torch._check(given == wanted)
+        torch._check(given == wanted)  # type: ignore[no-untyped-call]
     is_ready = len(pairs) == len(unmatched) and src.ndim == len(shape) == len(items)
     return src if is_ready else _source(src, dst).expand(shape).reshape(items)
 
@@ -314,6 +316,12 @@ def _refuse_gradients(arguments: dict[str, Any]) -> None:
 def _store(result: Tensor, out: Any) -> Any:
     if out is None:
         return result
+    _check_out(result, out)
+    out.copy_(result)
+    return out
+
+
+def _check_out(result: Tensor, out: Any) -> None:
     if not isinstance(out, Tensor):
         raise TypeError(f"out is a {type(out).__name__}: expected a torch tensor in a call that a tracer records")
     if out.device != result.device and not ((out.is_cpu and result.is_cuda) or (out.is_cuda and result.is_cpu)):
@@ -322,5 +330,3 @@ def _store(result: Tensor, out: Any) -> Any:
         raise TypeError(f"out has dtype {out.dtype}: expected the result's, {result.dtype} (pass dtype= to cast)")
     if out.shape != result.shape:
         raise ValueError(f"out has shape {out.shape} and is never resized: expected the result's, {result.shape}")
-    out.copy_(result)
-    return out
