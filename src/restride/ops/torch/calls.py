@@ -53,7 +53,9 @@ def copyto(dsts: Sequence[Any], srcs: Sequence[Any]) -> None:
         if len(dsts) > 1 and not all(given == 1 or given == wanted for given, wanted in extents):
             raise ValueError(f"a src of shape {src.shape} does not broadcast to its dst's shape {dst.shape}")
     for dst, src in zip(dsts, tensors):
-        copy(src, BROADCAST.change, (tuple(dst.shape),), dst, dst.dtype, None, None)
+        # Under `torch.jit.trace` a size is a tensor, which a list of symbolic sizes cannot hold.
+        shape = tuple([int(size) if isinstance(size, Tensor) else size for size in dst.shape])
+        copy(src, BROADCAST.change, (shape,), dst, dst.dtype, None, None)
 
 
 def _source(src: Any, dst: Any) -> Tensor:

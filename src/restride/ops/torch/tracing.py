@@ -22,6 +22,7 @@ def is_traced(tensor: Any) -> bool:
         or core._len_torch_dispatch_stack()
         or core._are_functorch_transforms_active()
         or core._is_tracing()
+        or core._dispatch_tls_is_dispatch_key_included(core.DispatchKey.PreDispatch)
     )
 
 
