@@ -480,7 +480,8 @@ for path, compression in [("out.h5", "none"), ("out.h5", "gzip"), ("out.h5", "lz
 terminate = lambda done, total: done and signal.raise_signal(signal.SIGTERM)
 restride.convert("in.npy", "out.zarr", chunks=(9, 9), progress=terminate)
 """
-    result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    # Under that limit, Python would leave truncated bytecode in the libraries that it imports.
+    result = subprocess.run([sys.executable, "-B", "-c", source], capture_output=True, text=True)
     assert (result.returncode, result.stdout.count("'not', 'written:'"), result.stderr) == (128 + signal.SIGTERM, 4, "")
     assert tree() == before
 

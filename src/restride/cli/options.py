@@ -41,6 +41,6 @@ def one_line_errors() -> Iterator[None]:
         advice = ": install the extra that this command needs (see the README)" if error.name else ""
         typer.echo(f"error: {error}{advice}", err=True)
         raise typer.Exit(1) from None
-    except (ValueError, TypeError, IndexError, OSError) as error:
+    except (ValueError, TypeError, IndexError, OSError, EOFError) as error:
         typer.echo(f"error: {' '.join(str(error).split())}", err=True)
         raise typer.Exit(1) from None
