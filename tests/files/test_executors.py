@@ -5,7 +5,9 @@ import os
 import pickle
 import shutil
 import signal
+import sys
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import distributed
@@ -74,8 +76,8 @@ class Repeating(Executor):
     def __init__(self):
         self.tasks = []
 
-    def submit(self, function):
-        self.tasks.append(pickle.dumps(function))
+    def submit(self, function, *arguments):
+        self.tasks.append(pickle.dumps(partial(function, *arguments)))
         self.run(self.tasks[-1])
         (future := Future()).set_result(self.run(self.tasks[-1]))
         return future
@@ -134,6 +136,23 @@ def test_the_command_connects_to_a_scheduler(client):
     assert "is empty" in refusal("in.zarr", "new.zarr", "--scheduler", " ")
     with pytest.raises(TypeError, match="get_executor"):
         restride.convert("in.npy", "new.npy", executor=client)
+
+
+def test_workers_that_lack_a_library_say_so_and_live_on(client):
+    def hide(name):
+        sys.hidden, sys.modules[name] = sys.modules.get(name), None
+
+    def restore(name):
+        sys.modules.update({name: sys.hidden}) if sys.hidden else sys.modules.pop(name)
+
+    before, workers, name = tree(), client.run(os.getpid), "restride.files.volumes.zarr_chunks"
+    client.run(hide, name)
+    try:
+        with pytest.raises(OSError, match=f"not written: a worker failed to import .*{name}"):
+            bytes_after("hdf5", executor=client.get_executor(pure=False))
+    finally:
+        client.run(restore, name)
+    assert tree() == before and client.run(os.getpid) == workers
 
 
 @pytest.mark.skipif(not hasattr(os, "pwrite"), reason="kills a worker from within os.pwrite")

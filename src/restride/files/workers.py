@@ -4,7 +4,9 @@ An executor's task may be lost, run twice, or outlive the conversion. So it neve
 returns its data, or writes files in a folder that is new for each attempt, and this process moves them into place.
 """
 
+import operator
 import os
+import pickle
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
@@ -43,6 +45,19 @@ class Task(NamedTuple):
     is_ordered: bool = False
 
 
+class _RunsWhenLoaded:
+    """Its pickle is opened by the task itself, so a library that a worker lacks is an error that comes back.
+
+    A Dask worker that cannot unpickle a message shuts down instead, and the conversion would wait for ever.
+    """
+
+    def __init__(self, compute: Callable[[], Any]) -> None:
+        self._compute = compute
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.call, (self._compute,)
+
+
 class Workers:
     def __init__(self, executor: Executor, is_remote: bool, stack: ExitStack, progress: Progress, total: int) -> None:
         self.is_remote, self.total = is_remote, total
@@ -64,7 +79,9 @@ class Workers:
             self.drain()
             _run(task)
             self._advance(task.nbytes)
-        elif self.is_remote or task.is_ordered:
+        elif self.is_remote:
+            self._running[self._executor.submit(pickle.loads, pickle.dumps(_RunsWhenLoaded(task.compute)))] = task
+        elif task.is_ordered:
             self._running[self._executor.submit(task.compute)] = task
         else:
             self._running[self._executor.submit(_run, task)] = task
@@ -91,6 +108,8 @@ class Workers:
         waiting = [future for future, task in self._running.items() if not task.is_ordered]
         waiting += [future for future, task in self._running.items() if task.is_ordered][:1]
         for future in futures.wait(waiting, return_when=FIRST_COMPLETED).done:
+            if self.is_remote and isinstance(error := future.exception(), ImportError):
+                raise OSError(f"a worker failed to import what it needs: {error}")
             task, result = self._running.pop(future), future.result()
             if self.is_remote or task.is_ordered:
                 task.store(result)
