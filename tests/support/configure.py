@@ -57,7 +57,7 @@ _SMALL_TILES = {
 TUNINGS = {
     "default": {},
     "direct": {**_SMALL, "run_bytes": 64, "cache_way_bytes": 1 << 40, "far_bytes": 4096, "peeled_bytes": 128},
-    "cached": {**_SMALL, "cached_bytes": 1 << 40, "band_bytes": 64, "band_rows": 40},
+    "cached": {**_SMALL, "cached_bytes": 1 << 40, "band_bytes": 64, "band_rows": 40, "prefetch_bytes": 2048},
     "staged": {**_SMALL, "staged_run_bytes": 128, "cache_way_bytes": 1, "release_gil_bytes": 0},
     "streamed": {**_STREAMED, "line_run_bytes": 1 << 40, "line_tiles": 0},
     "deferred": {**_STREAMED, "compile_nanoseconds": _NEVER},

@@ -53,8 +53,10 @@ class Tuning(Struct):
     # Prefetching a large one into L1 makes a transposition take half as long again.
     far_bytes: int = 2 << 20
     far_ahead_bytes: int = 32 << 10
-    # A copy under this size is taken to lie in the caches, where prefetching only costs instructions.
+    # A copy under this size is taken to lie in the caches, where the limit is instructions and not memory.
     cached_bytes: int = 2 << 20
+    # Rows and transpositions under this size prefetch nothing. On Intel, stores that miss L1 are otherwise slow.
+    prefetch_bytes: int = 48 << 10
     # The strips kernel takes this many bytes of each source row at a time, and up to this many rows.
     band_bytes: int = 256
     band_rows: int = 256
@@ -80,12 +82,16 @@ def tuning_for(cpu: str) -> dict[str, int]:
         # On these CPUs one core streams no faster than it writes with the hardware prefetcher's help.
         # Nor do their stores of 64 bytes beat memcpy's, which leave the clock at full speed.
         return {"stream_rows": 128, "memcpy_row_bytes": 512}
+    if cpu == "icelake-server":
+        # Streaming from registers saves a quarter of a transposition's time, if the prefetcher can follow its rows.
+        return {"line_tiles": 32, "far_ahead_bytes": 8 << 10}
     if cpu.startswith("znver"):
         # On AMD Zen, short streamed runs cost more than reading many source rows at once does, and L3 is fast.
         zen = {
             "least_streamed_run_bytes": 512,
             "stream_bytes": 12 << 20,
             "cached_bytes": 5 << 20,
+            "prefetch_bytes": 5 << 20,
             "memcpy_row_bytes": 512,
         }
         # Up to Zen 3, lines that are streamed to scattered places take twice as long as runs of 512 bytes.

@@ -2,7 +2,7 @@
 
 A strip is a column of squares, each 16 bytes a side. A vector is loaded from the same row of each square, so the loads
 do all the moving between lanes, and no load splits a line of an array that is aligned to 16 bytes. The squares are then
-transposed within lanes. The tables are those of the transpose kernel, and nothing is prefetched.
+transposed within lanes. The tables are those of the transpose kernel.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from restride.backends.cpu.batch import table_at
 from restride.backends.cpu.draft import DIRECT
 from restride.backends.cpu.kernels.stores import Arguments
 from restride.backends.cpu.kernels.transpose import transpose_squares
-from restride.backends.cpu.tuning import LANE
+from restride.backends.cpu.tuning import LANE, LINE
 from restride.backends.cpu.vectors import concatenate
 from restride.jit.code import integers
 from restride.jit.target import Target
@@ -55,4 +55,8 @@ class Strips:
                         lanes = [(row + left).load(integers(4, LANE // 4)) for row in rows[start : start + height]]
                         vectors = [concatenate(lanes[within::side]).fenced() for within in range(side)]
                         for column, vector in enumerate(transpose_squares(vectors, self.width)):
-                            (top + columns.row(column)[0] + start * self.width).store(vector)
+                            place = top + columns.row(column)[0] + start * self.width
+                            if given.hints.level and not start:
+                                # The next strip writes there.
+                                (place + LINE).prefetch(write=True)
+                            place.store(vector)

@@ -154,13 +154,14 @@ def leaves_rows_to_memcpy(draft: Draft) -> bool:
 def choose_hints(draft: Draft) -> None:
     """For a draft whose pieces have been cut."""
     key, tuning = draft.key, draft.tuning
-    is_far = draft.all_elements * max(draft.source_size, draft.destination_size) >= tuning.far_bytes
+    nbytes = draft.all_elements * max(draft.source_size, draft.destination_size)
+    is_near, is_far = is_cached(draft) and nbytes < tuning.prefetch_bytes, nbytes >= tuning.far_bytes
     draft.lookahead, draft.ahead = 1, 0
     if key.kind == TRANSPOSE and is_cached(draft):
         tile_bytes, first = key.rows * draft.width, draft.writes.dims[0]
         is_long = group_size(draft, draft.reads) >= _LEAST_ALIGNED_STRIPS * key.rows
         key.aligns = key.vector_bytes and is_long and draft.loops[first].destination % tile_bytes == 0
-        key.level = key.writes_ahead = 0
+        key.level, key.writes_ahead = not is_near, 0
         return
     if has_long_streams(draft):
         # The hardware prefetcher brings long streams into L2, unless ordinary stores keep it busy.
@@ -176,7 +177,7 @@ def choose_hints(draft: Draft) -> None:
         piece_bytes = box_size(draft.piece, 0, draft.rank) * max(draft.source_size, min(nearest, LINE))
         is_narrow = key.kind == TRANSPOSE and group_size(draft, draft.writes) * draft.width < 4 * LINE
         draft.lookahead = max(tuning.far_ahead_bytes // piece_bytes, _LEAST_TILES_AHEAD if is_narrow else 1)
-    needs_no_prefetch = key.kind == ROWS and not key.indexed and is_cached(draft)
+    needs_no_prefetch = key.kind == ROWS and not key.indexed and is_near
     key.level, along = 0 if needs_no_prefetch else 1 + is_far, max(draft.long, 0)
     takes_steps = (key.kind == SHUFFLE and draft.long >= 0) or (key.kind == ROWS and key.conversion)
     run_bytes = draft.piece[along] * draft.loops[along].destination
