@@ -30,6 +30,9 @@ from restride.jit.target import Target
 
 _HALF_INFINITY, _HALF_NAN = 0x7C00, 0x7E00
 _SIGN = -(1 << 31)
+# Dequantising takes this many values for each lane of a register at once. Storing the next batch's factors makes an
+# Intel core write out a streamed line that is unfinished, which costs as much as 500 values.
+_LEAST_LANE_VALUES = 128
 
 
 class GgmlArguments(Struct):
@@ -60,7 +63,7 @@ class GgmlBody:
     @property
     def batch(self) -> int:
         """How many blocks are worked on at once."""
-        return self.width * self.format.chains if self.encodes else self.width
+        return self.width * (self.format.chains if self.encodes else max(_LEAST_LANE_VALUES // self.format.block, 1))
 
     @property
     def scratch_rows(self) -> int:
@@ -197,7 +200,7 @@ class _Quantizer(_Writer):
 
 class _Dequantizer(_Writer):
     def write_batch(self, first: Value) -> None:
-        format, factors = self._format, self._read_factors(self._blocks(DATA, first, self._body.width))
+        format, factors = self._format, self._read_factors(self._blocks(DATA, first, self._lanes.count))
         with self._code.loop(self._lanes.count) as lane:
             (values,), (data,) = (self._blocks(side, first + lane, 1) for side in (VALUES, DATA))
             for start in range(0, format.nbytes, LINE):
