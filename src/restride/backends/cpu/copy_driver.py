@@ -13,7 +13,7 @@ from typing import Any
 from restride.backends.cpu.batch import Claim, Copy, Piece, Schedule, table_at
 from restride.backends.cpu.flush import Flush, Flusher
 from restride.backends.cpu.indexing import MAX_CHUNK, Index, Indexing
-from restride.backends.cpu.kernels.moves import move_bytes
+from restride.backends.cpu.kernels.moves import move_bytes, move_row
 from restride.backends.cpu.kernels.stores import load_factors
 from restride.backends.cpu.tuning import LINE
 from restride.jit.casts import convert
@@ -200,8 +200,7 @@ class GatherDriver:
 
     def _move(self, start: Value, end: Value, width: Value, table: Value, row: Value, target: Target) -> None:
         if self.chunk == LOOPED_BYTES:
-            with start.code.overlapping_loop(width, LINE) as at:
-                move_bytes(start + at, end + at, width, LINE, True)
+            move_row(start, end, width)
             return
         if not self.conversion:
             move_bytes(start, end, width, self.chunk, self.exact)

@@ -132,6 +132,12 @@ def take_whole(draft: Draft, group: DimGroup, dim: int) -> None:
         group.count += 1
 
 
+def is_large(draft: Draft) -> bool:
+    """Whether the result should be streamed. The margin is for the body of a copy whose edges were peeled."""
+    least = draft.tuning.stream_bytes
+    return draft.all_elements * draft.destination_size >= least - (least >> 3)
+
+
 def is_cached(draft: Draft) -> bool:
     """Copies that take turns make up a result that is not."""
     nbytes = draft.all_elements * max(draft.source_size, draft.destination_size)

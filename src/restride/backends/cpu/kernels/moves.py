@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from restride.backends.cpu.batch import table_at
 from restride.backends.cpu.kernels.stores import Arguments, Stores
-from restride.backends.cpu.tuning import LINE, PAGE
+from restride.backends.cpu.tuning import LINE, PAGE, WRITE_AHEAD
 from restride.backends.cpu.vectors import first_bytes, masked_load, masked_store
 from restride.jit.casts import convert
 from restride.jit.code import POINTER, Value, Variable, integers
@@ -142,6 +142,16 @@ def move_bytes(start: Value, end: Value, width: Value, chunk: int, exact: bool) 
     end.store(start.load(type))
     if not exact:
         (end + (width - chunk)).store((start + (width - chunk)).load(type))
+
+
+def move_row(start: Value, end: Value, width: Value) -> None:
+    """For a line or more. All stores but the first and the last are aligned, since one that splits a line costs two."""
+    code = start.code
+    move_bytes(start, end, width, LINE, True)
+    with code.loop(width - LINE, start=code.word(LINE) - (end.address() & LINE - 1), step=LINE) as at:
+        (end + at + WRITE_AHEAD).prefetch(write=True)
+        move_bytes(start + at, end + at, width, LINE, True)
+    move_bytes(start + (width - LINE), end + (width - LINE), width, LINE, True)
 
 
 def _each_element(given: Arguments, move: _Move) -> None:

@@ -2,7 +2,7 @@
 
 from restride.backends.cpu.batch import Schedule
 from restride.backends.cpu.copy_driver import LOOPED_BYTES
-from restride.backends.cpu.draft import DIRECT, GATHER, Draft, box_size, start_fit
+from restride.backends.cpu.draft import DIRECT, GATHER, Draft, box_size, is_large, start_fit
 from restride.backends.cpu.indexing import MAX_CHUNK
 from restride.backends.cpu.planner.blocking import cover
 from restride.backends.cpu.tuning import LANE, LINE
@@ -18,6 +18,8 @@ _NEAR_CHUNK = 128
 _MAX_ITEMS_AHEAD = 64
 # From this width on, an element counts as a row.
 _LEAST_ROW_BYTES = 32
+# Narrower columns move a row of the array at a time. Item by item, each element would lie in another page.
+_COLUMN_BYTES = 4 * LINE
 
 
 def fit_gather(draft: Draft) -> bool:
@@ -29,8 +31,8 @@ def fit_gather(draft: Draft) -> bool:
     is_column = draft.rank > draft.folded and (
         _lie_between(source.strides[0], _nearest_source(draft)) or _lie_between(destination.strides[0], row.destination)
     )
-    is_small = draft.elements * draft.source_size < _LEAST_ITEM_BYTES or (is_column and draft.width < LANE)
-    if not (is_small or _has_near_rows(draft)):
+    is_small = draft.elements * draft.source_size < _LEAST_ITEM_BYTES or (is_column and draft.width < _COLUMN_BYTES)
+    if not (is_small or _has_few_rows(draft)):
         return False
     start_fit(draft, GATHER)
     key, chunk = draft.key, floor_power_of_two(draft.width)
@@ -46,15 +48,14 @@ def fit_gather(draft: Draft) -> bool:
     return True
 
 
-def _has_near_rows(draft: Draft) -> bool:
-    """Whether the item is made of rows, and so few that they need no prefetching."""
-    is_near = draft.all_elements * draft.source_size < draft.tuning.far_bytes
-    return is_near and _LEAST_ROW_BYTES <= draft.width <= draft.tuning.block_bytes >> 2
+def _has_few_rows(draft: Draft) -> bool:
+    """Whether the item is made of rows, and the result is too small to stream."""
+    return not is_large(draft) and _LEAST_ROW_BYTES <= draft.width <= draft.tuning.block_bytes >> 2
 
 
 def _lie_between(item_stride: int, element_stride: int) -> bool:
-    """Whether other items share the lines of an item's elements."""
-    return abs(item_stride) < min(element_stride, LINE)
+    """Whether other items lie close beside each of an item's elements."""
+    return abs(item_stride) < min(element_stride, _COLUMN_BYTES)
 
 
 def _nearest_source(draft: Draft) -> int:

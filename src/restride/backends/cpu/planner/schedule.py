@@ -23,6 +23,7 @@ from restride.backends.cpu.draft import (
     ShortDim,
     Tools,
     box_size,
+    is_large,
     start_fit,
 )
 from restride.backends.cpu.planner.blocking import choose_hints, cut_boxes
@@ -154,8 +155,7 @@ def _choose(batch: Batch, draft: Draft) -> Tools:
         return _load(batch, draft, batch.may_defer)
     if tuning.forced >= 0:
         return _load(batch, draft, False) if fit_candidate(draft, tuning.forced) else NULL
-    # The margin is for the body of a copy whose edges were peeled.
-    if draft.all_elements * draft.destination_size >= tuning.stream_bytes - (tuning.stream_bytes >> 3):
+    if is_large(draft):
         tools = _try_stores(batch, draft, LINES, True)
         if not tools:
             tools = _try_stores(batch, draft, STREAMED, True)
