@@ -374,16 +374,19 @@ def test_a_file_larger_than_the_free_address_space(path):
     os.truncate(path, os.path.getsize(path) + nbytes)
     source = """
         import resource, sys
-        import llvmlite.binding  # Loaded before the limit is set.
         from restride.cli import app
         from restride.files import tiles
         from typer.testing import CliRunner
 
+        def convert(tile_bytes):
+            tiles.LONG_RUN_BYTES, tiles.TILE_BYTES = 128 << 20, tile_bytes
+            return CliRunner().invoke(app, ["convert", sys.argv[1], "out", "a b -> b a"]).output
+
+        # LLVM ends the process if it runs out of memory, so it compiles before the limit is set.
+        convert(4 << 20)
         limit = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (64 << 20)
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-        tiles.LONG_RUN_BYTES = 128 << 20
-        for tiles.TILE_BYTES in (128 << 20, 4 << 20):
-            print(CliRunner().invoke(app, ["convert", sys.argv[1], "out", "a b -> b a"]).output, end="")
+        print(convert(128 << 20), convert(4 << 20), sep="")
     """
     lines = run_python(source, path, RESTRIDE_NUM_THREADS=1).splitlines()
     assert lines[:2] == ["error: out was not written: out of memory", f"out: uint8 ({nbytes // 2}, 2)"]
