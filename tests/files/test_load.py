@@ -1,5 +1,6 @@
 """`restride.load`, against torch and against `convert`."""
 
+import gc
 import os
 import sys
 import threading
@@ -27,6 +28,7 @@ def any_tiles(request, monkeypatch):
         monkeypatch.setattr(filling, "COMPUTED_TILE_BYTES", 3000)
         monkeypatch.setattr(filling, "MAPPED_TILE_BYTES", 5000)
         monkeypatch.setattr(filling, "LEAST_RUN_BYTES", 16)
+        monkeypatch.setattr(filling, "LEAST_THREADED_BYTES", 0)
         monkeypatch.setattr(lazy, "LEAST_MAPPED_BYTES", 1)
 
 
@@ -227,3 +229,14 @@ def test_one_lost_value_in_a_large_tensor_is_found(dtype, place, sign):
     save_file({"x": values}, "in.safetensors")
     with pytest.raises(ValueError, match="has the value"):
         restride.load("in.safetensors", into=into)
+
+
+@pytest.mark.parametrize("collects", [False, True])
+def test_the_garbage_collector_is_left_as_it_was(collects, request):
+    request.addfinalizer(gc.enable)
+    gc.enable() if collects else gc.disable()
+    save_file({"a": torch.ones(2)}, "in.safetensors")
+    assert restride.load("in.safetensors")["a"].tolist() == [1, 1] and gc.isenabled() == collects
+    with pytest.raises(ValueError, match="does not fit"):
+        restride.load("in.safetensors", into={})
+    assert gc.isenabled() == collects

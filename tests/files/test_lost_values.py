@@ -13,8 +13,10 @@ from safetensors.torch import load_file, save_file
 
 import restride
 from restride import rules
+from restride.files.lost_values import cast_into, narrows_in_one_pass
 
 from support.checkpoints import assert_same_tensors, config_of, convert, llama, load_folder, refusal, save_folder
+from support.guarded import guarded_bytes
 
 WEIGHT = "model.layers.1.mlp.down_proj.weight"
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -51,6 +53,25 @@ def test_a_value_that_the_type_cannot_hold(source, target, kept, lost):
     for value in lost:
         np.save("in.npy", np.array([[3, 4], [value, 5]], source))
         assert "in.npy has the value" in refusal("in.npy", "out.npy", "a b -> b a", *options)
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [("float32", "bfloat16"), ("float32", "float16"), ("bfloat16", "float16"), ("float64", "float32")],
+)
+@pytest.mark.parametrize("count", [64, 65, 1000])
+def test_the_cast_that_checks_as_it_goes(source, target, count):
+    values, result = (guarded_bytes(count * np.dtype(kind).itemsize, True).view(kind) for kind in (source, target))
+    values[:] = np.random.default_rng(count).standard_normal(count)
+    assert narrows_in_one_pass(result, values)
+    for special in (1.5, -np.inf, np.nan):
+        values[count // 2] = special
+        cast_into(result, values, "x", False)
+        assert result.tobytes() == values.astype(target).tobytes()
+    for at in (0, count // 3, count - 1):
+        values[:] = np.where(np.arange(count) == at, ml_dtypes.finfo(source).min, 1)
+        with pytest.raises(ValueError, match="x has the value"):
+            cast_into(result, values, "x", False)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from restride.backends.cpu.threads import get_num_threads
 from restride.files import tiles
 from restride.files.blocks import Encoded
 from restride.files.lazy import Cast, Constant, Joined, Lazy, MappedFiles, Narrowed, Permuted, Reshaped, Stored
-from restride.files.lost_values import require_cast_kept
+from restride.files.lost_values import cast_into, is_widening, narrows_in_one_pass
 from restride.files.tiles import Box, within
 from restride.ops.assembly import copyto, copyto_many
 
@@ -29,6 +29,8 @@ COMPUTED_TILE_BYTES = 2 << 20
 MAPPED_TILE_BYTES = 16 << 20
 # The least that a tile covers of the array's innermost dim, so that a transposition writes whole cache lines.
 LEAST_RUN_BYTES = 512
+# With smaller jobs than this on average, threads would spend their time passing the GIL to one another.
+LEAST_THREADED_BYTES = 256 << 10
 # More threads than this add no bandwidth, and each holds a tile.
 MAX_THREADS = 16
 
@@ -100,18 +102,21 @@ def fill(pairs: Sequence[tuple[Lazy, Target]]) -> None:
     )
     pool = ThreadPoolExecutor(threads, "restride-load")
 
-    def finish_oldest() -> None:
+    def finish(unsent: list[tuple[_Job, np.ndarray]]) -> None:
         # A device is written on the caller's thread, whose stream it uses.
-        for job, values in running.popleft().result():
+        for job, values in unsent:
             _send(values, job)
 
     try:
         for batch in _batches(jobs):
+            if sum(job.nbytes for job in batch) < len(batch) * LEAST_THREADED_BYTES:
+                finish(_run(batch))
+                continue
             running.append(pool.submit(_run, batch))
             if len(running) > 2 * threads:
-                finish_oldest()
+                finish(running.popleft().result())
         while running:
-            finish_oldest()
+            finish(running.popleft().result())
     finally:
         pool.shutdown(cancel_futures=True)
     _report_written([target.owner for _, target in pairs if target.owner is not None])
@@ -201,6 +206,8 @@ def _is_view(tensor: Lazy) -> bool:
 def _tiles(tensor: Lazy, array: np.ndarray | None, nbytes: int) -> Iterator[Box]:
     """Tiles that follow the file, since an array in memory does not mind short runs."""
     shape, most = tensor.shape, nbytes // tensor.element_bytes
+    if math.prod(shape) <= most:
+        return iter([tiles.whole(shape)])
     steps = tensor.block if isinstance(tensor, Encoded) else tensor.chunks or [1] * len(shape)
     tile = list(map(min, steps, shape))
     dims = [dim for dim in reversed(tensor.order) if shape[dim] > 1]
@@ -217,14 +224,12 @@ def _copy(tensor: Lazy, box: Box, array: np.ndarray) -> None:
     part = array[within(box, tiles.whole(array.shape))]
     if isinstance(tensor, Cast):
         values = tensor.input.read(box)
-        # A cast that widens to float32 or float64 loses nothing.
-        if part.dtype.kind == "f" and part.itemsize >= max(4, 2 * values.itemsize):
-            copyto(part, values)
+        if is_widening(values.dtype, part.dtype) or narrows_in_one_pass(part, values):
+            cast_into(part, values, tensor.name, tensor.allows_truncation)
             return
         for piece in _tiles(Constant(values), part, COMPUTED_TILE_BYTES * values.itemsize // part.itemsize):
             at = within(piece, tiles.whole(part.shape))
-            copyto(part[at], values[at])
-            require_cast_kept(values[at], part[at], tensor.name, tensor.allows_truncation)
+            cast_into(part[at], values[at], tensor.name, tensor.allows_truncation)
     elif array.dtype.hasobject:
         part[...] = tensor.read(box)
     else:

@@ -15,10 +15,9 @@ import numpy as np
 from restride.arrays.operand import MAX_RANK, Description, dense_strides
 from restride.caches import cached
 from restride.files import tiles
-from restride.files.lost_values import require_cast_kept
+from restride.files.lost_values import cast_into
 from restride.files.tiles import Box, dense, extents_of, with_dim, within
 from restride.ops.assembly import cat
-from restride.ops.views import contiguous
 from restride.plan.conversion import find_conversion
 from restride.plan.pattern import rearrange
 from restride.runtime.request import Request, check
@@ -164,8 +163,8 @@ class Cast(Lazy):
         self.chunks = input.chunks
 
     def read(self, box: Box) -> np.ndarray:
-        result = contiguous(source := self.input.read(box), dtype=self.dtype)
-        require_cast_kept(source, result, self.name, self.allows_truncation)
+        source = self.input.read(box)
+        cast_into(result := np.empty(source.shape, self.dtype), source, self.name, self.allows_truncation)
         return result
 
 

@@ -1,10 +1,12 @@
 """Loading a source into arrays: apply the rules for one rank, match the names and shapes, and only then fill."""
 
+import gc
 import operator
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -56,17 +58,19 @@ def load(
         raise ValueError(f"rank={rank} is not one of world_size={world_size} ranks: expected 0 <= rank < world_size")
     if into is not None and not isinstance(into, Mapping):
         raise TypeError(f"into is a {type(into).__name__}: expected a dict of arrays, such as model.state_dict()")
-    results = _results(paths_of(source, "source", rules, "merge"), rules, rank, world_size)
-    tensors: dict[str, Any] = {
-        prefix + name: entry.tensor
-        for prefix, result in results.items()
-        for name, entry in conventions.taken_apart(result).items()
-    }
-    if into is None:
-        into = {name: np.empty(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-        fill([(tensor, Target(into[name], tensor.shape, tensor.dtype, name)) for name, tensor in tensors.items()])
-    else:
-        fill(_matched(tensors, into, results))
+    with _without_collecting_garbage():
+        results = _results(paths_of(source, "source", rules, "merge"), rules, rank, world_size)
+        tensors: dict[str, Any] = {
+            prefix + name: entry.tensor
+            for prefix, result in results.items()
+            for name, entry in conventions.taken_apart(result).items()
+        }
+        if into is None:
+            into = {name: np.empty(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+            pairs = [(each, Target(into[name], each.shape, each.dtype, name)) for name, each in tensors.items()]
+        else:
+            pairs = _matched(tensors, into, results)
+    fill(pairs)
     for result in results.values():
         if values := result.values:
             result.notes.append(
@@ -75,6 +79,18 @@ def load(
         for note in result.notes:
             warnings.warn(note, stacklevel=2)
     return into
+
+
+@contextmanager
+def _without_collecting_garbage() -> Iterator[None]:
+    """Describing thousands of tensors would start a full collection, which with torch imported takes longer still."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _results(paths: Sequence[str], rules: Sequence[Rule], rank: int, ranks: int) -> dict[str, Checkpoint]:

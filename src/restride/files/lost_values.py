@@ -5,14 +5,47 @@ import math
 import numpy as np
 
 from restride.arrays.operand import numpy_address
-from restride.backends.cpu.magnitude import load_largest_magnitude
+from restride.backends.cpu.magnitude import STEP_BYTES, load_largest_magnitude
 from restride.caches import cached
 from restride.dtype_names import float_info
 from restride.formats import Format
-from restride.plan.conversion import FLOAT8S, FLOATS, native, part_of
+from restride.ops.assembly import copyto
+from restride.plan.conversion import FLOAT8S, FLOATS, Conversion, native, part_of
 
 # Smaller arrays would not repay loading a kernel.
 _LEAST_KERNEL_BYTES = 64 << 10
+
+
+def cast_into(result: np.ndarray, source: np.ndarray, name: str, allows_truncation: bool) -> None:
+    """Cast, and refuse a value that is lost. The two arrays share no memory."""
+    if narrows_in_one_pass(result, source):
+        kernel = load_largest_magnitude(result.itemsize, Conversion(source.dtype, result.dtype))
+        if kernel(numpy_address(result), result.nbytes, numpy_address(source)) < _largest_bits(result.dtype):
+            return
+    copyto(result, source)
+    if not is_widening(source.dtype, result.dtype):
+        require_cast_kept(source, result, name, allows_truncation)
+
+
+def narrows_in_one_pass(result: np.ndarray, source: np.ndarray) -> bool:
+    """Whether `cast_into` has a kernel that checks each value as it casts it."""
+    are_dense = source.flags.c_contiguous and result.flags.c_contiguous
+    return are_dense and result.nbytes >= STEP_BYTES and _narrows_floats(source.dtype, result.dtype)
+
+
+def is_widening(source: np.dtype, result: np.dtype) -> bool:
+    """To float32 or float64, which then loses nothing."""
+    return result.kind == "f" and result.itemsize >= max(4, 2 * source.itemsize)
+
+
+@cached
+def _narrows_floats(source: np.dtype, result: np.dtype) -> bool:
+    return source in FLOATS and result in FLOATS and _largest(source) > _largest(result)
+
+
+@cached
+def _largest_bits(dtype: np.dtype) -> int:
+    return int(np.array(_largest(dtype), dtype).view(f"u{dtype.itemsize}"))
 
 
 def require_cast_kept(source: np.ndarray, result: np.ndarray, name: str, allows_truncation: bool) -> None:
@@ -64,7 +97,7 @@ def largest_magnitude(floats: np.ndarray) -> float:
     """NaN if there is one. Without their signs, floats are in the order of their bits."""
     signed, unsigned = (np.dtype(f"{floats.dtype.byteorder}{kind}{floats.itemsize}") for kind in "iu")
     if floats.nbytes >= _LEAST_KERNEL_BYTES and floats.flags.forc and floats.dtype.isnative:
-        bits = load_largest_magnitude(floats.itemsize)(numpy_address(floats), floats.nbytes)
+        bits = load_largest_magnitude(floats.itemsize)(numpy_address(floats), floats.nbytes, 0)
     else:
         bits = max(int(floats.view(signed).max()), int(floats.view(unsigned).max()) - (1 << 8 * floats.itemsize - 1))
     return float(np.array(bits, unsigned).view(floats.dtype))

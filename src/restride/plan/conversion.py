@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from restride.caches import cached
 from restride.dtype_names import DTypes, dtype_named
 
 FLOATS = DTypes("float16", "bfloat16", "float32", "float64")
@@ -48,6 +49,7 @@ def part_of(dtype: np.dtype) -> np.dtype | None:
     return part if part is None or dtype.isnative else part.newbyteorder()
 
 
+@cached
 def find_conversion(source: np.dtype, destination: np.dtype, affine: bool = False) -> Conversion | None:
     """The conversion between two dtypes, or None if the bits move unchanged.
 
