@@ -25,7 +25,9 @@ from restride.plan.conversion import Conversion
 
 # How many elements the gather kernel moves in one iteration, and how many lines of the next row it asks for.
 _UNROLLED, _PREFETCHED = 8, 2
-# It moves elements of this many bytes or more in a loop, and so one kernel serves them all.
+# A scatter asks for its lines this many items ahead. A core looks ahead for loads by itself, but hardly for stores.
+_STORES_AHEAD = 32
+# The gather kernel moves elements of this many bytes or more in a loop, and so one kernel serves them all.
 LOOPED_BYTES = 2 * LINE
 
 
@@ -133,6 +135,10 @@ class _Chunk:
             return [(place + column * MAX_CHUNK * WORD).load() for column in range(3)]
         return [place.load(), position * self._step, position * self._indexing.row_step]
 
+    def guess_destination(self, item: Value) -> Value:
+        """For prefetching in a scatter. Past the last item it reads other words of the workspace."""
+        return (self._offsets + (item + MAX_CHUNK) * WORD).load()
+
 
 @dataclass(frozen=True)
 class IndexedDriver:
@@ -188,6 +194,8 @@ class GatherDriver:
                     for line in range(_PREFETCHED):
                         (next_row + first * schedule.pitch + line * LINE).prefetch(level=2)
                     for item in range(_UNROLLED):
+                        if self.scatters:
+                            (here[1] + chunk.guess_destination(first + item + _STORES_AHEAD)).prefetch(write=True)
                         move(here, chunk.offsets(first + item))
             # Few items, such as the channels of an image, would make too short an inner loop.
             with code.loop(chunk.count, start=whole) as last:
