@@ -55,7 +55,9 @@ def test_bench_reports_both_modes():
     for result in report["results"]:
         assert {"memcpy", "restride", "numpy", "torch", "opencv", "ducc0"} <= set(result["cases"][0]["seconds"])
     assert "streamed" in report["results"][0]["summary"]
-    assert "geometric mean" in run("bench", "--quick", "--match", "to_tensor").stdout
+    assert "geometric mean" in run("bench", "--match", "to_tensor").stdout
+    overview = run("bench", "--quick", "--match", "to_tensor").stdout.splitlines()
+    assert len(overview) == 8 and "to_tensor" in overview[2] and "all threads" in overview[4]
 
 
 def test_bench_times_the_idioms(monkeypatch):

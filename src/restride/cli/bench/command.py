@@ -15,7 +15,7 @@ from restride.cli.bench.copies import installed_rivals, measure, measure_scaling
 from restride.cli.bench.embedded import embedded
 from restride.cli.bench.idioms import measure_idioms
 from restride.cli.bench.quantize import measure_quantize
-from restride.cli.bench.report import draw_chart, print_figures, print_measurements, with_progress
+from restride.cli.bench.report import draw_chart, print_figures, print_measurements, print_overview, with_progress
 from restride.cli.bench.sweep import everyday_calls, measure_call, summarise_sweep
 from restride.cli.describe import facts
 from restride.cli.options import AsJson, one_line_errors
@@ -70,7 +70,8 @@ def copies(
             for suite, case in with_progress(chosen, match)
             for row in measure(suite, case, rivals, threads, budget=0.05 if quick else 0.4)
         ]
-        print_measurements(rows, as_json, f"{cpu}, {threads} threads")
+        hardware = f"{cpu}, {threads} threads"
+        print_overview(rows, hardware) if quick and not as_json else print_measurements(rows, as_json, hardware)
         if plot:
             draw_chart(rows, cpu, plot)
 

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Column, Table
 
-from restride.cli.bench.copies import INTO_EXISTING, Measurement, summarise
+from restride.cli.bench.copies import INTO_EXISTING, STREAMED, Measurement, summarise
 from restride.cli.describe import facts
 
 
@@ -31,10 +31,33 @@ def announced(row: Measurement) -> Measurement:
     return row
 
 
-def print_measurements(measurements: Sequence[Measurement], as_json: bool, hardware: str, **extra: Any) -> None:
+def _grouped(measurements: Sequence[Measurement]) -> dict[tuple[str, str], list[Measurement]]:
     groups: dict[tuple[str, str], list[Measurement]] = {}
     for row in measurements:
         groups.setdefault((row.suite, row.mode), []).append(row)
+    return groups
+
+
+def print_overview(measurements: Sequence[Measurement], hardware: str) -> None:
+    """For one screen: the first suite's cases on one thread, and every suite's means."""
+    groups = _grouped(measurements)
+    rivals = [name for name in summarise(measurements) if name != STREAMED]
+    numbers = (Column(name, justify="right", no_wrap=True) for name in rivals)
+    table = Table(Column("", overflow="fold"), *numbers, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
+    for row in next(iter(groups.values())):
+        ratios = (f"{row.ratio(name):.2f}" if name in row.seconds else "-" for name in rivals)
+        table.add_row(f"{row.case}, {row.nbytes / 1e6:.1f} MB", *ratios)
+    for (suite, mode), rows in groups.items():
+        means = {name: f"{figures['geometric mean']:.2f}" for name, figures in summarise(rows).items()}
+        title = f"{len(rows)} {suite}, {'one thread' if mode == INTO_EXISTING else 'all threads'}"
+        table.add_row(title, *(means.get(name, "-") for name in rivals), style="bold")
+    Console().print(table)
+    typer.echo(f"Time over memcpy's, lower is better. The last {len(groups)} rows are geometric means.")
+    typer.echo(f"One thread writes an existing array; all threads allocate the result.\n{hardware}.")
+
+
+def print_measurements(measurements: Sequence[Measurement], as_json: bool, hardware: str, **extra: Any) -> None:
+    groups = _grouped(measurements)
     if as_json:
         results = [
             {
