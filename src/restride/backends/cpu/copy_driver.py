@@ -117,7 +117,8 @@ class _Chunk:
         self, copy: Any, schedule: Any, workspace: Value, number: Value, scatters: bool, extra: Value | None = None
     ) -> None:
         self._indexing, self._scatters = Indexing.load(copy.indexing), scatters
-        self._first, self._offsets = number * schedule.chunk, workspace + schedule.offsets
+        self._first = number * schedule.chunk
+        self._offsets: Value = workspace + schedule.offsets
         self._step = Index.load(self._indexing.destination).strides.load()
 
         def find(first: Value, count: Value, offsets: Value) -> Value:
