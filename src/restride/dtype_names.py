@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from restride.caches import cached
+from restride.caches import Cache, cached
 from restride.locks import import_late
 
 # Every name in ml_dtypes has this form, and none of NumPy's own does.
 _ML_DTYPES_NAME = re.compile(r"bfloat16|float[468]_e\dm\d\w*|u?int[124]|b?complex32")
+# NumPy takes several microseconds to work out a dtype's name.
+NAMES = Cache(lambda dtype: dtype.name)
 
 
 @cached
@@ -37,7 +39,7 @@ class DTypes(Sequence[np.dtype]):
         self.names = names
 
     def __contains__(self, dtype: object) -> bool:
-        return isinstance(dtype, np.dtype) and dtype.isnative and dtype.name in self.names
+        return isinstance(dtype, np.dtype) and dtype.isnative and NAMES[dtype] in self.names
 
     def __getitem__(self, position: Any) -> Any:
         return DTypes(*self.names[position]) if isinstance(position, slice) else dtype_named(self.names[position])

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from restride.dtype_names import NAMES
 from restride.formats.packing import ONE_TO_A_BYTE, Packing
 from restride.jit import casts
 from restride.jit.code import Type, Value
@@ -111,7 +112,7 @@ class Format(ABC):
 
     @property
     def has_exponent_scales(self) -> bool:
-        return self.scale_dtype.name == "float8_e8m0fnu"
+        return bool(NAMES[self.scale_dtype] == "float8_e8m0fnu")
 
     def data_extent(self, values: int) -> int:
         """How many items of the data hold this many values of the last dim, which make whole packs."""
@@ -163,7 +164,7 @@ class RoundedFormat(Format):
         return f"{super().__repr__()}({self.working})"
 
     def for_dtype(self, dtype: np.dtype) -> Format:
-        return _variant(type(self), np.dtype(dtype.type) if dtype.name in ("bfloat16", "float16") else FLOAT32)
+        return _variant(type(self), np.dtype(dtype.type) if NAMES[dtype] in ("bfloat16", "float16") else FLOAT32)
 
     def rounded(self, number: Value, target: Target = PORTABLE) -> Value:
         """A float32 rounded to `working`. What a NaN becomes depends on the device."""

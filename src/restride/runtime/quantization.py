@@ -61,6 +61,10 @@ def check_dequantize(
     return extents, shape
 
 
+# For arrays. A tracer's symbolic sizes cannot be keys.
+_checked_quantize, _checked_dequantize = cached(check_quantize), cached(check_dequantize)
+
+
 def quantize_now(
     input: Any, format: Format, block: Shape | None, out: Sequence[Any] | None, global_scale: Any = None
 ) -> list[Any]:
@@ -68,7 +72,7 @@ def quantize_now(
     values = arrays.operand(input)
     shape, _, dtype, device = values.description
     _require_backend(device)
-    extents, kinds = check_quantize(shape, dtype, format, block)
+    extents, kinds = _checked_quantize(shape, dtype, format, block)
     format, given = format.for_dtype(dtype), None if global_scale is None else given_scale(global_scale, device)
     if out is None:
         results = [values.adapter.allocate(values, *kind) for kind in kinds]
@@ -140,7 +144,8 @@ def dequantize_now(data: Any, planes: Sequence[Any], format: Format, block: Shap
     _require_backend(device)
     for name, plane in zip(names, given):
         check_device(plane.description, name, device)
-    extents, shape = check_dequantize(_shape_and_dtype(codes), list(map(_shape_and_dtype, given)), format, block, dtype)
+    kinds = tuple(map(_shape_and_dtype, given))
+    extents, shape = _checked_dequantize(_shape_and_dtype(codes), kinds, format, block, dtype)
     if out is None:
         values = codes.adapter.allocate(codes, shape, dtype)
     else:
@@ -222,6 +227,7 @@ def _names(argument: str, format: Format) -> list[str]:
     return [argument] if len(format.planes) == 1 else [f"{argument}[{at}]" for at in range(len(format.planes))]
 
 
+@cached
 def _dtypes_of(plane: Plane) -> tuple[np.dtype, ...]:
     """Checkpoints may keep float8 scales as plain bytes."""
     return (plane.dtype, _BYTE) if plane.dtype.name.startswith("float8") else (plane.dtype,)
