@@ -97,7 +97,7 @@ def _table(title: str, rows: Sequence[Measurement]) -> Table:
     return table
 
 
-_MARKERS = "_os^Dv"
+_MARKERS = "_os^DvPX"
 
 
 def draw_chart(measurements: Sequence[Measurement], cpu: str, path: Path) -> None:
