@@ -84,8 +84,7 @@ def tuning_for(cpu: str) -> dict[str, int]:
         return {"stream_rows": 128, "memcpy_row_bytes": 512}
     if cpu == "icelake-server":
         # Streaming from registers saves a quarter of a transposition's time, if the prefetcher can follow its rows.
-        # L3 is slow, so streaming pays early.
-        return {"line_tiles": 32, "far_ahead_bytes": 8 << 10, "stream_bytes": 6 << 20}
+        return {"line_tiles": 32, "far_ahead_bytes": 8 << 10}
     if cpu.startswith("znver"):
         # On AMD Zen, short streamed runs cost more than reading many source rows at once does, and L3 is fast.
         zen = {
