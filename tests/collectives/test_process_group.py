@@ -492,7 +492,7 @@ def check_attributes(group):
     assert group.get_group_store().get(f"key {group.rank()}") == b"value"
     x = torch.tensor([2.0 ** dist.get_rank()])
     group.allreduce(x).wait()
-    description = group.group_desc.rstrip("0123456789")  # torch's count of splits starts anywhere
+    description = group.group_desc.rstrip("-0123456789")  # torch's count of splits starts anywhere, even below 0
     return group.rank(), group.size(), x.item(), group.group_name, description, timeout_of(group)
 
 
