@@ -101,6 +101,7 @@ def compare_loads(scratch: Path, options: argparse.Namespace) -> None:
         "plain, 1 MB each": ({"": half[0, :128]}, bfloat16, [], plain),
         "plain, 8 KB each": ({"": half[0, :1]}, bfloat16, [], plain),
         "float32 into bfloat16": ({"": stack[0]}, bfloat16, [], plain),
+        "float32 into bfloat16, 128 KB each": ({"": stack[0, :8]}, bfloat16, [], plain),
         "half of the rows": (
             {"": half[0]},
             bfloat16,
